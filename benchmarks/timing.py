@@ -1,0 +1,27 @@
+"""Interleaved timing, so that every contestant meets the same noise."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def medians(cases: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each case's median seconds over `rounds` turns, after one turn to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(rounds + 1):
+        for name, case in cases.items():
+            began = time.perf_counter()
+            case()
+            times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    cpu = next(names, platform.machine())
+    return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -1,0 +1,56 @@
+// What each instruction set provides: two sweeps over one row of logits.
+#pragma once
+
+#include <cstdint>
+
+namespace logits {
+
+enum class DType { kFloat32, kBFloat16, kFloat16 };
+
+// The sweeps read this many logits at a time, and pad a row's end with -inf.
+constexpr int64_t kBlock = 64;
+
+struct Row {
+  const void* data;
+  int64_t size;
+};
+
+struct Scan {
+  int64_t at_least_target;
+  bool has_nan;
+};
+
+// With d = (x - max) / temperature: the sums of exp(d) and of d * exp(d).
+struct Sums {
+  double mass;
+  double moment;
+  int64_t num_candidates;
+};
+
+// Asks for the ids of the logits above `floor`, and of the first `max_ties` that equal it.
+struct Filter {
+  float floor;
+  int64_t max_ties;
+  int32_t* ids;  // null to ask for none; otherwise room for a whole row
+};
+
+struct Sweeps {
+  float (*read)(Row row, int64_t id);
+  // Cuts the row into runs of `run` logits (a multiple of kBlock) and writes kBlock peaks for
+  // each: peak i is the highest of the run's logits i, i + kBlock, i + 2 * kBlock and so on.
+  Scan (*scan)(Row row, float target, int64_t run, float* peaks);
+  // Needs a finite `max` and a row without NaN.
+  Sums (*sum)(Row row, float max, float inverse_temperature, Filter filter);
+};
+
+struct Isa {
+  const char* name;
+  Sweeps by_dtype[3];
+};
+
+extern const Isa kPortable, kAvx2, kAvx512;
+
+// The instruction sets that this CPU runs, fastest first; null after the last.
+const Isa* const* supported_isas();
+
+}  // namespace logits

@@ -1,0 +1,15 @@
+"""Raw logits as tensors from vLLM. Importing this package does not import vLLM."""
+
+from vllm_logits import kernels
+from vllm_logits.logits import Logits
+from vllm_logits.params import LogitsParams, View
+
+__all__ = ["Logits", "LogitsParams", "View", "kernels", "register"]
+__version__ = "0.2.0"
+
+
+def register() -> None:
+    """Load the plugin into vLLM. vLLM does this by itself; calling it again does nothing."""
+    from vllm_logits.plugin.install import install
+
+    install()
