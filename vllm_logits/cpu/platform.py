@@ -1,0 +1,75 @@
+"""The fallback as vLLM sees it: its defaults, and the features that it refuses."""
+
+from typing import Any, NoReturn
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+from vllm_logits.cpu import operators
+
+
+def refuse(feature: str, way_out: str = "") -> NoReturn:
+    raise ValueError(
+        f"The CPU fallback (LOGITS_DEVICE=cpu) does not support {feature}. "
+        f"{way_out or 'Use a GPU'}, or one of vLLM's own CPU builds."
+    )
+
+
+class FallbackPlatform(CpuPlatform):
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        # This decides only `dtype="auto"`. Most CPUs multiply 16-bit floats slowly.
+        return [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        operators.declare()
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm_logits.cpu import stand_ins
+
+        stand_ins.install()
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        refuse(f"quantised models ({quant})", "Use the unquantised model, a GPU")
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        compilation = vllm_config.compilation_config
+        compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        compilation.custom_ops = ["none"]  # every layer runs its plain torch form
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        # The parent's version tunes for compiled CPU kernels, and turns off async scheduling.
+        # Without it, the engine keeps the defaults that it has on a GPU.
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_logits.cpu.worker.FallbackWorker"
+        if parallel.enable_dbo:
+            refuse("dual-batch overlap", "Turn it off, use a GPU")
+        if (model := vllm_config.model_config) is None:
+            return
+        if model.use_mla:
+            refuse("latent attention (MLA)")
+        if model.is_hybrid or model.is_attention_free or model.has_inner_state:
+            refuse("state-space or linear-attention layers")
+        if model.is_encoder_decoder:
+            refuse("encoder-decoder models")
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from vllm_logits.cpu.backend import TorchBackend
+
+        needs = attn_selector_config._asdict()
+        if lacking := TorchBackend.validate_configuration(device_capability=None, **needs):
+            refuse(f"this model's attention ({'; '.join(lacking)})")
+        return "vllm_logits.cpu.backend.TorchBackend"

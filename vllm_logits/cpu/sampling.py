@@ -1,0 +1,135 @@
+"""Torch forms of vLLM's kernels that sweep the vocabulary.
+
+Triton's interpreter takes up to half a second a step over these, and compares bfloat16 values
+by their bits. Each function takes the arguments of the one that it stands in for.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_DRAFT_STREAM = 1 << 30  # vLLM keeps a drafter's noise this many positions from the target's
+
+
+def temperature(
+    logits: torch.Tensor, expanded_idx_mapping: torch.Tensor, temperature: torch.Tensor
+) -> None:
+    by_row = temperature[expanded_idx_mapping, None]
+    logits /= by_row.masked_fill(by_row == 0, 1)
+
+
+def min_p(logits: torch.Tensor, expanded_idx_mapping: torch.Tensor, min_p: torch.Tensor) -> None:
+    floor = logits.amax(1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
+    logits.masked_fill_(logits < floor, -math.inf)
+
+
+def top_k_top_p(
+    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None, **hints: Any
+) -> torch.Tensor:
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)
+
+
+def penalties(
+    logits: torch.Tensor,
+    expanded_idx_mapping: torch.Tensor,
+    token_ids: torch.Tensor,
+    expanded_local_pos: torch.Tensor,
+    repetition_penalty: torch.Tensor,
+    frequency_penalty: torch.Tensor,
+    presence_penalty: torch.Tensor,
+    prompt_bin_mask: torch.Tensor,
+    output_bin_counts: torch.Tensor,
+) -> None:
+    for r, slot in enumerate(expanded_idx_mapping.tolist()):
+        row, counts = logits[r], output_bin_counts[slot].clone()
+        drafts_before = token_ids[r + 1 - int(expanded_local_pos[r]) : r + 1]
+        for token_id in drafts_before[drafts_before >= 0].tolist():
+            counts[token_id] += 1
+        if (penalty := repetition_penalty[slot]) != 1:
+            seen = _bits(prompt_bin_mask[slot], len(row)) | (counts > 0)
+            row[seen] *= torch.where(row[seen] > 0, 1 / penalty, penalty)
+        row -= frequency_penalty[slot] * counts
+        row -= presence_penalty[slot] * (counts > 0)
+
+
+def grammar_mask(
+    logits: torch.Tensor,
+    row_stride: int,
+    owners: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    bitmasks: torch.Tensor,
+    bitmask_stride: int,
+    vocab_size: int,
+    MASK_STRIDE: int,
+) -> None:
+    for owner, bitmask in zip(owners.tolist(), bitmasks, strict=True):
+        request, position = divmod(owner, MASK_STRIDE)
+        if (row := cu_num_logits[request] + position) < cu_num_logits[request + 1]:
+            logits[int(row)].masked_fill_(~_bits(bitmask, vocab_size), -math.inf)
+
+
+def token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(1, dtype=torch.float32).gather(1, token_ids.long())
+
+
+def ranks(
+    out: torch.Tensor, logits: torch.Tensor, row_stride: int, token_ids: torch.Tensor, *_: int,
+    **launch: int,
+) -> None:
+    out.copy_((logits >= logits.gather(1, token_ids.long()[:, None])).sum(1, dtype=torch.int32))
+
+
+def count_nans(logits: torch.Tensor) -> torch.Tensor:
+    return logits.isnan().sum(1, dtype=torch.int32)
+
+
+def gumbel(
+    logits: torch.Tensor,
+    expanded_idx_mapping: torch.Tensor,
+    temperature: torch.Tensor,
+    seed: torch.Tensor,
+    pos: torch.Tensor,
+    apply_temperature: bool,
+    is_drafting: bool,
+    **options: Any,
+) -> torch.Tensor:
+    """Draws with the same noise as vLLM's kernel, so a seed gives the tokens of that kernel."""
+    if any(value is not None and value is not False for value in options.values()):
+        return NotImplemented  # type: ignore[no-any-return]
+    sampled = logits.argmax(1)
+    for r, slot in enumerate(expanded_idx_mapping.tolist()):
+        if slot < 0 or temperature[slot] == 0:
+            continue
+        row = logits[r].float() / (temperature[slot] if apply_temperature else 1)
+        [ids] = np.nonzero(row.numpy() != -math.inf)
+        if len(ids):
+            position = int(pos[r]) + _DRAFT_STREAM * is_drafting
+            uniform = (_murmur3(int(seed[slot]), position, ids) + 0.5) / 2**32
+            sampled[r] = int(ids[np.argmax(row.numpy()[ids] - np.log(-np.log1p(-uniform)))])
+    return sampled
+
+
+def _murmur3(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.uint32]:
+    """MurmurHash3 (32 bits) of 16 bytes: the 64-bit seed, the position and each id."""
+    prefix = np.array([seed, seed >> 32, position], np.int64).astype(np.uint32)
+    state = np.zeros(1, np.uint32)
+    for word in (*prefix[:, None], ids.astype(np.uint32)):
+        state = _rotate(state ^ _rotate(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
+    state ^= 16
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = (state ^ state >> shift) * factor
+    return state
+
+
+def _rotate(words: Any, bits: int) -> Any:
+    return words << bits | words >> (32 - bits)
+
+
+def _bits(words: torch.Tensor, count: int) -> torch.Tensor:
+    unpacked = np.unpackbits(words.numpy().view(np.uint8), count=count, bitorder="little")
+    return torch.from_numpy(unpacked.view(np.bool_))

@@ -1,0 +1,76 @@
+"""The list of vLLM's kernels that we replace. The rest run under Triton's interpreter."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_logits.cpu import bookkeeping, sampling
+
+_GPU = "vllm.v1.worker.gpu"
+_FASTER: dict[str, Callable[..., Any]] = {
+    f"{_GPU}.block_table:BlockTables.compute_slot_mappings": bookkeeping.slot_mappings,
+    f"{_GPU}.block_table:BlockTables.gather_block_tables": bookkeeping.gather_block_tables,
+    f"{_GPU}.buffer_utils:_apply_write_kernel": bookkeeping.staged_writes,
+    f"{_GPU}.input_batch:combine_sampled_and_draft_tokens": bookkeeping.decode_inputs,
+    f"{_GPU}.input_batch:get_num_sampled_and_rejected": bookkeeping.sampled_and_rejected,
+    f"{_GPU}.input_batch:post_update": bookkeeping.record_step,
+    f"{_GPU}.input_batch:prepare_pos_seq_lens": bookkeeping.positions,
+    f"{_GPU}.input_batch:prepare_prefill_inputs": bookkeeping.prefill_inputs,
+    f"{_GPU}.metrics.logits:get_num_nans": sampling.count_nans,
+    f"{_GPU}.sample.gumbel:apply_temperature": sampling.temperature,
+    f"{_GPU}.sample.gumbel:gumbel_sample": sampling.gumbel,
+    f"{_GPU}.sample.logprob:_ranks_kernel": sampling.ranks,
+    f"{_GPU}.sample.logprob:compute_token_logprobs": sampling.token_logprobs,
+    f"{_GPU}.sample.min_p:apply_min_p": sampling.min_p,
+    f"{_GPU}.sample.penalties:apply_penalties": sampling.penalties,
+    f"{_GPU}.structured_outputs:_apply_grammar_bitmask_kernel": sampling.grammar_mask,
+    "vllm.v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton": sampling.top_k_top_p,
+}
+
+
+@dataclass
+class StandIn:
+    """Runs `faster`, or the original where that returns NotImplemented for a rare argument."""
+
+    faster: Callable[..., Any]
+    original: Any
+
+    def run(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.faster(*args, **kwargs)
+        if result is NotImplemented:
+            return (self.original if grid is None else self.original[grid])(*args, **kwargs)
+        return result
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(None, *args, **kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid)
+
+    def __get__(self, instance: Any, owner: type) -> Callable[..., Any]:
+        return self if instance is None else functools.partial(self, instance)
+
+
+@functools.cache
+def install() -> dict[str, StandIn]:
+    # This replaces torch's streams and events, which the modules below bind when imported.
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+    from vllm.model_executor.layers import utils
+    from vllm.triton_utils.dispatcher import register_kernels
+
+    # On a CPU with AMX, vLLM would hand 16-bit weights to a kernel that the wheel lacks.
+    utils.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
+
+    stand_ins = {name: StandIn(new, pkgutil.resolve_name(name)) for name, new in _FASTER.items()}
+    functions = {}
+    for name, stand_in in stand_ins.items():
+        module, path = name.split(":")
+        owner, _, attribute = path.rpartition(".")
+        if owner:
+            setattr(pkgutil.resolve_name(f"{module}:{owner}"), attribute, stand_in)
+        else:
+            functions[f"{module}.{attribute}"] = stand_in
+    register_kernels(functions)
+    return stand_ins

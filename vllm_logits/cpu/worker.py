@@ -1,0 +1,39 @@
+"""vLLM's CPU worker, with a modest KV cache."""
+
+import logging
+import os
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from vllm_logits.memory import available_bytes
+
+_GIB = 1 << 30
+
+
+class FallbackWorker(CPUWorker):
+    def init_device(self) -> None:
+        # The parent advises preloading libraries that help only vLLM's compiled CPU kernels.
+        logging.getLogger(CPUWorker.__module__).addFilter(_is_relevant)
+        super().init_device()
+
+    def determine_available_memory(self) -> int:
+        # The parent would fill most of the host's memory, where results have to fit.
+        if self.cache_config.kv_cache_memory_bytes is None:
+            self.cache_config.kv_cache_memory_bytes = self._default_cache_bytes()
+        return super().determine_available_memory()
+
+    def _default_cache_bytes(self) -> int:
+        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            return int(gibibytes) * _GIB
+        tokens = self.model_config.max_model_len
+        longest_sequence = sum(
+            layer.spec.page_size_bytes * (tokens // layer.spec.block_size + 2)
+            for layer in self.model_runner.get_kv_cache_layer_configs().values()
+        )
+        full_batch = longest_sequence * self.scheduler_config.max_num_seqs
+        wanted = max(longest_sequence * 3 // 2, min(_GIB, full_batch))
+        return min(wanted, available_bytes() // 2)
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    return "LD_PRELOAD" not in record.getMessage()

@@ -1,0 +1,38 @@
+"""How much of the host's memory is left."""
+
+from pathlib import Path
+
+import psutil
+
+# A container's limit, its usage and the part of that which is reclaimable: cgroup v2, then v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", ""),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_",
+    ),
+)
+
+
+def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """What can still be allocated. The page cache counts as free: it holds the model's files."""
+    available: int = psutil.virtual_memory().available
+    for *names, prefix in _CGROUP_FILES:
+        try:
+            limit, usage, stat = ((cgroup / name).read_text() for name in names)
+            counts = dict(line.split() for line in stat.splitlines())
+            cache = int(counts[f"{prefix}active_file"]) + int(counts[f"{prefix}inactive_file"])
+            return max(0, min(available, int(limit) - int(usage) + cache))
+        except (OSError, KeyError, ValueError):  # the other version, or a limit of "max"
+            continue
+    return available
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.1f} {unit}".replace(".0 ", " ")
+        count /= 1024
+    return f"{count:,.1f} TiB"
