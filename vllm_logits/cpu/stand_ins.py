@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -72,5 +73,7 @@ def install() -> dict[str, StandIn]:
             setattr(pkgutil.resolve_name(f"{module}:{owner}"), attribute, stand_in)
         else:
             functions[f"{module}.{attribute}"] = stand_in
-    register_kernels(functions)
+    # Its search of every module for the originals touches deprecated attributes.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        register_kernels(functions)
     return stand_ins

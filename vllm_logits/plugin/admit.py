@@ -1,0 +1,122 @@
+"""Admission, in the front process. Whatever can be refused is refused here, before it runs."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from vllm_logits.params import PARTS, LogitsParams, OptionError, View, parse_params
+from vllm_logits.plugin import budget, legacy, support
+from vllm_logits.plugin.errors import refusal
+from vllm_logits.plugin.spec import STAMP, Spec, asks, extra_args, legacy_by_default
+from vllm_logits.views import check_vocabulary
+
+
+def admit_request(
+    process_inputs: Callable[..., Any],
+    processor: Any,
+    request_id: str,
+    prompt: Any,
+    params: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Every request passes through `process_inputs`, which returns its own copy of the params."""
+    if not asks(params) and STAMP not in extra_args(params):
+        return process_inputs(processor, request_id, prompt, params, *args, **kwargs)
+
+    plain = copy.copy(params)
+    plain.extra_args = {k: v for k, v in extra_args(params).items() if k not in ("logits", STAMP)}
+    request = process_inputs(processor, request_id, prompt, plain, *args, **kwargs)
+    if asks(params):
+        with _refusing(processor.renderer, [prompt]):
+            tokens = request.prompt_token_ids or request.prompt_embeds
+            spec = make_spec(params, len(tokens), processor.vllm_config)
+            support.check(spec, processor.vllm_config, streaming_input=request.resumable)
+            budget.check_host_memory([(spec, params.n)], processor.vllm_config)
+        spec.stamp(request.sampling_params)
+    return request
+
+
+def admit_call(
+    add_requests: Callable[..., Any],
+    llm: Any,
+    prompts: Iterable[Any],
+    params: Sequence[Any],
+    **kwargs: Any,
+) -> Any:
+    """`LLM` starts each prompt as it adds it, and keeps all results: check the whole call first."""
+    if any(map(asks, params)):
+        from vllm.renderers.inputs.preprocess import extract_prompt_len
+
+        config, rendered = llm.llm_engine.vllm_config, list[Any]()
+        with _refusing(llm.llm_engine.renderer, rendered):
+            specs = []
+            for prompt, own in zip(prompts, params, strict=False):
+                rendered.append(prompt)
+                if asks(own):
+                    prompt_len = extract_prompt_len(config.model_config, prompt)
+                    specs.append((make_spec(own, prompt_len, config), own.n))
+            budget.check_host_memory(specs, config)
+        prompts = iter(rendered)
+    return add_requests(llm, prompts, params, **kwargs)
+
+
+def child_params(get_child_info: Callable[..., Any], parent: Any, index: int) -> Any:
+    """With n > 1 each child is a request of its own. Only the first computes prompt rows."""
+    request_id, params = get_child_info(parent, index)
+    if index and (spec := Spec.read(params)):
+        params = copy.copy(params)  # vLLM may hand the same object to every child
+        spec.without_prompt().stamp(params)
+    return request_id, params
+
+
+def make_spec(params: Any, prompt_len: int, config: Any) -> Spec:
+    """Check a request's options against its prompt and the model."""
+    given = extra_args(params).get("logits")
+    asked = LogitsParams() if given is None else parse_params(given)
+    model = config.model_config
+    views = {}
+    for part in PARTS:
+        if (view := getattr(asked, part)) is not None:
+            try:
+                check_vocabulary(view, model.get_vocab_size())
+                views[part] = _count_from_front(view, prompt_len)
+            except OptionError as error:
+                raise error.under(f"logits.{part}") from None
+    legacy_part = None
+    if asked.in_prompt_logprobs or legacy_by_default(params):
+        legacy.check(params)
+        legacy_part = "prompt" if views.get("prompt", legacy.VIEW) == legacy.VIEW else "legacy"
+        views[legacy_part] = legacy.VIEW
+    room = max(1, model.max_model_len - prompt_len)
+    max_tokens = min(params.max_tokens or room, room)
+    return Spec(views, prompt_len, max_tokens, model.get_vocab_size(), model.head_dtype, legacy_part)
+
+
+def _count_from_front(view: View, prompt_len: int) -> View:
+    if view.start and view.start >= prompt_len:
+        raise OptionError(
+            "start",
+            f"is {view.start}, but the prompt's positions end at {prompt_len - 1}. "
+            "Lower it; -1 is the last position of any prompt.",
+        )
+    if view.start < 0:
+        return dataclasses.replace(view, start=max(0, prompt_len + view.start))
+    return view
+
+
+@contextlib.contextmanager
+def _refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Rendering noted these prompts' images as sent. The next request must send them itself.
+        for prompt in prompts:
+            if isinstance(prompt, dict):
+                for hashes in prompt.get("mm_hashes", {}).values():
+                    renderer.queue_mm_cache_invalidations(hashes)
+        if isinstance(error, OptionError):
+            raise refusal(str(error), error.option) from None
+        raise

@@ -1,0 +1,28 @@
+"""How the plugin refuses a request."""
+
+import functools
+
+
+def refusal(message: str, option: str = "logits") -> ValueError:
+    """A ValueError that vLLM also treats as the client's fault: no traceback, and a 400."""
+    error = _refusal_type()(message)
+    error.parameter = option  # type: ignore[attr-defined]
+    return error
+
+
+@functools.cache
+def _refusal_type() -> type[ValueError]:
+    # Built on demand, and with care, since it also reports a vLLM that we do not know.
+    try:
+        from vllm.exceptions import VLLMValidationError
+    except ImportError:
+        return ValueError
+
+    class LogitsRequestError(VLLMValidationError, ValueError):
+        def __str__(self) -> str:
+            return str(self.args[0])
+
+        def __reduce__(self) -> tuple[type[ValueError], tuple[str]]:
+            return ValueError, (str(self),)
+
+    return LogitsRequestError

@@ -1,0 +1,74 @@
+"""Puts the wrappers in place, or, on a vLLM that we do not know, a refusal."""
+
+import functools
+import logging
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import vllm
+
+from vllm_logits.plugin import survey
+from vllm_logits.plugin.errors import refusal
+from vllm_logits.plugin.patching import when_imported, wrap
+from vllm_logits.plugin.seams import ENTRANCES, SEAMS, SUPPORTED_VERSIONS, Seam
+from vllm_logits.plugin.spec import asks
+
+logger = logging.getLogger("vllm.logits")
+
+
+@functools.cache
+def install() -> None:
+    lacking = survey.missing(SEAMS, Path(vllm.__file__).parent)
+    when_imported("vllm.outputs", _declare_results)
+    if lacking:
+        _refuse_logits(lacking)
+    else:
+        for seam in SEAMS:
+            when_imported(seam.module, functools.partial(_wrap_seam, seam))
+    _warn_if_no_device()
+
+
+def _declare_results(outputs: ModuleType) -> None:
+    from vllm_logits.plugin import results
+
+    results.declare(outputs.RequestOutput, outputs.CompletionOutput)
+
+
+def _wrap_seam(seam: Seam, module: ModuleType) -> None:
+    for signature, name in seam.wraps.items():
+        wrapper = pkgutil.resolve_name(f"{__package__}.{name}")
+        wrap(getattr(module, seam.cls), signature.split()[0], wrapper)
+
+
+def _refuse_logits(lacking: list[str]) -> None:
+    message = (
+        f"vllm-logits supports vLLM {SUPPORTED_VERSIONS}, but this vLLM ({vllm.__version__}) lacks "
+        f"{', '.join(lacking[:5])}. Only requests that do not ask for logits will work. "
+        "Install a supported vLLM, or a newer vllm-logits."
+    )
+    logger.warning(message)
+
+    def guard(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if any(asks(argument) for argument in (*args, *kwargs.values())):
+            raise refusal(message)
+        return original(*args, **kwargs)
+
+    def guard_entrance(cls: str, method: str, module: ModuleType) -> None:
+        if hasattr(owner := getattr(module, cls, None), method):
+            wrap(owner, method, guard)
+
+    for module, cls, method in ENTRANCES:
+        when_imported(module, functools.partial(guard_entrance, cls, method))
+
+
+def _warn_if_no_device() -> None:
+    from vllm.platforms import current_platform
+
+    if not current_platform.device_type:
+        logger.warning(
+            "vLLM found no GPU. To run slowly on the CPU instead, set LOGITS_DEVICE=cpu in the "
+            "environment before importing vLLM."
+        )

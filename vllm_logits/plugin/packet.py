@@ -1,0 +1,112 @@
+"""One step's rows for one view, in one buffer, on their way from the worker to the front."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.logits import Logits, dtype_name
+from vllm_logits.views import Column
+
+# The key of our entry in a worker's output, and the request id of the outputs that carry it on.
+# Every real id has a random suffix, and vLLM ignores outputs for ids that it does not know.
+CARRIER = "\0vllm-logits"
+_ALIGNMENT = 64
+
+Bytes = NDArray[np.uint8]
+
+
+class Span(NamedTuple):
+    """Rows `offset` to `offset + count` of a packet belong to one part of one request."""
+
+    request_id: str
+    part: str
+    offset: int
+    count: int  # type: ignore[assignment]
+    position: int | None  # of the first row; generated rows simply follow the ones before
+
+
+@dataclass
+class Packet:
+    """The buffer holds each array whole, one after the other.
+
+    It is not a tensor because vLLM's daemon threads hold it last, and freeing a tensor there
+    while Python exits aborts the process.
+    """
+
+    buffer: Bytes
+    columns: dict[str, Column]
+    num_rows: int
+    vocab_size: int
+    spans: list[Span]
+
+    @classmethod
+    def allocate(cls, like: Logits, num_rows: int, spans: list[Span]) -> "Packet":
+        arrays = like.arrays()
+        columns = {name: Column(a.dtype, tuple(a.shape[1:])) for name, a in arrays.items()}
+        size = sum(_padded(num_rows * column.row_bytes) for column in columns.values())
+        if next(iter(arrays.values())).is_cpu:
+            # numpy asks for huge pages, which makes a large fresh buffer far cheaper to fill.
+            buffer = np.empty(size, np.uint8)
+        else:
+            buffer = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+        return cls(buffer, columns, num_rows, like.vocab_size, spans)
+
+    @property
+    def is_pinned(self) -> bool:
+        return isinstance(self.buffer.base, torch.Tensor)
+
+    def arrays(self) -> dict[str, Bytes]:
+        """Each array as `[rows, bytes a row]`. numpy slices ten times faster than torch."""
+        raw, arrays = self.buffer, {}
+        for name, column in self.columns.items():
+            size = self.num_rows * column.row_bytes
+            arrays[name], raw = raw[:size].reshape(self.num_rows, -1), raw[_padded(size) :]
+        return arrays
+
+    def write(self, offset: int, rows: Logits) -> None:
+        """From a GPU this only queues the copies."""
+        for name, raw in self.arrays().items():
+            target = as_tensor(raw[offset : offset + len(rows)], self.columns[name])
+            target.copy_(getattr(rows, name), non_blocking=True)
+
+    def header(self) -> dict[str, Any]:
+        """All but the buffer, as plain data."""
+        columns = {name: (dtype_name(c.dtype), c.shape) for name, c in self.columns.items()}
+        return {
+            "columns": columns,
+            "num_rows": self.num_rows,
+            "vocab_size": self.vocab_size,
+            "spans": [tuple(span) for span in self.spans],
+        }
+
+    @classmethod
+    def from_header(cls, header: dict[str, Any], buffer: Bytes) -> "Packet":
+        columns = {
+            name: Column(getattr(torch, dtype), tuple(shape))
+            for name, (dtype, shape) in header["columns"].items()
+        }
+        spans = [Span(*span) for span in header["spans"]]
+        return cls(buffer, columns, header["num_rows"], header["vocab_size"], spans)
+
+
+@dataclass
+class Delivery:
+    """All that a worker has for one step. `failures` maps request ids to causes."""
+
+    packets: list[Packet] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def as_tensor(raw: Bytes, column: Column) -> torch.Tensor:
+    """Shares the bytes, but has a storage of just their size, so it saves like any tensor."""
+    if not len(raw):
+        return torch.empty((0, *column.shape), dtype=column.dtype)
+    return torch.frombuffer(raw, dtype=column.dtype).view(len(raw), *column.shape)
+
+
+def _padded(size: int) -> int:
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,96 @@
+"""The rows of one part of one request, as they arrive in the front process."""
+
+import numpy as np
+
+from vllm_logits.logits import Logits
+from vllm_logits.plugin.packet import Bytes, Packet, Span, as_tensor
+from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
+
+# A large prompt that arrives whole stays in its packet, unless that is scarce pinned memory.
+# A smaller one is copied, so that it does not keep its neighbours' rows alive.
+_ADOPT_BYTES = 1 << 20
+
+
+class Rows:
+    """Holds positions `first` to `end`, each array in one block, so reading never concatenates."""
+
+    def __init__(self, spec: Spec, part: str) -> None:
+        positions = spec.positions(part)
+        self.first = self.end = positions.start
+        self._stop = positions.stop
+        self._size_is_known = part in PROMPT_PARTS
+        self._temperature = spec.views[part].temperature
+        self._vocab_size, self._columns = spec.vocab_size, spec.columns(part)
+        self._arrays: dict[str, Bytes] = {}
+        self._capacity = 0
+
+    @property
+    def complete(self) -> bool:
+        return self.end == self._stop
+
+    def put(self, packet: Packet, arrays: dict[str, Bytes], span: Span) -> None:
+        # A preempted prefill starts again, and sends rows that are already here.
+        repeated = 0 if span.position is None else self.end - span.position
+        if repeated < 0:
+            raise LookupError(f"the engine skipped prompt positions {self.end} to {span.position}")
+        if (count := span.count - repeated) <= 0:
+            return
+        self._vocab_size, self._columns = packet.vocab_size, packet.columns
+        new = slice(span.offset + repeated, span.offset + span.count)
+        held = self.end - self.first
+        if not held and count == self._stop - self.first and _worth_adopting(packet, count):
+            self._arrays = {name: array[new] for name, array in arrays.items()}
+            self._capacity = count
+        else:
+            self._reserve(held + count)
+            for name, array in arrays.items():
+                self._arrays[name][held : held + count] = array[new]
+        self.end += count
+
+    def ends_with(self, token_ids: list[int]) -> bool:
+        """Whether the newest rows are those of these tokens."""
+        held = self.end - self.first
+        if held < len(token_ids):
+            return False
+        newest = self._arrays["target_ids"][held - len(token_ids) : held]
+        return bool(newest.view(np.int64)[:, 0].tolist() == token_ids)
+
+    def read(self, count: int | None = None) -> Logits:
+        """The first `count` rows held, or all. Later rows never change them."""
+        held = slice(self.end - self.first if count is None else count)
+        nothing = np.empty(0, np.uint8)
+        return Logits(
+            start=self.first,
+            vocab_size=self._vocab_size,
+            temperature=self._temperature,
+            **{
+                name: as_tensor(self._arrays.get(name, nothing)[held], column)
+                for name, column in self._columns.items()
+            },
+        )
+
+    def take(self, count: int | None = None) -> Logits:
+        """Like `read`, but lets go of the rows."""
+        taken = self.read(count)
+        self.first += len(taken)
+        self._capacity = self.end - self.first
+        rest = slice(len(taken), len(taken) + self._capacity)
+        self._arrays = {name: array[rest].copy() for name, array in self._arrays.items()}
+        return taken
+
+    def _reserve(self, rows: int) -> None:
+        if rows <= self._capacity:
+            return
+        most = self._stop - self.first
+        self._capacity = max(rows, most if self._size_is_known else min(most, 2 * self._capacity))
+        held = self.end - self.first
+        for name, column in self._columns.items():
+            grown = np.empty((self._capacity, column.row_bytes), np.uint8)
+            if held:
+                grown[:held] = self._arrays[name][:held]
+            self._arrays[name] = grown
+
+
+def _worth_adopting(packet: Packet, rows: int) -> bool:
+    size = rows * sum(column.row_bytes for column in packet.columns.values())
+    return size >= _ADOPT_BYTES and packet.buffer.flags.writeable and not packet.is_pinned

@@ -1,0 +1,118 @@
+"""Every part of vLLM that the plugin relies on. Nothing is wrapped unless all are found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+SUPPORTED_VERSIONS = "0.35.x"
+
+
+@dataclass(frozen=True)
+class Seam:
+    """One vLLM class.
+
+    Attributes:
+        wraps: Maps "method leading parameter names" to our wrapper, as "module:function".
+        uses: The other attributes that we read, write or call.
+    """
+
+    module: str
+    cls: str
+    wraps: Mapping[str, str] = field(default_factory=dict)
+    uses: str = ""
+
+
+SEAMS = (
+    # Front: admission
+    Seam(
+        "vllm.entrypoints.common.offline",
+        "OfflineInferenceMixin",
+        {"_render_and_add_requests prompts params": "admit:admit_call"},
+    ),
+    Seam(
+        "vllm.v1.engine.input_processor",
+        "InputProcessor",
+        {"process_inputs request_id prompt params": "admit:admit_request"},
+        uses="vllm_config renderer",
+    ),
+    Seam(
+        "vllm.v1.engine.parallel_sampling",
+        "ParentRequest",
+        {"get_child_info index": "admit:child_params"},
+    ),
+    # Core
+    Seam(
+        "vllm.v1.request",
+        "Request",
+        {"get_prefix_cache_hit_limit": "core:limit_cache_hit"},
+        uses="sampling_params client_index",
+    ),
+    Seam(
+        "vllm.v1.core.sched.scheduler",
+        "Scheduler",
+        {"update_from_output scheduler_output model_runner_output": "core:forward"},
+        uses="requests",
+    ),
+    Seam(
+        "vllm.v1.engine",
+        "EngineCoreOutput",
+        uses="request_id new_token_ids routed_experts kv_transfer_params error",
+    ),
+    # Worker
+    Seam(
+        "vllm.v1.worker.gpu.model_runner",
+        "GPUModelRunner",
+        {
+            "add_requests scheduler_output": "worker:add_requests",
+            "_remove_request req_id": "worker:remove_request",
+            "sample hidden_states input_batch": "worker:sample",
+            "sample_tokens": "worker:sample_tokens",
+            "_dummy_sampler_run hidden_states": "worker:reserve_workspace",
+        },
+        uses="model is_last_pp_rank max_num_tokens",
+    ),
+    Seam(
+        "vllm.v1.worker.gpu.model_states.interface",
+        "ModelState",
+        {"compute_sample_logits": "worker:tap_raw_logits"},
+    ),
+    Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "worker:attach"}),
+    Seam(
+        "vllm.v1.worker.gpu.input_batch",
+        "InputBatch",
+        uses="req_ids query_start_loc cu_num_logits logits_indices num_scheduled_tokens "
+        "num_draft_tokens_per_req num_computed_prefill_tokens_np prefill_len_np",
+    ),
+    Seam(
+        "vllm.v1.core.sched.output",
+        "NewRequestData",
+        uses="req_id sampling_params prompt_token_ids prompt_is_token_ids mm_features "
+        "prefill_token_ids",
+    ),
+    Seam("vllm.v1.outputs", "ModelRunnerOutput", uses="prompt_token_id_logprobs_dict"),
+    # Front: assembly
+    Seam(
+        "vllm.v1.engine.output_processor",
+        "OutputProcessor",
+        {
+            "add_request request": "assemble:add_request",
+            "process_outputs engine_core_outputs": "assemble:process_outputs",
+        },
+        uses="request_states",
+    ),
+    Seam(
+        "vllm.v1.engine.output_processor",
+        "RequestState",
+        {
+            "_new_completion_output": "assemble:attach_generated",
+            "make_request_output": "assemble:attach_prompt",
+        },
+        uses="parent_req",
+    ),
+    Seam("vllm.outputs", "RequestOutput", {"add next_output aggregate": "results:merge"}),
+)
+
+# Where a logits request is refused when a seam is missing. These are vLLM's public entrances.
+ENTRANCES = (
+    ("vllm.v1.engine.llm_engine", "LLMEngine", "add_request"),
+    ("vllm.v1.engine.async_llm", "AsyncLLM", "add_request"),
+)

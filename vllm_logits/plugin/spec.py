@@ -1,0 +1,79 @@
+"""An admitted request's options, as they travel to the core and the workers."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm_logits.logits import dtype_name
+from vllm_logits.params import View, view_options
+from vllm_logits.views import Column, view_columns
+
+# Only admission writes this key of `extra_args`, so the other processes can trust it.
+STAMP = "_vllm_logits"
+# "legacy" holds dense rows for the 0.1 layout when the prompt view is something else.
+PROMPT_PARTS = ("prompt", "legacy")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What one sequence gets back.
+
+    Attributes:
+        views: By part. A `start` here is never negative.
+        max_tokens: The most tokens that the sequence can generate.
+        dtype: Of the model's logits.
+        legacy_part: The part that fills `prompt_logprobs` in the 0.1 layout, if that is wanted.
+    """
+
+    views: dict[str, View]
+    prompt_len: int
+    max_tokens: int
+    vocab_size: int
+    dtype: torch.dtype
+    legacy_part: str | None = None
+
+    def positions(self, part: str) -> range:
+        """The rows that the part can hold."""
+        stop = self.prompt_len if part in PROMPT_PARTS else self.max_tokens
+        return range(self.views[part].start, stop)
+
+    def columns(self, part: str) -> dict[str, Column]:
+        return view_columns(self.views[part], self.vocab_size, self.dtype)
+
+    def without_prompt(self) -> "Spec":
+        views = {part: view for part, view in self.views.items() if part not in PROMPT_PARTS}
+        return dataclasses.replace(self, views=views)
+
+    def stamp(self, sampling_params: Any) -> None:
+        """Gives the params a new `extra_args`, since the old one may be shared."""
+        plain = vars(self) | {
+            "views": {part: view_options(view) for part, view in self.views.items()},
+            "dtype": dtype_name(self.dtype),
+        }
+        sampling_params.extra_args = {**(sampling_params.extra_args or {}), STAMP: plain}
+
+    @classmethod
+    def read(cls, sampling_params: Any) -> "Spec | None":
+        if (plain := extra_args(sampling_params).get(STAMP)) is None:
+            return None
+        views = {part: View(**options) for part, options in plain["views"].items()}
+        return cls(**plain | {"views": views, "dtype": getattr(torch, plain["dtype"])})
+
+
+def extra_args(params: Any) -> dict[str, Any]:
+    """Empty for pooling requests, which have none."""
+    return getattr(params, "extra_args", None) or {}
+
+
+def asks(params: Any) -> bool:
+    """Whether params that have not been admitted yet ask for logits."""
+    return extra_args(params).get("logits") is not None or legacy_by_default(params)
+
+
+def legacy_by_default(params: Any) -> bool:
+    if getattr(params, "prompt_logprobs", None) is None:
+        return False
+    return os.environ.get("LOGITS_IN_PROMPT_LOGPROBS", "").strip().lower() in ("1", "true")

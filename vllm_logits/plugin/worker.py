@@ -1,0 +1,121 @@
+"""The wrappers in a worker. With no request asking, each costs one look-up."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from vllm_logits.params import View
+from vllm_logits.plugin.packet import CARRIER, Delivery
+from vllm_logits.plugin.selection import Wants, select
+from vllm_logits.plugin.spec import Spec
+from vllm_logits.plugin.step import Rank, Step, chunk_rows
+from vllm_logits.views import apply_view
+
+_sampling: ContextVar[Step | None] = ContextVar("sampling", default=None)
+
+
+@dataclass
+class _State:
+    wanted: dict[str, Wants] = field(default_factory=dict)
+    delivery: Delivery | None = None  # between `sample` and the end of `sample_tokens`
+
+
+def _state(runner: Any) -> _State:
+    if (state := vars(runner).get("_logits")) is None:
+        state = runner._logits = _State()
+    return state
+
+
+def add_requests(add: Callable[..., None], runner: Any, scheduler_output: Any) -> None:
+    add(runner, scheduler_output)  # first, since it removes any earlier request of the same id
+    if runner.is_last_pp_rank:
+        for request in scheduler_output.scheduled_new_reqs:
+            if (spec := Spec.read(request.sampling_params)) is not None:
+                _state(runner).wanted[request.req_id] = Wants(spec, request)
+
+
+def remove_request(remove: Callable[..., bool], runner: Any, req_id: str) -> bool:
+    """Finished, aborted and preempted requests all leave through here."""
+    _state(runner).wanted.pop(req_id, None)
+    return remove(runner, req_id)
+
+
+def sample(
+    sample: Callable[..., Any],
+    runner: Any,
+    hidden_states: torch.Tensor,
+    input_batch: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`hidden_states` has the head's input for every token of the step."""
+    state = _state(runner)
+    if not (state.wanted and (groups := select(input_batch, state.wanted))):
+        return sample(runner, hidden_states, input_batch, *args, **kwargs)
+    step = Step(_rank(runner), input_batch, groups)
+    token = _sampling.set(step)
+    try:
+        result = sample(runner, hidden_states, input_batch, *args, **kwargs)
+    finally:
+        _sampling.reset(token)
+    sampler_output, num_sampled, _ = result
+    step.finish(hidden_states, sampler_output.sampled_token_ids, num_sampled)
+    state.delivery = step.delivery
+    return result
+
+
+def tap_raw_logits(compute: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`sample` gets its logits here, before any mask. Taking them spares a second head product."""
+    logits = compute(*args, **kwargs)
+    if (step := _sampling.get()) is not None:
+        step.keep_raw(logits)
+    return logits
+
+
+def sample_tokens(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """The delivery moves to the step's own output, which may be read after the next step began."""
+    output = sample_tokens(runner, *args, **kwargs)
+    state = _state(runner)
+    if state.delivery is not None:
+        output._logits, state.delivery = state.delivery, None
+    return output
+
+
+def attach(get_output: Callable[..., Any], pending: Any) -> Any:
+    """Once `get_output` returns, our copies have landed. Its result has slots, but this dict."""
+    output = get_output(pending)
+    if (delivery := vars(pending).pop("_logits", None)) is not None:
+        output.prompt_token_id_logprobs_dict[CARRIER] = delivery
+    return output
+
+
+def reserve_workspace(profile: Callable[..., None], runner: Any, hidden_states: Any) -> None:
+    """vLLM gives the KV cache whatever this profiling run leaves, so a chunk must show in it."""
+    profile(runner, hidden_states)
+    if runner.model_config.is_diffusion:
+        return
+    rank = _rank(runner)
+    with torch.inference_mode():
+        logits = rank.head(hidden_states)
+        if logits is None:
+            return
+        # The copy of the sampled rows is held while a chunk of prompt rows is reduced.
+        rows = min(chunk_rows(rank.vocab_size), runner.max_num_tokens)
+        chunk = logits.new_zeros(rows, logits.shape[1])
+        view = View(dense=True, top_k=min(1024, logits.shape[1]), dtype="float32")
+        apply_view(view, chunk, chunk.new_zeros(rows, dtype=torch.int64))
+
+
+def _rank(runner: Any) -> Rank:
+    from vllm.distributed import get_pcp_group, get_tp_group
+
+    tensor_ranks = get_tp_group()
+    return Rank(
+        head=runner.model.compute_logits,
+        vocab_size=runner.model_config.get_vocab_size(),
+        reports=tensor_ranks.rank_in_group == 0 and get_pcp_group().rank_in_group == 0,
+        alone=tensor_ranks.world_size == 1,
+    )
