@@ -36,7 +36,9 @@ def main() -> None:
         seconds = medians(kernels | others, rounds=9)
         exact = reference.reduce(*problem, torch.float64).entropy
         for name, took in seconds.items():
-            error = f"{(kernels[name]().entropy - exact).abs().max():.0e}" if name in kernels else ""
+            error = (
+                f"{(kernels[name]().entropy - exact).abs().max():.0e}" if name in kernels else ""
+            )
             speed = f"{took / ROWS * 1e3:.3f} | {seconds['torch reference'] / took:.1f}"
             print(f"| {str(dtype).removeprefix('torch.')} | {name} | {speed} | {error} |")
 

@@ -110,9 +110,12 @@ class Logits:
         arrays = {name: _compact(array).cpu() for name, array in self.arrays().items()}
         partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
         try:
+            partial.touch()
+            mode = partial.stat().st_mode  # safetensors would ignore the umask
             safetensors.torch.save_file(arrays, partial, metadata)
+            partial.chmod(mode)
             partial.replace(path)
-        except safetensors.SafetensorError as error:
+        except (OSError, safetensors.SafetensorError) as error:
             raise OSError(f"Cannot write {path}: {error}") from error
         finally:
             partial.unlink(missing_ok=True)
@@ -131,7 +134,8 @@ class Logits:
                     start=int(metadata["start"]),
                     vocab_size=int(metadata["vocab_size"]),
                     temperature=float(metadata["temperature"]),
-                    **{name: file.get_tensor(name) for name in file.offset_keys()},
+                    # Copies, since a mapped array would change with the file.
+                    **{name: file.get_tensor(name).clone() for name in file.offset_keys()},
                 )
         except (safetensors.SafetensorError, KeyError, TypeError) as error:
             raise ValueError(f"Cannot load {path}: it is damaged ({error}).") from error

@@ -52,7 +52,9 @@ def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, 
 
 
 def show(scored: dict[str, Any]) -> None:
-    numbers = [Column(h, justify="right", no_wrap=True) for h in ("logit", "prob", "rank", "entropy")]
+    numbers = [
+        Column(h, justify="right", no_wrap=True) for h in ("logit", "prob", "rank", "entropy")
+    ]
     table = Table(
         Column("token", overflow="fold"),
         *numbers,

@@ -56,10 +56,16 @@ class FallbackPlatform(CpuPlatform):
             refuse("dual-batch overlap", "Turn it off, use a GPU")
         if (model := vllm_config.model_config) is None:
             return
+        if (cache_dtype := vllm_config.cache_config.cache_dtype) != "auto":
+            refuse(f"a KV cache of type {cache_dtype}", "Leave kv_cache_dtype unset, use a GPU")
         if model.use_mla:
             refuse("latent attention (MLA)")
-        if model.is_hybrid or model.is_attention_free or model.has_inner_state:
+        # vLLM's flags miss such layers in a model that it runs through transformers.
+        layers = set(getattr(model.hf_text_config, "layer_types", None) or ())
+        if model.is_hybrid or model.has_inner_state or layers & {"linear_attention", "conv"}:
             refuse("state-space or linear-attention layers")
+        if model.is_moe:
+            refuse("mixtures of experts")
         if model.is_encoder_decoder:
             refuse("encoder-decoder models")
 

@@ -15,7 +15,6 @@ def prepare() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    os.environ.setdefault("VLLM_DISABLE_SHARED_EXPERTS_STREAM", "1")
     if "triton" in sys.modules:
         _interpret_earlier_triton_functions()
     os.register_at_fork(before=_stop_openmp_threads)

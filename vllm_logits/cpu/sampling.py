@@ -78,7 +78,11 @@ def token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tenso
 
 
 def ranks(
-    out: torch.Tensor, logits: torch.Tensor, row_stride: int, token_ids: torch.Tensor, *_: int,
+    out: torch.Tensor,
+    logits: torch.Tensor,
+    row_stride: int,
+    token_ids: torch.Tensor,
+    *_: int,
     **launch: int,
 ) -> None:
     out.copy_((logits >= logits.gather(1, token_ids.long()[:, None])).sum(1, dtype=torch.int32))
@@ -100,7 +104,7 @@ def gumbel(
 ) -> torch.Tensor:
     """Draws with the same noise as vLLM's kernel, so a seed gives the tokens of that kernel."""
     if any(value is not None and value is not False for value in options.values()):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     sampled = logits.argmax(1)
     for r, slot in enumerate(expanded_idx_mapping.tolist()):
         if slot < 0 or temperature[slot] == 0:

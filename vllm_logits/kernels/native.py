@@ -4,6 +4,7 @@ import functools
 import importlib
 import warnings
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -47,7 +48,7 @@ def reduce(
     if logits.stride(1) != 1:
         logits = logits.clone(memory_format=torch.contiguous_format)
     top_ids = logits.new_empty((rows, top_k), dtype=torch.int32)
-    statistics = {
+    statistics: dict[str, Any] = {
         "target_logits": logits.new_empty(rows, dtype=torch.float32),
         "target_ranks": logits.new_empty(rows, dtype=torch.int32),
         "logsumexp": logits.new_empty(rows, dtype=torch.float32),

@@ -92,7 +92,9 @@ def make_spec(params: Any, prompt_len: int, config: Any) -> Spec:
         views[legacy_part] = legacy.VIEW
     room = max(1, model.max_model_len - prompt_len)
     max_tokens = min(params.max_tokens or room, room)
-    return Spec(views, prompt_len, max_tokens, model.get_vocab_size(), model.head_dtype, legacy_part)
+    return Spec(
+        views, prompt_len, max_tokens, model.get_vocab_size(), model.head_dtype, legacy_part
+    )
 
 
 def _count_from_front(view: View, prompt_len: int) -> View:

@@ -23,7 +23,7 @@ class Assembly:
     def __init__(self, spec: Spec, is_delta: bool, eldest: "Assembly | None") -> None:
         self.spec, self.is_delta = spec, is_delta
         self.rows = {part: Rows(spec, part) for part in spec.views}
-        self.prompt = eldest.prompt if eldest else _Prompt(spec, self.rows)
+        self.prompt: _Prompt = eldest.prompt if eldest else _Prompt(spec, self.rows)
         self.num_tokens = 0
 
     def problem(self, new_token_ids: list[int]) -> str | None:
@@ -66,7 +66,9 @@ class _Prompt:
             entry.logprob = self._legacy_table
 
 
-def add_request(add: Callable[..., None], processor: Any, request: Any, *args: Any, **kw: Any) -> None:
+def add_request(
+    add: Callable[..., None], processor: Any, request: Any, *args: Any, **kw: Any
+) -> None:
     params = request.sampling_params
     if (spec := Spec.read(params)) is None and asks(params):
         raise refusal("logits cannot be had for a ready-made EngineCoreRequest. Pass the prompt.")
@@ -80,7 +82,11 @@ def add_request(add: Callable[..., None], processor: Any, request: Any, *args: A
 
 
 def process_outputs(
-    process: Callable[..., Any], processor: Any, engine_core_outputs: list[Any], *args: Any, **kw: Any
+    process: Callable[..., Any],
+    processor: Any,
+    engine_core_outputs: list[Any],
+    *args: Any,
+    **kw: Any,
 ) -> Any:
     """Takes out our carriers. An exception here would end every request, so none is raised."""
     states, stock = processor.request_states, []

@@ -1,0 +1,48 @@
+"""One decode step of the CPU fallback beside one of transformers, on SmolLM2-135M in float32."""
+
+import os
+from functools import partial
+
+os.environ |= {
+    "LOGITS_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+}
+
+import torch
+import transformers
+from timing import machine, medians
+from vllm import LLM, SamplingParams
+
+MODEL, PROMPT, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(100, 116)), 32
+SAMPLING = {
+    "greedy": ({"temperature": 0}, {"do_sample": False}),
+    "top-p": ({"top_p": 0.9}, {"do_sample": True, "top_p": 0.9, "top_k": 0}),
+}
+
+
+def main() -> None:
+    llm = LLM(MODEL)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+    def fallback(options: dict, count: int) -> None:
+        params = SamplingParams(max_tokens=count, ignore_eos=True, **options)
+        llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+
+    def reference(options: dict, count: int) -> None:
+        peer.generate(torch.tensor([PROMPT]), min_new_tokens=count, max_new_tokens=count, **options)
+
+    print(machine())
+    print("| sampling | fallback, ms a step | transformers, ms a step | ratio |\n|---|---|---|---|")
+    for name, options in SAMPLING.items():
+        runs = {"ours": partial(fallback, options[0]), "theirs": partial(reference, options[1])}
+        cases = {f"{who} {n}": partial(run, n) for who, run in runs.items() for n in (1, STEPS + 1)}
+        seconds = medians(cases, rounds=5)
+        # The one-token run is the prefill.
+        ours, theirs = ((seconds[f"{w} {STEPS + 1}"] - seconds[f"{w} 1"]) / STEPS for w in runs)
+        print(f"| {name} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {ours / theirs:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

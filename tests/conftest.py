@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    TOKENIZERS_PARALLELISM="false",
+    # Engines that start in a new interpreter import `support.probes`.
+    PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
+)
+if not torch.cuda.device_count():
+    os.environ["LOGITS_DEVICE"] = "cpu"
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from support.models import TinyModels
+
+    return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def oracle(models):
+    """transformers on the tiny Llama that most tests use."""
+    from support.oracle import Oracle
+
+    return Oracle(models["llama"])

@@ -1,0 +1,69 @@
+"""Real engines for tests. They are forked from the test process, which makes them quick."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import traceback
+
+import pytest
+from vllm import LLM, SamplingParams
+
+ON_FALLBACK = os.environ.get("LOGITS_DEVICE") == "cpu"
+DEFAULTS = {
+    "dtype": "float32",
+    "max_model_len": 256,
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 16,
+    "block_size": 16,
+    "worker_extension_cls": "support.probes.Probes",
+    "gpu_memory_utilization": 0.2,
+    "use_tqdm_on_load": False,
+}
+only_on_fallback = pytest.mark.skipif(not ON_FALLBACK, reason="tests the CPU fallback")
+
+
+@contextlib.contextmanager
+def engine(model, **options):
+    llm = LLM(model, **DEFAULTS | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def asking(ask, **options):
+    defaults = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    return SamplingParams(extra_args={"logits": ask}, **defaults | options)
+
+
+def generate(llm, prompts, params, **options):
+    prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+    return llm.generate(prompts, params, use_tqdm=False, **options)
+
+
+def in_own_process(test):
+    """For a test that changes its process for good, as an in-process engine does."""
+
+    @functools.wraps(test)
+    def forked(*args, **kwargs):
+        def run():
+            try:
+                test(*args, **kwargs)
+                sender.send(None)
+            except BaseException:
+                sender.send(traceback.format_exc())
+
+        receiver, sender = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=run)
+        child.start()
+        sender.close()
+        try:
+            assert receiver.poll(600), "the test did not finish"
+            if failure := receiver.recv():
+                pytest.fail(failure, pytrace=False)
+        finally:
+            child.join(10)
+            child.kill()
+
+    return forked

@@ -1,0 +1,97 @@
+"""Tiny random models, with a byte-level tokenizer of their own."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+SPECIAL = ["<eos>", "<user>", "<assistant>", "<image>"]
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+VOCAB = 256 + len(SPECIAL) + len(MARKERS)  # no multiple of 64, so vLLM pads it
+EOS = 256
+
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,  # large enough for attention and logits to be far from uniform
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": False}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "wide": ("llama", {"vocab_size": 50_000, "max_position_embeddings": 4200}),
+    "granite": (
+        "granite",
+        {
+            "logits_scaling": 8.0,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.5,
+        },
+    ),
+    "cohere": ("cohere", {"logit_scale": 0.0625}),
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 32,
+            "query_pre_attn_scalar": 32,
+            "final_logit_softcapping": 2.0,
+            "attn_logit_softcapping": 3.0,
+            "sliding_window": 24,
+        },
+    ),
+    "phi": ("phi", {"num_key_value_heads": 4}),  # a head with a bias
+    "falcon": ("falcon", {"alibi": True, "multi_query": False, "num_key_value_heads": 4}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "jamba": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
+}
+
+
+class TinyModels(dict):
+    """Maps a name to a model's folder, which is written on first use."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __missing__(self, name):
+        family, options = FAMILIES[name]
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **COMMON | options)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for key, weight in model.named_parameters():
+            if key.endswith("bias"):
+                torch.nn.init.normal_(weight, std=0.5)
+        self[name] = folder = str(self.root / name)
+        model.save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+        return folder
+
+
+def tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    core.add_tokens(MARKERS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<eos>",
+        chat_template="{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}",
+    )
+
+
+def tokens(count, seed=0):
+    """Random printable characters, as token ids."""
+    generator = torch.Generator().manual_seed(1000 * seed + count)
+    return torch.randint(94, (count,), generator=generator).tolist()

@@ -1,0 +1,86 @@
+"""What transformers says, in float32, on the same token ids."""
+
+import torch
+import transformers
+
+TOLERANCE = 1e-4  # of the largest logit's size
+
+
+class Oracle:
+    def __init__(self, model):
+        # Only eager attention applies Gemma's soft cap.
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager"
+        )
+
+    def logits(self, token_ids):
+        with torch.no_grad():
+            return self.model(torch.tensor([token_ids])).logits[0]
+
+    def check_prompt(self, got, token_ids, view):
+        start = view.get("start", 0)
+        start = max(0, len(token_ids) + start) if start < 0 else start
+        assert got.start == start
+        check_rows(got, self.logits(token_ids)[start:], [*token_ids[1:], -100][start:], view)
+
+    def generated(self, prompt_ids, token_ids):
+        """The raw logits behind each generated token."""
+        return self.logits([*prompt_ids, *token_ids])[len(prompt_ids) - 1 : -1]
+
+    def check_generated(self, got, prompt_ids, token_ids, view):
+        assert got.start == 0
+        check_rows(got, self.generated(prompt_ids, token_ids), list(token_ids), view)
+
+    def check(self, output, ask):
+        """Checks a whole `RequestOutput` against the dict that asked for it."""
+        if "prompt" in ask:
+            self.check_prompt(output.prompt_logits, output.prompt_token_ids, ask["prompt"])
+        else:
+            assert output.prompt_logits is None
+        for choice in output.outputs:
+            if "output" in ask:
+                prompt_ids = output.prompt_token_ids
+                self.check_generated(choice.logits, prompt_ids, choice.token_ids, ask["output"])
+            else:
+                assert choice.logits is None
+
+
+def check_rows(got, want, targets, view):
+    """Checks every array of `got` against the dense logits `want`."""
+    assert (len(got), got.vocab_size) == tuple(want.shape)
+    assert got.target_ids.tolist() == targets
+    assert got.temperature == view.get("temperature", 1)
+    for option, array in (("dense", got.dense), ("top_k", got.top_ids), ("gather", got.gathered)):
+        assert (array is not None) == (option in view)
+    if not targets:
+        return
+    slack = TOLERANCE * want[want.isfinite()].abs().max().item()
+
+    def close(actual, expected, atol=slack):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=atol, equal_nan=True)
+
+    if "dense" in view:
+        close(got.dense, want)
+    if "top_k" in view:
+        assert got.top_ids.dtype == torch.int32
+        close(got.top_logits, want.topk(view["top_k"]).values)
+        close(got.top_logits, want.gather(1, got.top_ids.long()))
+        assert got.top_ids.sort().values.diff().all()
+    if "gather" in view:
+        close(got.gathered, want[:, view["gather"]])
+
+    ids = torch.tensor(targets)[:, None]
+    target = want.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, torch.nan)
+    close(got.target_logits, target[:, 0])
+    assert (got.target_ranks >= (want >= target + 2 * slack).sum(1)).all()
+    assert (got.target_ranks <= (want >= target - 2 * slack).sum(1)).all()
+    scaled = want.double() / got.temperature
+    close(got.logsumexp, scaled.logsumexp(1).float(), slack / got.temperature)
+    entropy = torch.special.entr(scaled.softmax(1)).sum(1).float()
+    close(got.entropy, entropy, slack / got.temperature + 1e-5)
+
+
+def assert_same(a, b, atol=0.0):
+    """Two results are equal, or equal within `atol` in their floating-point arrays."""
+    assert (a.start, a.vocab_size, a.temperature) == (b.start, b.vocab_size, b.temperature)
+    torch.testing.assert_close(a.arrays(), b.arrays(), rtol=0, atol=atol, equal_nan=True)

@@ -1,0 +1,78 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.models import tokenizer
+from typer.testing import CliRunner
+
+from vllm_logits import Logits, kernels
+from vllm_logits.cli import app, report
+
+
+def score(*arguments, stdin=""):
+    env = {name: value for name, value in os.environ.items() if name != "LOGITS_DEVICE"}
+    command = [Path(sys.executable).parent / "vllm-logits", "score", *arguments]
+    return subprocess.run(
+        command, env=env, input=stdin, capture_output=True, text=True, timeout=400
+    )
+
+
+def test_json_and_the_saved_rows_match_transformers(models, oracle, tmp_path):
+    options = ["--json", "--top-k", "2", "--save", tmp_path / "rows", "--dtype", "float32"]
+    done = score(models["llama"], "-", *options, stdin="\ufeffHi, é")
+    assert done.returncode == 0, done.stderr
+    assert ("CPU fallback" in done.stderr) == (not torch.cuda.device_count())
+    assert len(done.stderr.splitlines()) <= 3  # and none of vLLM's log
+
+    scored, ids = json.loads(done.stdout), tokenizer().encode("Hi, é")
+    oracle.check_prompt(Logits.load(tmp_path / "rows"), ids, {"top_k": 2})
+    assert [token["id"] for token in scored["tokens"]] == ids
+    probabilities = oracle.logits(ids).softmax(1)
+    want = probabilities[range(len(ids) - 1), ids[1:]]
+    assert [t["probability"] for t in scored["tokens"][1:]] == pytest.approx(want, rel=1e-3)
+    assert scored["perplexity"] == pytest.approx((-want.log().mean()).exp().item(), rel=1e-3)
+    assert scored["next"]["top"][0]["id"] == probabilities[-1].argmax()
+
+
+def test_a_text_too_long_for_the_model_is_one_clear_error(models):
+    done = score(models["llama"], "a" * 600)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "The text has 600 tokens" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["model", ""], None, "The text is empty"),
+        (["model", "-"], b"caf\xe9", "not UTF-8"),
+        (["model", "text", "--save", "absent/rows"], None, "Cannot write absent/rows"),
+        (["--dtype", "float32", "model", "text"], None, "Put MODEL and TEXT first"),
+    ],
+)
+def test_bad_input_is_refused_before_a_model_loads(arguments, stdin, message):
+    result = CliRunner().invoke(app, ["score", *arguments], input=stdin)
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+def test_the_table_colours_by_surprise_and_text_stays_text(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    words = tokenizer()
+    words.add_tokens(["[blink]", "\x1b]0;title\x07", "\u202e"])
+    ids = words.encode("a[blink]\x1b]0;title\x07\u202e\n")
+    logits = torch.zeros(len(ids), len(words))
+    logits[0, ids[1]] = 20
+    report.show(report.describe(kernels.reduce(logits, [*ids[1:], -100], 1), ids, words))
+    shown = capsys.readouterr().out
+    assert '\x1b[32m"[blink]"' in shown
+    assert '\x1b[1;31m"\\x1b]0;title\\x07"' in shown
+    assert '"\\u202e"' in shown
+    assert '"\\n"' in shown
+    assert not {"\x07", "\u202e"} & set(shown)
