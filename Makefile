@@ -28,9 +28,10 @@ format: .venv/.tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i csrc/*
 
-bench: .venv/.package
+bench: .venv/.tools
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/fallback.py
+	$(BIN)/python benchmarks/load.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

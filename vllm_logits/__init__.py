@@ -1,10 +1,21 @@
 """Raw logits as tensors from vLLM. Importing this package does not import vLLM."""
 
 from vllm_logits import kernels
+from vllm_logits.client import AsyncClient, Client, ServerError, from_openai
 from vllm_logits.logits import Logits
 from vllm_logits.params import LogitsParams, View
 
-__all__ = ["Logits", "LogitsParams", "View", "kernels", "register"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Logits",
+    "LogitsParams",
+    "ServerError",
+    "View",
+    "from_openai",
+    "kernels",
+    "register",
+]
 __version__ = "0.2.0"
 
 

@@ -13,6 +13,7 @@ import torch
 
 VALUE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 PARTS = ("prompt", "output")
+ENCODINGS = ("base64", "json", "binary")
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6
 
 
@@ -67,14 +68,18 @@ class LogitsParams:
         prompt: A view of the raw logits at each prompt position.
         output: A view of the raw logits behind each generated token.
         in_prompt_logprobs: Also put dense prompt logits where the 0.1 fork put them.
+        encoding: The form of arrays in an HTTP reply. It has no effect offline.
     """
 
     prompt: View | None = None
     output: View | None = None
     in_prompt_logprobs: bool = False
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         check_flag("in_prompt_logprobs", self.in_prompt_logprobs)
+        if self.encoding not in (None, *ENCODINGS):
+            refuse("encoding", f"one of {', '.join(ENCODINGS)}", self.encoding)
         for part in PARTS:
             if getattr(self, part) is None:
                 continue
@@ -86,10 +91,10 @@ class LogitsParams:
             object.__setattr__(self, part, view)
 
 
-def parse_params(value: object) -> LogitsParams:
+def parse_params(value: object, allow_empty: bool = False) -> LogitsParams:
     """Read what a user put under `"logits"`."""
     params: LogitsParams = _parse(LogitsParams, value, "logits", '{"prompt": {"top_k": 5}}')
-    if params == LogitsParams():
+    if not (allow_empty or params.in_prompt_logprobs or any(getattr(params, p) for p in PARTS)):
         raise OptionError(
             "logits", f"asks for nothing. Give one of {', '.join(PARTS)}, or leave it out."
         )

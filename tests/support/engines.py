@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import multiprocessing
 import os
 import traceback
@@ -30,6 +31,16 @@ def engine(model, **options):
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def flags(options):
+    """Engine options as command-line flags."""
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        else:
+            yield from (f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value))
 
 
 def asking(ask, **options):

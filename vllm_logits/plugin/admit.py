@@ -9,7 +9,17 @@ from typing import Any
 from vllm_logits.params import PARTS, LogitsParams, OptionError, View, parse_params
 from vllm_logits.plugin import budget, legacy, support
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.spec import STAMP, Spec, asks, extra_args, legacy_by_default
+from vllm_logits.plugin.settings import Settings
+from vllm_logits.plugin.spec import (
+    ONLY_TWO_ROUTES,
+    STAMP,
+    Spec,
+    StreamedParams,
+    asks,
+    extra_args,
+    legacy_by_default,
+    serving_http,
+)
 from vllm_logits.views import check_vocabulary
 
 
@@ -30,10 +40,10 @@ def admit_request(
     plain.extra_args = {k: v for k, v in extra_args(params).items() if k not in ("logits", STAMP)}
     request = process_inputs(processor, request_id, prompt, plain, *args, **kwargs)
     if asks(params):
-        with _refusing(processor.renderer, [prompt]):
+        with refusing(processor.renderer, [prompt]):
             tokens = request.prompt_token_ids or request.prompt_embeds
             spec = make_spec(params, len(tokens), processor.vllm_config)
-            support.check(spec, processor.vllm_config, streaming_input=request.resumable)
+            support.check_request(request)
             budget.check_host_memory([(spec, params.n)], processor.vllm_config)
         spec.stamp(request.sampling_params)
     return request
@@ -48,16 +58,13 @@ def admit_call(
 ) -> Any:
     """`LLM` starts each prompt as it adds it, and keeps all results: check the whole call first."""
     if any(map(asks, params)):
-        from vllm.renderers.inputs.preprocess import extract_prompt_len
-
         config, rendered = llm.llm_engine.vllm_config, list[Any]()
-        with _refusing(llm.llm_engine.renderer, rendered):
+        with refusing(llm.llm_engine.renderer, rendered):
             specs = []
             for prompt, own in zip(prompts, params, strict=False):
                 rendered.append(prompt)
                 if asks(own):
-                    prompt_len = extract_prompt_len(config.model_config, prompt)
-                    specs.append((make_spec(own, prompt_len, config), own.n))
+                    specs.append((spec_for(prompt, own, config), own.n))
             budget.check_host_memory(specs, config)
         prompts = iter(rendered)
     return add_requests(llm, prompts, params, **kwargs)
@@ -72,29 +79,61 @@ def child_params(get_child_info: Callable[..., Any], parent: Any, index: int) ->
     return request_id, params
 
 
+def check_settings(
+    init: Callable[..., None], processor: Any, vllm_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    """An engine builds this before it loads the model, so a wrong setting fails at once."""
+    Settings.of(vllm_config)
+    init(processor, vllm_config, *args, **kwargs)
+
+
+def spec_for(rendered_prompt: Any, params: Any, config: Any) -> Spec:
+    from vllm.renderers.inputs.preprocess import extract_prompt_len
+
+    return make_spec(params, extract_prompt_len(config.model_config, rendered_prompt), config)
+
+
 def make_spec(params: Any, prompt_len: int, config: Any) -> Spec:
-    """Check a request's options against its prompt and the model."""
-    given = extra_args(params).get("logits")
-    asked = LogitsParams() if given is None else parse_params(given)
-    model = config.model_config
-    views = {}
-    for part in PARTS:
-        if (view := getattr(asked, part)) is not None:
-            try:
-                check_vocabulary(view, model.get_vocab_size())
-                views[part] = _count_from_front(view, prompt_len)
-            except OptionError as error:
-                raise error.under(f"logits.{part}") from None
+    """Check a request's options against its prompt, the model and the engine."""
+    asked = _read_options(params)
+    model, settings = config.model_config, Settings.of(config)
+    if not settings.allowed_views:
+        raise OptionError("logits", "is turned off on this engine: its allowed_views is empty.")
+    views = {part: view for part in PARTS if (view := getattr(asked, part)) is not None}
     legacy_part = None
     if asked.in_prompt_logprobs or legacy_by_default(params):
         legacy.check(params)
         legacy_part = "prompt" if views.get("prompt", legacy.VIEW) == legacy.VIEW else "legacy"
         views[legacy_part] = legacy.VIEW
+    for part, view in views.items():
+        try:
+            settings.check_view(view)
+            check_vocabulary(view, model.get_vocab_size())
+            views[part] = _count_from_front(view, prompt_len)
+        except OptionError as error:
+            name = "in_prompt_logprobs" if part == legacy_part else part
+            raise error.under(f"logits.{name}") from None
     room = max(1, model.max_model_len - prompt_len)
-    max_tokens = min(params.max_tokens or room, room)
-    return Spec(
-        views, prompt_len, max_tokens, model.get_vocab_size(), model.head_dtype, legacy_part
+    spec = Spec(
+        views,
+        prompt_len,
+        max_tokens=min(params.max_tokens or room, room),
+        vocab_size=model.get_vocab_size(),
+        dtype=model.head_dtype,
+        legacy_part=legacy_part,
+        stream_prompt=isinstance(asked, StreamedParams),
     )
+    support.check_engine(spec, config)
+    return spec
+
+
+def _read_options(params: Any) -> LogitsParams:
+    if (given := extra_args(params).get("logits")) is None:
+        return LogitsParams()
+    # Some routes pass on a client's `extra_args`. They would skip the limits, and return nothing.
+    if serving_http.get() and not isinstance(given, LogitsParams):
+        raise OptionError("logits", ONLY_TWO_ROUTES)
+    return parse_params(given)
 
 
 def _count_from_front(view: View, prompt_len: int) -> View:
@@ -110,7 +149,8 @@ def _count_from_front(view: View, prompt_len: int) -> View:
 
 
 @contextlib.contextmanager
-def _refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
+def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
+    """Turns an `OptionError` about these rendered prompts into the error that vLLM expects."""
     try:
         yield
     except Exception as error:

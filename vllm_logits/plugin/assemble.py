@@ -47,7 +47,17 @@ class _Prompt:
         self._rows = rows.get("prompt")
         self._legacy_rows = rows[spec.legacy_part] if spec.legacy_part else None
         self._legacy_table: Any = None
+        self._streamed = spec.stream_prompt
         self._sent = False
+
+    def send_early(self, state: Any) -> None:
+        """For a stream over HTTP: hands over the rows so far, in an output of their own."""
+        if self._streamed and self._rows is not None and self._rows.end > self._rows.first:
+            from vllm.outputs import RequestOutput
+
+            output = RequestOutput(state.external_req_id, None, None, None, [], finished=False)
+            output.prompt_logits, self._sent = self._rows.take(), True
+            state.queue.put(output)
 
     def attach(self, output: Any, is_delta: bool) -> None:
         """Whole, and so only once prefill is done; a request aborted sooner gets what there is."""
@@ -139,9 +149,10 @@ def _receive(carrier: Any, states: dict[str, Any]) -> dict[str, str]:
     packet = Packet.from_header(header, carrier.routed_experts)
     arrays, failures = packet.arrays(), {}
     for span in packet.spans:
-        if (assembly := _assembly(states.get(span.request_id))) is not None:
+        if (assembly := _assembly(state := states.get(span.request_id))) is not None:
             try:
                 assembly.rows[span.part].put(packet, arrays, span)
+                assembly.prompt.send_early(state)
             except (LookupError, MemoryError) as error:
                 failures[span.request_id] = f"{type(error).__name__}: {error}"
     return failures

@@ -14,7 +14,7 @@ from vllm_logits.plugin import survey
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.patching import when_imported, wrap
 from vllm_logits.plugin.seams import ENTRANCES, SEAMS, SUPPORTED_VERSIONS, Seam
-from vllm_logits.plugin.spec import asks
+from vllm_logits.plugin.spec import asks, field_asks
 
 logger = logging.getLogger("vllm.logits")
 
@@ -40,7 +40,7 @@ def _declare_results(outputs: ModuleType) -> None:
 def _wrap_seam(seam: Seam, module: ModuleType) -> None:
     for signature, name in seam.wraps.items():
         wrapper = pkgutil.resolve_name(f"{__package__}.{name}")
-        wrap(getattr(module, seam.cls), signature.split()[0], wrapper)
+        wrap(getattr(module, seam.cls) if seam.cls else module, signature.split()[0], wrapper)
 
 
 def _refuse_logits(lacking: list[str]) -> None:
@@ -52,7 +52,7 @@ def _refuse_logits(lacking: list[str]) -> None:
     logger.warning(message)
 
     def guard(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if any(asks(argument) for argument in (*args, *kwargs.values())):
+        if any(asks(argument) or field_asks(argument) for argument in (*args, *kwargs.values())):
             raise refusal(message)
         return original(*args, **kwargs)
 

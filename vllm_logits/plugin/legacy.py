@@ -1,5 +1,6 @@
 """The layout of the 0.1 fork: dense prompt logits inside `prompt_logprobs`."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,6 +8,10 @@ import torch
 from vllm_logits.params import OptionError, View
 
 VIEW = View(dense=True, dtype="float32")
+
+
+def is_default() -> bool:
+    return os.environ.get("LOGITS_IN_PROMPT_LOGPROBS", "").strip().lower() in ("1", "true")
 
 
 def check(params: Any) -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib.abc
 import importlib.machinery
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,7 +19,12 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+    @functools.wraps(original)
+    async def wrapped_coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await wrapper(original, *args, **kwargs)
+
+    # Callers such as Ray ask whether a method is a coroutine.
+    setattr(owner, name, wrapped_coroutine if inspect.iscoroutinefunction(original) else wrapped)
 
 
 def when_imported(module: str, action: Callable[[ModuleType], None]) -> None:

@@ -44,7 +44,11 @@ def merge(add: Callable[..., None], output: Any, next_output: Any, aggregate: bo
         _append(output, "prompt_logits", next_output.prompt_logits)
     elif next_output.prompt_logits is not None:
         output.prompt_logits = next_output.prompt_logits
-    add(output, next_output, aggregate)
+    # An output without completions brings only prompt rows: see `StreamedParams`.
+    if vars(output).get("prompt_logits") is not None and not output.outputs:
+        vars(output).update(vars(next_output) | {"prompt_logits": vars(output)["prompt_logits"]})
+    elif next_output.outputs or next_output.prompt_logits is None:
+        add(output, next_output, aggregate)
 
 
 def _append(output: Any, name: str, piece: Logits | None) -> None:

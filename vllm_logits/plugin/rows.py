@@ -18,7 +18,7 @@ class Rows:
         positions = spec.positions(part)
         self.first = self.end = positions.start
         self._stop = positions.stop
-        self._size_is_known = part in PROMPT_PARTS
+        self._size_is_known = part in PROMPT_PARTS and not spec.stream_prompt
         self._temperature = spec.views[part].temperature
         self._vocab_size, self._columns = spec.vocab_size, spec.columns(part)
         self._arrays: dict[str, Bytes] = {}

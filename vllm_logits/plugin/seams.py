@@ -8,7 +8,7 @@ SUPPORTED_VERSIONS = "0.35.x"
 
 @dataclass(frozen=True)
 class Seam:
-    """One vLLM class.
+    """One vLLM class; or, where `cls` is empty, the names that a module imports.
 
     Attributes:
         wraps: Maps "method leading parameter names" to our wrapper, as "module:function".
@@ -21,6 +21,10 @@ class Seam:
     uses: str = ""
 
 
+_OPENAI = "vllm.entrypoints.openai"
+_REFUSE_ELSEWHERE = {"to_sampling_params": "http.handlers:refuse_elsewhere"}
+_FLAGS = "stream echo max_tokens prompt_logprobs return_token_ids use_beam_search"
+
 SEAMS = (
     # Front: admission
     Seam(
@@ -31,7 +35,10 @@ SEAMS = (
     Seam(
         "vllm.v1.engine.input_processor",
         "InputProcessor",
-        {"process_inputs request_id prompt params": "admit:admit_request"},
+        {
+            "__init__ vllm_config": "admit:check_settings",
+            "process_inputs request_id prompt params": "admit:admit_request",
+        },
         uses="vllm_config renderer",
     ),
     Seam(
@@ -106,13 +113,52 @@ SEAMS = (
             "_new_completion_output": "assemble:attach_generated",
             "make_request_output": "assemble:attach_prompt",
         },
-        uses="parent_req",
+        uses="parent_req queue external_req_id",
     ),
     Seam("vllm.outputs", "RequestOutput", {"add next_output aggregate": "results:merge"}),
+    # HTTP
+    Seam(
+        "vllm.entrypoints.launchers.app", "", {"init_entrypoints_middleware": "http.gate:add_gate"}
+    ),
+    Seam(
+        "vllm.entrypoints.serve.middleware.authenticate",
+        "AuthenticationMiddleware",
+        uses="verify_token",
+    ),
+    Seam(
+        f"{_OPENAI}.completion.serving",
+        "OpenAIServingCompletion",
+        {
+            "create_completion request raw_request": "http.handlers:serve",
+            "completion_stream_generator request engine_inputs result_generator request_id "
+            "created_time model_name": "http.stream:completion_stream",
+        },
+        uses="engine_client",
+    ),
+    Seam(
+        f"{_OPENAI}.chat_completion.serving",
+        "OpenAIServingChat",
+        {
+            "create_chat_completion request raw_request": "http.handlers:serve",
+            "chat_completion_stream_generator request result_generator request_id "
+            "model_name": "http.stream:chat_stream",
+        },
+        uses="engine_client parser_cls",
+    ),
+    Seam(f"{_OPENAI}.completion.protocol", "CompletionRequest", _REFUSE_ELSEWHERE, _FLAGS),
+    Seam(
+        f"{_OPENAI}.chat_completion.protocol",
+        "ChatCompletionRequest",
+        _REFUSE_ELSEWHERE,
+        f"{_FLAGS} include_reasoning",
+    ),
+    Seam(f"{_OPENAI}.responses.protocol", "ResponsesRequest", _REFUSE_ELSEWHERE),
 )
 
 # Where a logits request is refused when a seam is missing. These are vLLM's public entrances.
 ENTRANCES = (
     ("vllm.v1.engine.llm_engine", "LLMEngine", "add_request"),
     ("vllm.v1.engine.async_llm", "AsyncLLM", "add_request"),
+    (f"{_OPENAI}.completion.serving", "OpenAIServingCompletion", "create_completion"),
+    (f"{_OPENAI}.chat_completion.serving", "OpenAIServingChat", "create_chat_completion"),
 )

@@ -1,20 +1,31 @@
 """An admitted request's options, as they travel to the core and the workers."""
 
 import dataclasses
-import os
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from vllm_logits.logits import dtype_name
-from vllm_logits.params import View, view_options
+from vllm_logits.params import LogitsParams, View, view_options
+from vllm_logits.plugin import legacy
 from vllm_logits.views import Column, view_columns
 
 # Only admission writes this key of `extra_args`, so the other processes can trust it.
 STAMP = "_vllm_logits"
 # "legacy" holds dense rows for the 0.1 layout when the prompt view is something else.
 PROMPT_PARTS = ("prompt", "legacy")
+ONLY_TWO_ROUTES = (
+    "is available only as a top-level field of /v1/completions and /v1/chat/completions, "
+    "from vllm serve. Send the request there."
+)
+
+serving_http = ContextVar("serving_http", default=False)
+
+
+class StreamedParams(LogitsParams):
+    """Asks for prompt rows as prefill proceeds, in outputs that have no completions."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Spec:
         max_tokens: The most tokens that the sequence can generate.
         dtype: Of the model's logits.
         legacy_part: The part that fills `prompt_logprobs` in the 0.1 layout, if that is wanted.
+        stream_prompt: See `StreamedParams`.
     """
 
     views: dict[str, View]
@@ -34,6 +46,7 @@ class Spec:
     vocab_size: int
     dtype: torch.dtype
     legacy_part: str | None = None
+    stream_prompt: bool = False
 
     def positions(self, part: str) -> range:
         """The rows that the part can hold."""
@@ -73,7 +86,11 @@ def asks(params: Any) -> bool:
     return extra_args(params).get("logits") is not None or legacy_by_default(params)
 
 
+def field_asks(http_request: Any) -> bool:
+    return (getattr(http_request, "model_extra", None) or {}).get("logits") is not None
+
+
 def legacy_by_default(params: Any) -> bool:
-    if getattr(params, "prompt_logprobs", None) is None:
-        return False
-    return os.environ.get("LOGITS_IN_PROMPT_LOGPROBS", "").strip().lower() in ("1", "true")
+    """A server decides this itself, since most of its routes cannot carry the tensor."""
+    wants_logprobs = getattr(params, "prompt_logprobs", None) is not None
+    return wants_logprobs and legacy.is_default() and not serving_http.get()

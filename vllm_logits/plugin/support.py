@@ -6,18 +6,21 @@ from vllm_logits.params import OptionError
 from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
 
 
-def check(spec: Spec, config: Any, streaming_input: bool) -> None:
+def check_request(request: Any) -> None:
+    if request.resumable:
+        raise OptionError(
+            "logits",
+            "is not available with streaming input, where the prompt changes as the request "
+            "runs. Send the whole prompt as one request.",
+        )
+
+
+def check_engine(spec: Spec, config: Any) -> None:
     if config.model_config.is_diffusion:
         raise OptionError(
             "logits",
             "is not available from a diffusion model, whose tokens do not each come from one "
             "row of logits. Use an autoregressive model.",
-        )
-    if streaming_input:
-        raise OptionError(
-            "logits",
-            "is not available with streaming input, where the prompt changes as the request "
-            "runs. Send the whole prompt as one request.",
         )
     if any(part in spec.views for part in PROMPT_PARTS) and (why := _why_no_prompt_rows(config)):
         raise OptionError("logits.prompt", f"is not available {why}, or ask for output only.")

@@ -1,0 +1,42 @@
+import pytest
+from support.servers import serve
+
+PARSERS = {
+    "reasoning_parser": "deepseek_r1",
+    "tool_call_parser": "hermes",
+    "enable_auto_tool_choice": True,
+    "logits_processors": "support.scripted:Scripted",
+}
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # starts sooner
+
+
+@pytest.fixture(scope="package")
+def server(models):
+    """With no setting of ours."""
+    with serve(models["llama"], **PARSERS) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def stock(models):
+    """The same, without the plugin."""
+    with serve(models["llama"], FORK | {"VLLM_PLUGINS": "vllm_logits_cpu"}, **PARSERS) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def guarded(models):
+    """A wide vocabulary, a key, and every setting changed."""
+    settings = {
+        "max_request_bytes": 60 << 20,
+        "max_inflight_bytes": 64 << 20,
+        "stall_timeout_seconds": 4,
+        "allowed_views": ["dense", "top_k"],
+        "max_ids_per_row": 100,
+        "always_return_token_ids": True,
+    }
+    env = FORK | {"LOGITS_IN_PROMPT_LOGPROBS": "1"}
+    with serve(
+        models["wide"], env, api_key="key", additional_config={"logits": settings}
+    ) as server:
+        yield server

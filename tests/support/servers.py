@@ -1,0 +1,97 @@
+"""A real `vllm serve` on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx2
+import openai
+import pytest
+
+from support.engines import DEFAULTS, flags
+from support.models import SMOLLM
+
+NAME = SMOLLM  # every server answers to the name that the docs' examples use
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+def wait_until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.05)
+
+
+class Server:
+    def __init__(self, pid, port, key, log):
+        self.pid = pid
+        self.port, self.key, self.url, self._log = port, key, f"http://127.0.0.1:{port}", log
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=120)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
+
+    def post(self, **body):
+        """To completions, or to chat if the body has messages. Greedy, unless it has `n`."""
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        return self.http.post(path, json={"model": NAME, "temperature": int("n" in body)} | body)
+
+    def json(self, **body):
+        response = self.post(**body)
+        assert response.status_code == 200, response.text
+        return strict_json(response.text)
+
+    def chunks(self, **body):
+        response = self.post(**body, stream=True)
+        assert response.status_code == 200, response.text
+        *events, done, nothing = response.text.split("\n\n")
+        assert (done, nothing) == ("data: [DONE]", "")
+        return [strict_json(event.removeprefix("data: ")) for event in events]
+
+    def metric(self, series):
+        lines = re.findall(rf"^{re.escape(series)}\S* (\S+)$", self.http.get("/metrics").text, re.M)
+        return sum(map(float, lines))
+
+    def is_idle(self):
+        return not self.metric("vllm_logits_inflight") + self.metric("vllm:num_requests_running")
+
+    def is_up(self):
+        with contextlib.suppress(httpx2.TransportError):
+            return self.http.get("/health").is_success
+
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+
+@contextlib.contextmanager
+def serve(model, env=None, **options):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = DEFAULTS | {"host": "127.0.0.1", "port": port, "served_model_name": NAME} | options
+    command = [Path(sys.executable).parent / "vllm", "serve", model, *flags(options)]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            command, env=os.environ | (env or {}), stdout=log, stderr=log, start_new_session=True
+        )
+        server = Server(process.pid, port, options.get("api_key"), log)
+        try:
+            wait_until(lambda: process.poll() is not None or server.is_up(), "vLLM is up", 500)
+            assert process.poll() is None, server.log()
+            yield server
+            assert "Traceback" not in server.log(), server.log()
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,76 @@
+"""Every encoding keeps every value."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.oracle import assert_same
+
+from vllm_logits import Logits, wire
+
+
+def encode(reply, encoding):
+    if encoding != "binary":
+        return b"".join(wire.encode_json(reply, encoding))
+    length, pieces = wire.encode_binary(reply)
+    body = b"".join(pieces)
+    assert len(body) == length
+    return body
+
+
+def decode(body, encoding):
+    if encoding == "binary":
+        return wire.decode_binary(memoryview(bytearray(body)))
+    return wire.decode_json(json.loads(body, parse_constant=pytest.fail))
+
+
+@pytest.mark.parametrize("encoding", ["base64", "json", "binary"])
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    shape=st.sampled_from([(1, 1), (3, 5), (7, 33), (3, 70_001)]),
+    seed=st.integers(0, 1000),
+    text=st.text(),
+)
+def test_any_bits_and_any_text_come_back(encoding, dtype, shape, seed, text):
+    generator = torch.Generator().manual_seed(seed)
+    raw = torch.randint(256, (shape[0], shape[1] * dtype.itemsize), generator=generator)
+    dense = raw.to(torch.uint8).view(dtype)
+    dense[:, ::4] = torch.tensor([math.inf, -math.inf, math.nan])[seed % 3]
+    ids = torch.randint(-100, 2**20, shape[:1], generator=generator)
+    rows = Logits(start=seed, vocab_size=shape[1], temperature=0.1, dense=dense, target_ids=ids)
+    body = encode(
+        {"prompt_logits": rows[:1], "choices": [{"text": text, "logits": rows}]}, encoding
+    )
+    reply = decode(body, encoding)
+    most = sum(wire.most_bytes(a.dtype, a.numel(), encoding) for a in rows.arrays().values())
+    assert len(body) <= most * (1 + 1 / shape[0]) + 1000 + 8 * len(text.encode())
+    if encoding == "json":
+        rows.dense = dense.float()
+    assert reply["choices"][0]["text"] == text
+    assert_same(reply["choices"][0]["logits"], rows)
+    assert_same(reply["prompt_logits"], rows[:1])
+
+
+def test_binary_is_safetensors_and_decodes_without_a_copy():
+    rows = Logits(vocab_size=3, dense=torch.ones(1, 3).half(), target_ids=torch.tensor([2]))
+    body = bytearray(encode({"choices": [{"logits": rows}, {"logits": rows[:0]}]}, "binary"))
+    tensors = safetensors.torch.load(bytes(body))
+    assert torch.equal(tensors["choices.0.logits.dense"], rows.dense)
+    reply = wire.decode_binary(memoryview(body))
+    assert reply["choices"][1]["logits"].dense.shape == (0, 3)
+    body[-6:] = bytes(6)
+    assert reply["choices"][0]["logits"].dense.tolist() == [[0, 0, 0]]
+    with pytest.raises(ValueError, match="do not make a float16 array"):
+        wire.decode_binary(memoryview(body)[:-1])
+
+
+def test_a_binary_reply_of_format_version_1_opens():
+    data = Path(__file__).parent / "data"
+    reply = decode((data / "reply-v1.safetensors").read_bytes(), "binary")
+    assert_same(reply["choices"][0]["logits"], Logits.load(data / "logits-v1.safetensors"))

@@ -1,0 +1,103 @@
+"""A server's replies, in the shape of vLLM's offline outputs."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_logits import wire
+from vllm_logits.client.errors import NO_PLUGIN, ServerError
+from vllm_logits.logits import Logits
+from vllm_logits.params import refuse
+
+
+@dataclass(kw_only=True)
+class Choice:
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    logits: Logits | None
+
+
+@dataclass(kw_only=True)
+class Reply:
+    """One prompt's reply, or one chunk of it. `response` is the server's whole JSON object."""
+
+    prompt_token_ids: list[int] | None
+    prompt_logits: Logits | None
+    outputs: list[Choice]
+    response: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def read(cls, response: dict[str, Any]) -> "Reply":
+        """From a decoded reply to a single prompt."""
+        choices = response["choices"]
+        # Completions repeat the prompt's fields in every choice; chat has them at the top.
+        holders = [response, *(choice for choice in choices if choice["index"] == 0)]
+
+        def of_prompt(name: str) -> Any:
+            return next((h[name] for h in holders if h.get(name) is not None), None)
+
+        return cls(
+            prompt_token_ids=of_prompt("prompt_token_ids"),
+            prompt_logits=of_prompt("prompt_logits"),
+            outputs=[_choice(choice) for choice in choices],
+            response=response,
+        )
+
+    def parts(self) -> set[str]:
+        """The parts that it has rows, or an empty result, for."""
+        holders = (self.response, *self.response["choices"])
+        return {
+            p for p, name in wire.FIELDS.items() if any(h.get(name) is not None for h in holders)
+        }
+
+
+def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logits:
+    """The logits in what the `openai` package returned.
+
+    Args:
+        response: A completion or a chat completion, or its dict; or a stream, or a list of its
+            chunks, whose pieces are joined.
+        part: "prompt" or "output". It may be left out if only one was asked for.
+        choice: The index of the choice.
+    """
+    if part is not None and part not in wire.FIELDS:
+        refuse("part", f"one of {', '.join(wire.FIELDS)}", part)
+    is_one = isinstance(response, Mapping) or hasattr(response, "choices")
+    chunks: Iterable[Any] = [response] if is_one else response
+    found: dict[str, list[Logits]] = {}
+    has_choice = False
+    for chunk in chunks:
+        own = [each for each in _get(chunk, "choices") or () if _get(each, "index") == choice]
+        has_choice |= bool(own)
+        for holder in (chunk, *own):
+            for name, place in wire.FIELDS.items():
+                if part in (None, name) and (result := _get(holder, place)) is not None:
+                    found.setdefault(name, []).append(wire.decode_result(result))
+    if not has_choice:
+        raise ValueError(f"The response has no choice {choice}. A stream can be read only once.")
+    if not found:
+        place = wire.FIELDS[part or "output"]
+        raise ServerError(
+            f'{NO_PLUGIN.format(field=place)} Or ask, with extra_body={{"logits": ...}}.'
+        )
+    if len(found) > 1:
+        raise ValueError(f"The response has {' and '.join(found)} logits. Choose one with part.")
+    [pieces] = found.values()
+    return pieces[0] if len(pieces) == 1 else Logits.concat(pieces)
+
+
+def _choice(choice: dict[str, Any]) -> Choice:
+    message = choice.get("message") or choice.get("delta") or {}
+    return Choice(
+        index=choice["index"],
+        text=choice.get("text") or message.get("content") or "",
+        token_ids=choice.get("token_ids") or [],
+        finish_reason=choice.get("finish_reason"),
+        logits=choice.get("logits"),
+    )
+
+
+def _get(holder: Any, name: str) -> Any:
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)

@@ -1,0 +1,150 @@
+"""Posts requests and decodes what comes back, trying again where that can help."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
+
+import httpx2
+import numpy as np
+import orjson
+
+from vllm_logits import wire
+from vllm_logits.client import errors
+from vllm_logits.client.errors import ServerError
+from vllm_logits.params import refuse
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
+_BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ConnectTimeout)
+
+
+class Transport:
+    def __init__(
+        self,
+        base_url: str,
+        api_key: str | None,
+        timeout: float | None,
+        max_retries: int,
+        max_concurrency: int,
+    ) -> None:
+        self._url = api_url(base_url)
+        self._max_retries, self._timeout = max_retries, timeout
+        self._slots = asyncio.Semaphore(max_concurrency)
+        self._successes = 0
+        self._http = httpx2.AsyncClient(
+            base_url=self._url,
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+            timeout=timeout,
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=max_concurrency),
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def replies(
+        self, path: str, body: dict[str, Any]
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """Yields the decoded reply, or each chunk of a stream."""
+        content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+        read = _chunks if body.get("stream") else _whole
+        async with self._slots:
+            failures, delivered = 0, False
+            while True:
+                successes, least_delay = self._successes, 0.0
+                try:
+                    async with self._http.stream("POST", path, content=content) as response:
+                        if response.is_success:
+                            async for reply in read(response):
+                                delivered = True
+                                yield reply
+                            self._successes += 1
+                            return
+                        error = await _error(response)
+                    if response.status_code not in (429, 503):
+                        raise error
+                    with contextlib.suppress(ValueError):  # it may also be a date
+                        least_delay = float(response.headers.get("Retry-After", ""))
+                except _BROKEN as cause:
+                    error = ServerError(f"The connection to {self._url} failed: {cause!r}.")
+                except httpx2.TimeoutException as cause:
+                    raise ServerError(
+                        f"{self._url} was silent for {self._timeout} seconds. Raise timeout, or "
+                        "lower max_concurrency."
+                    ) from cause
+                # A second try of a stream that has begun would repeat, or change, its tokens.
+                if delivered or failures == self._max_retries:
+                    raise error
+                delay = max(least_delay, _FIRST_DELAY * 2**failures) * random.uniform(1, 1.25)
+                await asyncio.sleep(min(delay, _LONGEST_DELAY))
+                # Waiting behind our own requests, while they get through, is no failure.
+                failures += error.status != 429 or self._successes == successes
+
+
+def api_url(base_url: str) -> str:
+    if not isinstance(base_url, str) or not base_url.startswith(("http://", "https://")):
+        refuse("base_url", "a URL such as http://localhost:8000", base_url)
+    return base_url.rstrip("/").removesuffix("/v1") + "/v1/"
+
+
+async def _whole(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
+    if response.headers.get("Content-Type") != "application/octet-stream":
+        text = await response.aread()
+        with _decoding():
+            reply = wire.decode_json(orjson.loads(text))
+    else:
+        body = await _writable_body(response)
+        with _decoding():
+            reply = wire.decode_binary(body)
+    yield reply
+
+
+async def _writable_body(response: httpx2.Response) -> memoryview:
+    """Each byte is copied once, to where its tensor will stay."""
+    if "Content-Length" not in response.headers or "Content-Encoding" in response.headers:
+        return memoryview(bytearray(await response.aread()))  # a proxy has repacked it
+    body, end = np.empty(int(response.headers["Content-Length"]), np.uint8).data, 0
+    async for piece in response.aiter_raw():
+        body[end : end + len(piece)] = piece
+        end += len(piece)
+    return body[:end]
+
+
+async def _chunks(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
+    # Lines are cut as bytes: a text reader would also cut at a U+2028 inside the model's output.
+    line: list[bytes] = []
+    async for piece in response.aiter_bytes():
+        *ends, rest = piece.split(b"\n")
+        for end in ends:
+            field, _, data = b"".join([*line, end]).partition(b":")
+            line.clear()
+            if field != b"data":
+                continue
+            if len(data) < 16 and data.strip() == b"[DONE]":
+                return
+            with _decoding():
+                chunk = wire.decode_json(orjson.loads(data))
+            if "error" in chunk:
+                raise errors.from_reply(None, chunk)
+            yield chunk
+        line.append(rest)
+    raise httpx2.RemoteProtocolError("the stream ended early")
+
+
+async def _error(response: httpx2.Response) -> ServerError:
+    text = await response.aread()
+    try:
+        return errors.from_reply(response.status_code, orjson.loads(text))
+    except ValueError:
+        return errors.from_reply(response.status_code, repr(response.text[:300]))
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as cause:
+        raise ServerError(
+            f"The server's reply cannot be read ({cause!r}). Check that base_url is a vLLM server."
+        ) from cause

@@ -1,0 +1,6 @@
+"""`"logits"` on `/v1/completions` and `/v1/chat/completions`.
+
+vLLM's own handlers do all that they always do, and we add to their replies:
+
+gate (ASGI) -> handlers -> tee (between a handler and the engine) -> reply or stream -> gate
+"""

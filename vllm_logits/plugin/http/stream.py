@@ -1,0 +1,145 @@
+"""Adds logits to a stream.
+
+vLLM's generator turns each engine output into chunks, or into none while a parser holds text
+back. Once it asks for the next output, we know which: a token's rows join its chunk if there is
+one, and otherwise get a chunk of their own, as prompt rows always do.
+"""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any
+
+from vllm_logits import wire
+from vllm_logits.logits import Logits
+from vllm_logits.plugin.http.reply import generated_fields
+from vllm_logits.plugin.http.tee import LogitsTee
+
+_PROMPT_CHUNK_BYTES = 4 << 20  # clients hold a whole chunk, and some parse it in quadratic time
+
+Frames = AsyncGenerator[str | bytes, None]
+
+
+def completion_stream(
+    build: Callable[..., Frames],
+    handler: Any,
+    request: Any,
+    engine_inputs: Any,
+    result_generator: Any,
+    request_id: str,
+    created_time: int,
+    model_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Frames:
+    def stock(results: Any) -> Frames:
+        named = (request_id, created_time, model_name)
+        return build(handler, request, engine_inputs, results, *named, *args, **kwargs)
+
+    if not isinstance(tee := handler.engine_client, LogitsTee):
+        return stock(result_generator)
+    head = _head(request_id, "text_completion", created_time, model_name)
+    return _Stream(tee, head, request.n or 1).frames(stock, result_generator)
+
+
+def chat_stream(
+    build: Callable[..., Frames],
+    handler: Any,
+    request: Any,
+    result_generator: Any,
+    request_id: str,
+    model_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Frames:
+    def stock(results: Any) -> Frames:
+        return build(handler, request, results, request_id, model_name, *args, **kwargs)
+
+    if not isinstance(tee := handler.engine_client, LogitsTee):
+        return stock(result_generator)
+    head = _head(request_id, "chat.completion.chunk", int(time.time()), model_name)
+    return _Stream(tee, head, request.n or 1).frames(stock, result_generator)
+
+
+class _Stream:
+    def __init__(self, tee: LogitsTee, head: dict[str, Any], n: int) -> None:
+        self._tee, self._head, self._n = tee, head, n
+        self._held: list[Any] = []  # what vLLM has made of the current output
+        self._ready: asyncio.Queue[str | bytes | Exception | None] = asyncio.Queue(maxsize=1)
+
+    async def frames(self, stock: Callable[[Any], Frames], results: Any) -> Frames:
+        # A task of its own, since prompt rows go out while vLLM's generator has nothing to say.
+        pump = asyncio.create_task(self._pump(stock, results))
+        self._tee.exchange.cleanup.callback(pump.cancel)
+        while (frame := await self._ready.get()) is not None:
+            if isinstance(frame, Exception):
+                raise frame
+            yield frame
+
+    async def _pump(self, stock: Callable[[Any], Frames], results: Any) -> None:
+        try:
+            async with contextlib.aclosing(results):  # which aborts what is still running
+                async for frame in stock(self._follow(results)):
+                    self._held.append(frame)
+            for last in (*self._held, None):
+                await self._ready.put(last)
+        except Exception as error:
+            await self._ready.put(error)
+
+    async def _follow(self, results: Any) -> AsyncIterator[Any]:
+        async for item in results:
+            prompt, output = (0, item) if self._tee.is_chat else item
+            if output.prompt_logits is not None:
+                await self._send_prompt(prompt * self._n, output.prompt_logits)
+                output.prompt_logits = None
+            if output.outputs:
+                yield item
+                await self._send_generated(prompt * self._n, output.outputs)
+
+    async def _send_prompt(self, first_choice: int, rows: Logits) -> None:
+        at_once = max(1, _PROMPT_CHUNK_BYTES * len(rows) // max(1, _size(rows)))
+        for first in range(0, len(rows), at_once):
+            field = {"prompt_logits": rows[first : first + at_once]}
+            if self._tee.is_chat:
+                await self._send(self._empty_chunk(0) | field)
+                continue
+            for index in range(first_choice, first_choice + self._n):
+                chunk = self._empty_chunk(index)
+                chunk["choices"][0] |= field
+                await self._send(chunk)
+
+    async def _send_generated(self, first_choice: int, completions: list[Any]) -> None:
+        chunks = [json.loads(frame.removeprefix("data: ")) for frame in self._held]
+        self._held.clear()
+        latest = {choice["index"]: choice for chunk in chunks for choice in chunk["choices"]}
+        for completion in completions:
+            if fields := generated_fields(completion):
+                if (choice := latest.get(index := first_choice + completion.index)) is None:
+                    chunks.append(self._empty_chunk(index))
+                    [choice] = chunks[-1]["choices"]
+                choice |= fields | {"token_ids": completion.token_ids}
+        for chunk in chunks:
+            await self._send(chunk)
+
+    async def _send(self, chunk: dict[str, Any]) -> None:
+        def encode() -> bytes:
+            return b"".join([b"data: ", *wire.encode_json(chunk, self._tee.encoding), b"\n\n"])
+
+        values = (value for holder in (chunk, *chunk["choices"]) for value in holder.values())
+        size = sum(_size(value) for value in values if isinstance(value, Logits))
+        await self._ready.put(await asyncio.to_thread(encode) if size > 1 << 16 else encode())
+
+    def _empty_chunk(self, index: int) -> dict[str, Any]:
+        nothing: dict[str, Any] = {"delta": {}} if self._tee.is_chat else {"text": ""}
+        choice = {"index": index, **nothing, "logprobs": None, "finish_reason": None}
+        return self._head | {"choices": [choice]}
+
+
+def _head(request_id: str, kind: str, created: int, model: str) -> dict[str, Any]:
+    return {"id": request_id, "object": kind, "created": created, "model": model}
+
+
+def _size(rows: Logits) -> int:
+    return sum(array.nbytes for array in rows.arrays().values())

@@ -1,0 +1,196 @@
+"""Replies that hold `Logits`, as bytes: JSON with base64 or nested lists, or one safetensors file.
+
+Encoders yield bounded pieces, so that a server never holds a second copy of a large result.
+"""
+
+import json
+import math
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import orjson
+import pybase64
+import torch
+
+from vllm_logits.logits import ARRAY_NAMES, Logits, dtype_name
+from vllm_logits.params import VALUE_DTYPES
+
+# Where each part sits in a reply.
+FIELDS = {"prompt": "prompt_logits", "output": "logits"}
+PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without padding
+
+_FORMAT = {"format": "vllm-logits/reply", "format_version": "1"}
+_DTYPES = VALUE_DTYPES | {"int32": torch.int32, "int64": torch.int64}
+_SAFETENSORS_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+# Nested lists do not say what type they had. All but these are read as float32.
+_INTEGER_ARRAYS = {"top_ids": np.int32, "target_ids": np.int64, "target_ranks": np.int32}
+
+Piece = bytes | memoryview
+
+
+def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
+    """`Logits` anywhere in the reply take the given encoding; a bare tensor is a nested list."""
+    marker, results = uuid.uuid4().hex, []
+
+    def set_aside(value: Logits | torch.Tensor) -> str:
+        results.append(value)
+        return marker
+
+    first, *texts = _dumps(reply, set_aside).split(f'"{marker}"'.encode())
+    yield first
+    encode_array = _base64 if encoding == "base64" else _nested_list
+    for result, text in zip(results, texts, strict=True):
+        if isinstance(result, Logits):
+            yield _dumps(_description(result))[:-1]
+            for name, array in result.arrays().items():
+                yield f',"{name}":'.encode()
+                yield from encode_array(array)
+            yield b"}"
+        else:
+            yield from _nested_list(result)
+        yield text
+
+
+def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
+    """The length of a safetensors file, and its pieces, which share the tensors' memory."""
+    arrays = [
+        (f"{prefix}{field}.{name}", array)
+        for prefix, holder, field in _places(reply)
+        for name, array in holder[field].arrays().items()
+    ]
+    arrays.sort(key=lambda item: -item[1].itemsize)  # which leaves each one aligned
+    codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
+    response = _dumps(reply, _description).decode()
+    entries: dict[str, Any] = {"__metadata__": _FORMAT | {"response": response}}
+    end = 0
+    for name, array in arrays:
+        offsets = [end, end := end + array.nbytes]
+        entries[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": offsets}
+    header = _dumps(entries)
+    header += b" " * (-len(header) % 8)
+
+    def pieces() -> Iterator[Piece]:
+        yield len(header).to_bytes(8, "little") + header
+        for _, array in arrays:
+            yield from _raw_pieces(array)
+
+    return 8 + len(header) + end, pieces()
+
+
+def decode_json(reply: dict[str, Any]) -> dict[str, Any]:
+    """Turns each result of a parsed reply or stream chunk into `Logits`, in place."""
+    for _, holder, field in _places(reply):
+        holder[field] = decode_result(holder[field])
+    return reply
+
+
+def decode_result(result: dict[str, Any]) -> Logits:
+    arrays = {name: _decode_array(name, result[name]) for name in ARRAY_NAMES if name in result}
+    return _result(result, arrays)
+
+
+def decode_binary(body: memoryview) -> dict[str, Any]:
+    """The reply, with `Logits` in it that share the memory of the writable `body`."""
+    header_end = 8 + int.from_bytes(body[:8], "little")
+    entries, data = orjson.loads(body[8:header_end]), body[header_end:]
+    if (version := entries["__metadata__"]["format_version"]) != _FORMAT["format_version"]:
+        raise ValueError(f"the reply's format version is {version}; upgrade vllm-logits")
+    reply = orjson.loads(entries["__metadata__"]["response"])
+    for prefix, holder, field in _places(reply):
+        arrays = {}
+        for name in ARRAY_NAMES:
+            if entry := entries.get(f"{prefix}{field}.{name}"):
+                raw = data[slice(*entry["data_offsets"])]
+                arrays[name] = _tensor(raw, _SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
+        holder[field] = _result(holder[field], arrays)
+    return reply
+
+
+def most_bytes(dtype: torch.dtype, count: int, encoding: str) -> int:
+    """The most that `count` values can take on the wire."""
+    if encoding == "json":  # -0.0000123456789 and a comma; or an id, a comma and brackets
+        return count * (18 if dtype.is_floating_point else 10)
+    return math.ceil(count * dtype.itemsize * (4 / 3 if encoding == "base64" else 1))
+
+
+def _places(reply: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each result's path, the object that holds it, and its field there."""
+    choices = ((f"choices.{i}.", choice) for i, choice in enumerate(reply.get("choices") or ()))
+    for prefix, holder in (("", reply), *choices):
+        for field in FIELDS.values():
+            if holder.get(field) is not None:
+                yield prefix, holder, field
+
+
+def _dumps(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
+    compact = (",", ":")
+    text = json.dumps(
+        value, default=default, ensure_ascii=False, allow_nan=False, separators=compact
+    )
+    return text.encode()
+
+
+def _description(result: Logits) -> dict[str, Any]:
+    return {name: getattr(result, name) for name in ("start", "vocab_size", "temperature")}
+
+
+def _result(description: dict[str, Any], arrays: dict[str, Any]) -> Logits:
+    return Logits(
+        start=description["start"],
+        vocab_size=description["vocab_size"],
+        temperature=description["temperature"],
+        **arrays,
+    )
+
+
+def _raw_pieces(array: torch.Tensor) -> Iterator[memoryview]:
+    if array.numel():
+        raw = array.contiguous().view(-1).view(torch.uint8).numpy().data
+        for first in range(0, len(raw), PIECE_BYTES):
+            yield raw[first : first + PIECE_BYTES]
+
+
+def _base64(array: torch.Tensor) -> Iterator[Piece]:
+    yield _dumps({"dtype": dtype_name(array.dtype), "shape": array.shape})[:-1] + b',"data":"'
+    yield from map(pybase64.b64encode, _raw_pieces(array))
+    yield b'"}'
+
+
+def _nested_list(array: torch.Tensor) -> Iterator[Piece]:
+    rows = max(1, PIECE_BYTES // 12 // max(1, math.prod(array.shape[1:])))
+    yield b"["
+    for first in range(0, len(array), rows):
+        block = array[first : first + rows]
+        values = (block.float() if block.is_floating_point() else block).contiguous().numpy()
+        text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+        # orjson writes null for whatever strict JSON has no number for.
+        if b"null" in text:
+            odd = values[~np.isfinite(values)]
+            names = np.where(np.isnan(odd), b'"nan"', np.where(odd > 0, b'"inf"', b'"-inf"'))
+            text = text.replace(b"null", b"%b") % tuple(names.tolist())
+        yield b"," + text if first else text
+    yield b"]"
+
+
+def _decode_array(name: str, array: Any) -> torch.Tensor:
+    if isinstance(array, dict):
+        raw = pybase64.b64decode_as_bytearray(array["data"], validate=True)
+        return _tensor(memoryview(raw), _DTYPES[array["dtype"]], array["shape"])
+    # numpy reads "-inf", "inf" and "nan" as the numbers that they name.
+    return torch.from_numpy(np.array(array, _INTEGER_ARRAYS.get(name, np.float32)))
+
+
+def _tensor(raw: memoryview, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    if len(raw) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{len(raw)} bytes do not make a {dtype_name(dtype)} array of {shape}")
+    return (
+        torch.frombuffer(raw, dtype=dtype).view(shape) if raw else torch.empty(shape, dtype=dtype)
+    )
