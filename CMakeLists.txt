@@ -28,3 +28,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION vllm_logits/kernels)
+# These two sit beside the package, where Python finds them as it starts.
+install(FILES startup/vllm_logits.pth startup/_vllm_logits_notice.py DESTINATION .)

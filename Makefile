@@ -37,7 +37,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/.package: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/uv
+.venv/.package: pyproject.toml CMakeLists.txt $(wildcard csrc/* startup/*.p*) | $(BIN)/uv
 	$(INSTALL) --reinstall-package vllm-logits --editable .
 	touch $@
 

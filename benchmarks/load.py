@@ -8,6 +8,7 @@ import asyncio
 import collections
 import contextlib
 import json
+import os
 import random
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+os.environ["OMP_NUM_THREADS"] = "1"  # three processes share the machine
 
 import conftest  # noqa: F401  (the tests' environment)
 import httpx2
@@ -100,6 +102,7 @@ class Load:
 
 def resident_mib(server: Server) -> dict[str, float]:
     wait_until(server.is_idle, "the server is idle")
+    time.sleep(3)  # an idle server hands freed memory back
     front = psutil.Process(server.pid)
     groups = {"API server": [front], "engine": front.children(recursive=True)}
     return {name: sum(p.memory_info().rss for p in group) / 2**20 for name, group in groups.items()}
@@ -123,11 +126,9 @@ def main() -> None:
     print(dict(load.outcomes), f"and {errors:.0f} 5xx by the server's own count")
     for name in warm:
         print(
-            f"{name}: {warm[name]:.0f} MiB warm, {end[name]:.0f} at the end, {end[name] / warm[name]:.3f}"
+            f"{name}: {warm[name]:.0f} MiB warm, {end[name] / warm[name]:.3f} times that at the end"
         )
-    print(
-        f"a request past the limit: {refusal.status_code} in {refusal.elapsed.total_seconds():.2f} s"
-    )
+    print(f"past the limit: {refusal.status_code} in {refusal.elapsed.total_seconds():.2f} s")
     sys.exit(bool(errors) or any(outcome.startswith("FAILED") for outcome in load.outcomes))
 
 

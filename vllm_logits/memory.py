@@ -1,5 +1,6 @@
-"""How much of the host's memory is left."""
+"""How much of the host's memory is left, and handing it back."""
 
+import ctypes
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,12 @@ def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         except (OSError, KeyError, ValueError):  # the other version, or a limit of "max"
             continue
     return available
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed buffers of up to 32 MiB for itself, unless it is told otherwise."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def format_bytes(count: float) -> str:

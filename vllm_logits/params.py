@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 VALUE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-PARTS = ("prompt", "output")
+PARTS = ("prompt", "output", "processed")
 ENCODINGS = ("base64", "json", "binary")
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6
 
@@ -67,12 +67,14 @@ class LogitsParams:
     Attributes:
         prompt: A view of the raw logits at each prompt position.
         output: A view of the raw logits behind each generated token.
+        processed: A view of the logits that each generated token was really drawn from.
         in_prompt_logprobs: Also put dense prompt logits where the 0.1 fork put them.
         encoding: The form of arrays in an HTTP reply. It has no effect offline.
     """
 
     prompt: View | None = None
     output: View | None = None
+    processed: View | None = None
     in_prompt_logprobs: bool = False
     encoding: str | None = None
 

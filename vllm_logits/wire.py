@@ -18,7 +18,7 @@ from vllm_logits.logits import ARRAY_NAMES, Logits, dtype_name
 from vllm_logits.params import VALUE_DTYPES
 
 # Where each part sits in a reply.
-FIELDS = {"prompt": "prompt_logits", "output": "logits"}
+FIELDS = {"prompt": "prompt_logits", "output": "logits", "processed": "processed_logits"}
 PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without padding
 
 _FORMAT = {"format": "vllm-logits/reply", "format_version": "1"}

@@ -1,15 +1,13 @@
 """`AsyncLLM`, with delta, cumulative and final outputs."""
 
 import asyncio
-import uuid
 
 import pytest
-from support.engines import DEFAULTS, asking
+from support.engines import asking
 from support.models import tokens
-from vllm import AsyncEngineArgs
+from support.streams import async_engine
 from vllm.engine.protocol import StreamingInput
 from vllm.sampling_params import RequestOutputKind as Kind
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_logits import Logits
 
@@ -17,34 +15,10 @@ ASK = {"prompt": {"dense": True}, "output": {"dense": True, "top_k": 3}}
 PROMPT = tokens(40)
 
 
-class Streams:
-    def __init__(self, runner, llm):
-        self.run, self.llm = runner.run, llm
-
-    def collect(self, params, pause=0.0, abort_after=None, prompt=None):
-        async def read():
-            outputs, request_id = [], uuid.uuid4().hex
-            given = prompt or {"prompt_token_ids": PROMPT}
-            async for output in self.llm.generate(given, params, request_id):
-                outputs.append(output)
-                if len(outputs) == abort_after:
-                    await self.llm.abort(request_id)
-                await asyncio.sleep(pause)
-            return outputs
-
-        return self.run(read())
-
-
 @pytest.fixture(scope="module")
 def streams(models):
-    async def start():
-        return AsyncLLM.from_engine_args(AsyncEngineArgs(model=models["llama"], **DEFAULTS))
-
-    with asyncio.Runner() as runner:
-        llm = runner.run(start())
-        yield Streams(runner, llm)
-        assert not llm.output_processor.request_states
-        llm.shutdown()
+    with async_engine(models["llama"]) as streams:
+        yield streams
 
 
 def check_deltas(outputs, oracle, n=1):
@@ -69,14 +43,14 @@ def check_deltas(outputs, oracle, n=1):
 @pytest.mark.parametrize("pause", [0, 0.3], ids=["prompt reader", "slow reader"])
 def test_deltas_add_up(streams, oracle, n, pause):
     params = asking(ASK, output_kind=Kind.DELTA, n=n, temperature=1, max_tokens=12)
-    sizes = check_deltas(streams.collect(params, pause), oracle, n)
+    sizes = check_deltas(streams.collect(PROMPT, params, pause), oracle, n)
     assert sum(sizes) == 12
     assert max(sizes) > 1 if pause else len(sizes) > 1  # vLLM merges what is not read in time
 
 
 def test_rows_are_held_back_with_their_tokens(streams, oracle):
     params = asking(ASK, output_kind=Kind.DELTA, stream_interval=3, max_tokens=11)
-    sizes = check_deltas(streams.collect(params), oracle)
+    sizes = check_deltas(streams.collect(PROMPT, params), oracle)
     assert sum(sizes) == 11
     assert max(sizes) >= 3
 
@@ -85,7 +59,7 @@ def test_rows_are_held_back_with_their_tokens(streams, oracle):
 @pytest.mark.parametrize("pause", [0, 0.3], ids=["prompt reader", "slow reader"])
 def test_every_cumulative_output_is_whole_and_stays_so(streams, oracle, n, pause):
     params = asking(ASK, output_kind=Kind.CUMULATIVE, n=n, temperature=1, max_tokens=6)
-    outputs = streams.collect(params, pause)
+    outputs = streams.collect(PROMPT, params, pause)
     assert len(outputs) > 1
     for output in outputs:
         oracle.check(output, ASK)
@@ -93,14 +67,14 @@ def test_every_cumulative_output_is_whole_and_stays_so(streams, oracle, n, pause
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_final_only(streams, oracle, n):
-    [output] = streams.collect(asking(ASK, output_kind=Kind.FINAL_ONLY, n=n, temperature=1))
+    [output] = streams.collect(PROMPT, asking(ASK, output_kind=Kind.FINAL_ONLY, n=n, temperature=1))
     assert len(output.outputs) == n
     oracle.check(output, ASK)
 
 
 def test_rows_equal_tokens_after_an_abort(streams, oracle):
     params = asking(ASK, output_kind=Kind.DELTA, max_tokens=200)
-    outputs = streams.collect(params, abort_after=3)
+    outputs = streams.collect(PROMPT, params, abort_after=3)
     assert outputs[-1].outputs[0].finish_reason == "abort"
     assert 3 <= sum(check_deltas(outputs, oracle)) < 200
 
@@ -120,8 +94,8 @@ def test_an_abort_before_any_row_gives_empty_results(streams):
 
 def test_a_bad_view_is_a_value_error_and_the_engine_goes_on(streams, oracle):
     with pytest.raises(ValueError, match=r"logits\.output\.top_k is 999"):
-        streams.collect(asking({"output": {"top_k": 999}}))
-    oracle.check(streams.collect(asking(ASK))[-1], ASK)
+        streams.collect(PROMPT, asking({"output": {"top_k": 999}}))
+    oracle.check(streams.collect(PROMPT, asking(ASK))[-1], ASK)
 
 
 def test_streaming_input_is_refused(streams):
@@ -129,4 +103,16 @@ def test_streaming_input_is_refused(streams):
         yield StreamingInput(prompt={"prompt_token_ids": PROMPT})
 
     with pytest.raises(ValueError, match="not available with streaming input"):
-        streams.collect(asking(ASK, output_kind=Kind.DELTA), prompt=pieces())
+        streams.collect(pieces(), asking(ASK, output_kind=Kind.DELTA))
+
+
+def test_a_failure_in_the_worker_raises_for_that_request_alone(streams, oracle):
+    async def both():
+        asks = ({"output": {"top_k": 13}}, ASK)
+        reads = (streams.read(PROMPT, asking(ask, n=2, temperature=1)) for ask in asks)
+        return await asyncio.gather(*reads, return_exceptions=True)
+
+    streams.probe("run_out_of_memory", "view")
+    error, outputs = streams.run(both())
+    assert "output rows raised OutOfMemoryError: out of memory" in str(error)
+    oracle.check(outputs[-1], ASK)

@@ -43,9 +43,9 @@ def flags(options):
             yield from (f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value))
 
 
-def asking(ask, **options):
+def asking(ask, extra=None, **options):
     defaults = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
-    return SamplingParams(extra_args={"logits": ask}, **defaults | options)
+    return SamplingParams(extra_args={"logits": ask, **(extra or {})}, **defaults | options)
 
 
 def generate(llm, prompts, params, **options):

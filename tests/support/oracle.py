@@ -7,11 +7,9 @@ TOLERANCE = 1e-4  # of the largest logit's size
 
 
 class Oracle:
-    def __init__(self, model):
+    def __init__(self, model, loader=transformers.AutoModelForCausalLM):
         # Only eager attention applies Gemma's soft cap.
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager"
-        )
+        self.model = loader.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
 
     def logits(self, token_ids):
         with torch.no_grad():
@@ -43,6 +41,7 @@ class Oracle:
                 self.check_generated(choice.logits, prompt_ids, choice.token_ids, ask["output"])
             else:
                 assert choice.logits is None
+            assert (choice.processed_logits is not None) == ("processed" in ask)
 
 
 def check_rows(got, want, targets, view):

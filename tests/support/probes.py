@@ -1,5 +1,6 @@
 """Methods that tests call inside a worker, through `collective_rpc`."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -8,6 +9,16 @@ import torch
 
 def _status_bytes(name):
     return int(re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def live_objects():
+    """The plugin's per-request and per-step objects that are alive in this process."""
+    gc.unfreeze()
+    gc.collect()
+    kinds = ("Wants", "Group", "Step", "Packet", "Delivery", "Assembly", "Rows", "Spec")
+    types = [type(each) for each in gc.get_objects()]
+    ours = (t for t in types if str(t.__module__).startswith("vllm_logits.plugin"))
+    return [t.__name__ for t in ours if t.__name__ in kinds]
 
 
 class Probes:
@@ -52,3 +63,85 @@ class Probes:
 
     def stand_in_report(self):
         return self._comparison.report()
+
+    def live_objects(self):
+        return live_objects()
+
+    def preemptions(self):
+        """How many requests have been preempted since the last call."""
+        runner = self.model_runner
+        if not hasattr(self, "_preemptions"):
+            finish_requests = runner.finish_requests
+
+            def counting(scheduler_output):
+                self._preemptions += len(scheduler_output.preempted_req_ids or ())
+                finish_requests(scheduler_output)
+
+            runner.finish_requests, self._preemptions = counting, 0
+        count, self._preemptions = self._preemptions, 0
+        return count
+
+    def accepted_drafts(self, rows_at_once=None):
+        """Drafts accepted since the last call, and the most verifications that one step took."""
+        from vllm.v1.worker.gpu.spec_decode import rejection_sampler as module
+
+        sampler = self.model_runner.rejection_sampler
+        if not hasattr(self, "_drafts"):
+            verify, whole_step = sampler._verify, sampler._verify_in_chunks
+
+            def counting(*args):
+                result = verify(*args)
+                self._drafts[-1].append(int((result[2] - 1).clamp(min=0).sum()))
+                return result
+
+            def stepping(*args):
+                self._drafts.append([])
+                return whole_step(*args)
+
+            sampler._verify, sampler._verify_in_chunks, self._drafts = counting, stepping, []
+        module.get_max_chunk_logits = lambda vocab_size: rows_at_once or 10_000
+        steps, self._drafts = self._drafts, []
+        return sum(map(sum, steps)), max(map(len, steps), default=0)
+
+    def force_fused_sampler(self, on):
+        """Without a GPU, a stand-in that likewise leaves its input alone. Returns its uses."""
+        from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+        from vllm.v1.worker.gpu.sample import sampler
+
+        if not hasattr(self, "_fused_calls"):
+            real, generator = sampler.flashinfer_sample, torch.Generator().manual_seed(0)
+
+            def fused(logits, k, p):
+                self._fused_calls += 1
+                if logits.is_cuda:
+                    return real(logits, k, p)
+                weights = apply_top_k_top_p(logits.clone(), k, p).softmax(1)
+                return torch.multinomial(weights, 1, generator=generator)[:, 0]
+
+            sampler.flashinfer_sample, self._fused_calls = fused, 0
+        self.model_runner.sampler.use_flashinfer = on
+        calls, self._fused_calls = self._fused_calls, 0
+        return calls
+
+    def run_out_of_memory(self, where):
+        """Makes our worker code fail: in views with top_k=13, or in head calls of 13 rows."""
+        from vllm_logits.plugin import step
+
+        owner, name = (step, "apply_view") if where == "view" else (self.model_runner.model, where)
+        original = getattr(owner, name)
+
+        def failing(first, *args):
+            if (first.top_k if where == "view" else len(first)) == 13:
+                raise torch.OutOfMemoryError("out of memory (simulated)")
+            return original(first, *args)
+
+        setattr(owner, name, failing)
+
+    def profiled_head_calls(self):
+        """The rows of each head call in vLLM's memory profiling run."""
+        model, calls = self.model_runner.model, []
+        original = model.compute_logits
+        model.compute_logits = lambda hidden: calls.append(len(hidden)) or original(hidden)
+        self.model_runner.profile_run()
+        model.compute_logits = original
+        return calls

@@ -17,6 +17,7 @@ class Choice:
     token_ids: list[int]
     finish_reason: str | None
     logits: Logits | None
+    processed_logits: Logits | None
 
 
 @dataclass(kw_only=True)
@@ -59,7 +60,7 @@ def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logi
     Args:
         response: A completion or a chat completion, or its dict; or a stream, or a list of its
             chunks, whose pieces are joined.
-        part: "prompt" or "output". It may be left out if only one was asked for.
+        part: "prompt", "output" or "processed". It may be left out if only one was asked for.
         choice: The index of the choice.
     """
     if part is not None and part not in wire.FIELDS:
@@ -96,6 +97,7 @@ def _choice(choice: dict[str, Any]) -> Choice:
         token_ids=choice.get("token_ids") or [],
         finish_reason=choice.get("finish_reason"),
         logits=choice.get("logits"),
+        processed_logits=choice.get("processed_logits"),
     )
 
 

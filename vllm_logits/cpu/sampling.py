@@ -31,7 +31,12 @@ def top_k_top_p(
 ) -> torch.Tensor:
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-    return apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)
+    # Row by row: with p = 1, that function would still mask whatever underflows in its softmax.
+    for r, row in enumerate(logits[:, None]):
+        own_k = None if k is None or k[r] >= row.shape[1] else k[r : r + 1]
+        own_p = None if p is None or p[r] >= 1 else p[r : r + 1]
+        apply_top_k_top_p_pytorch(row, own_k, own_p, allow_cpu_sync=True)  # in place
+    return logits
 
 
 def penalties(

@@ -46,6 +46,9 @@ def admit_request(
             support.check_request(request)
             budget.check_host_memory([(spec, params.n)], processor.vllm_config)
         spec.stamp(request.sampling_params)
+        # A block that a connector is loading counts as cached, and may turn out to be invalid.
+        if spec.has_prompt_rows and processor.vllm_config.kv_transfer_config is not None:
+            request.sampling_params.skip_reading_prefix_cache = True
     return request
 
 
@@ -123,7 +126,7 @@ def make_spec(params: Any, prompt_len: int, config: Any) -> Spec:
         legacy_part=legacy_part,
         stream_prompt=isinstance(asked, StreamedParams),
     )
-    support.check_engine(spec, config)
+    support.check_engine(spec, params, config)
     return spec
 
 

@@ -20,10 +20,10 @@ logger = logging.getLogger("vllm.logits")
 class Assembly:
     """One sequence's rows. With n > 1, all children see the first child's prompt rows."""
 
-    def __init__(self, spec: Spec, is_delta: bool, eldest: "Assembly | None") -> None:
+    def __init__(self, spec: Spec, is_delta: bool, elder: "Assembly | None") -> None:
         self.spec, self.is_delta = spec, is_delta
         self.rows = {part: Rows(spec, part) for part in spec.views}
-        self.prompt: _Prompt = eldest.prompt if eldest else _Prompt(spec, self.rows)
+        self.prompt: _Prompt = elder.prompt if elder else _Prompt(spec, self.rows)
         self.num_tokens = 0
 
     def problem(self, new_token_ids: list[int]) -> str | None:
@@ -84,11 +84,13 @@ def add_request(
         raise refusal("logits cannot be had for a ready-made EngineCoreRequest. Pass the prompt.")
     add(processor, request, *args, **kw)
     if spec is not None:
-        state = processor.request_states[request.request_id]
-        eldest = getattr(state.parent_req, "_logits", None)
-        state._logits = Assembly(spec, params.output_kind.name == "DELTA", eldest)
-        if state.parent_req is not None and eldest is None:
-            state.parent_req._logits = state._logits
+        states = processor.request_states
+        state = states[request.request_id]
+        # Children are added in order. Their parent could not hold the rows: after an abort, vLLM
+        # may keep it for ever.
+        siblings = state.parent_req.child_requests if state.request_index else ()
+        elder = next(filter(None, map(_assembly, map(states.get, siblings))), None)
+        state._logits = Assembly(spec, params.output_kind.name == "DELTA", elder)
 
 
 def process_outputs(

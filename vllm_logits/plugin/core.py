@@ -44,8 +44,10 @@ def forward(
         outputs.setdefault(front, EngineCoreOutputs()).outputs.insert(0, carrier)
 
     for packet in delivery.packets:
+        # A read-only buffer is a view of an executor's channel, which is about to be reused.
+        buffer = packet.buffer if packet.buffer.flags.writeable else packet.buffer.copy()
         for front, spans in _delivered(packet.spans, fronts, kept).items():
-            carry(front, dataclasses.replace(packet, spans=spans).header(), packet.buffer)
+            carry(front, dataclasses.replace(packet, spans=spans).header(), buffer)
     for request_id, cause in delivery.failures.items():
         if request_id in fronts:
             carry(fronts[request_id], {"request_id": request_id, "cause": cause})

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +29,8 @@ def install() -> None:
     else:
         for seam in SEAMS:
             when_imported(seam.module, functools.partial(_wrap_seam, seam))
-    _warn_if_no_device()
+    _include_in_child_processes()
+    _warn_of_bypasses()
 
 
 def _declare_results(outputs: ModuleType) -> None:
@@ -64,11 +66,24 @@ def _refuse_logits(lacking: list[str]) -> None:
         when_imported(module, functools.partial(guard_entrance, cls, method))
 
 
-def _warn_if_no_device() -> None:
+def _include_in_child_processes() -> None:
+    """After `register()` by hand, the engine's own processes need the plugin too."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "vllm_logits" not in allowed.split(","):
+        os.environ["VLLM_PLUGINS"] = f"{allowed},vllm_logits".lstrip(",")
+
+
+def _warn_of_bypasses() -> None:
+    from vllm import envs
     from vllm.platforms import current_platform
 
+    if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
+        logger.warning(
+            'The Rust front end bypasses vllm-logits: requests with "logits" will get none. '
+            "Unset VLLM_USE_RUST_FRONTEND to serve them."
+        )
     if not current_platform.device_type:
         logger.warning(
             "vLLM found no GPU. To run slowly on the CPU instead, set LOGITS_DEVICE=cpu in the "
-            "environment before importing vLLM."
+            "environment before importing vLLM; if VLLM_PLUGINS is set, add vllm_logits_cpu to it."
         )

@@ -1,6 +1,7 @@
 """One step's rows for one view, in one buffer, on their way from the worker to the front."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,17 +62,22 @@ class Packet:
 
     def arrays(self) -> dict[str, Bytes]:
         """Each array as `[rows, bytes a row]`. numpy slices ten times faster than torch."""
-        raw, arrays = self.buffer, {}
-        for name, column in self.columns.items():
-            size = self.num_rows * column.row_bytes
-            arrays[name], raw = raw[:size].reshape(self.num_rows, -1), raw[_padded(size) :]
-        return arrays
+        return {name: self.buffer[at].reshape(self.num_rows, -1) for name, at in self._places()}
 
     def write(self, offset: int, rows: Logits) -> None:
         """From a GPU this only queues the copies."""
-        for name, raw in self.arrays().items():
-            target = as_tensor(raw[offset : offset + len(rows)], self.columns[name])
-            target.copy_(getattr(rows, name), non_blocking=True)
+        # Copies into the pinned tensor itself keep torch from reusing it before they land.
+        whole: Any = self.buffer.base if self.is_pinned else torch.from_numpy(self.buffer)
+        for name, at in self._places():
+            array = whole[at].view(self.columns[name].dtype).view(-1, *self.columns[name].shape)
+            array[offset : offset + len(rows)].copy_(getattr(rows, name), non_blocking=True)
+
+    def _places(self) -> Iterator[tuple[str, slice]]:
+        begin = 0
+        for name, column in self.columns.items():
+            size = self.num_rows * column.row_bytes
+            yield name, slice(begin, begin + size)
+            begin += _padded(size)
 
     def header(self) -> dict[str, Any]:
         """All but the buffer, as plain data."""
@@ -99,13 +105,6 @@ class Delivery:
 
     packets: list[Packet] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
-
-
-def as_tensor(raw: Bytes, column: Column) -> torch.Tensor:
-    """Shares the bytes, but has a storage of just their size, so it saves like any tensor."""
-    if not len(raw):
-        return torch.empty((0, *column.shape), dtype=column.dtype)
-    return torch.frombuffer(raw, dtype=column.dtype).view(len(raw), *column.shape)
 
 
 def _padded(size: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_logits.logits import Logits
 
-GENERATED_ATTRIBUTES = {"output": "logits"}
+GENERATED_ATTRIBUTES = {"output": "logits", "processed": "processed_logits"}
 
 
 class Result:

@@ -1,10 +1,12 @@
 """The rows of one part of one request, as they arrive in the front process."""
 
 import numpy as np
+import torch
 
 from vllm_logits.logits import Logits
-from vllm_logits.plugin.packet import Bytes, Packet, Span, as_tensor
+from vllm_logits.plugin.packet import Bytes, Packet, Span
 from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
+from vllm_logits.views import Column
 
 # A large prompt that arrives whole stays in its packet, unless that is scarce pinned memory.
 # A smaller one is copied, so that it does not keep its neighbours' rows alive.
@@ -64,7 +66,7 @@ class Rows:
             vocab_size=self._vocab_size,
             temperature=self._temperature,
             **{
-                name: as_tensor(self._arrays.get(name, nothing)[held], column)
+                name: _as_tensor(self._arrays.get(name, nothing)[held], column)
                 for name, column in self._columns.items()
             },
         )
@@ -89,6 +91,13 @@ class Rows:
             if held:
                 grown[:held] = self._arrays[name][:held]
             self._arrays[name] = grown
+
+
+def _as_tensor(raw: Bytes, column: Column) -> torch.Tensor:
+    """Shares the bytes, but has a storage of just their size, so it saves like any tensor."""
+    if not len(raw):
+        return torch.empty((0, *column.shape), dtype=column.dtype)
+    return torch.frombuffer(raw, dtype=column.dtype).view(len(raw), *column.shape)
 
 
 def _worth_adopting(packet: Packet, rows: int) -> bool:

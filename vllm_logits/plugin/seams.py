@@ -45,6 +45,7 @@ SEAMS = (
         "vllm.v1.engine.parallel_sampling",
         "ParentRequest",
         {"get_child_info index": "admit:child_params"},
+        uses="child_requests",
     ),
     # Core
     Seam(
@@ -80,7 +81,20 @@ SEAMS = (
     Seam(
         "vllm.v1.worker.gpu.model_states.interface",
         "ModelState",
-        {"compute_sample_logits": "worker:tap_raw_logits"},
+        {"compute_sample_logits": "taps:raw"},
+    ),
+    Seam(
+        "vllm.v1.worker.gpu.sample.sampler",
+        "Sampler",
+        {
+            "_sample_random processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p "
+            "has_topp_only_rows use_fused_sampler": "taps:drawn"
+        },
+    ),
+    Seam(
+        "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
+        "RejectionSampler",
+        {"_verify": "taps:verified"},
     ),
     Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "worker:attach"}),
     Seam(
@@ -113,7 +127,7 @@ SEAMS = (
             "_new_completion_output": "assemble:attach_generated",
             "make_request_output": "assemble:attach_prompt",
         },
-        uses="parent_req queue external_req_id",
+        uses="parent_req request_index queue external_req_id",
     ),
     Seam("vllm.outputs", "RequestOutput", {"add next_output aggregate": "results:merge"}),
     # HTTP

@@ -54,7 +54,12 @@ class Spec:
         return range(self.views[part].start, stop)
 
     def columns(self, part: str) -> dict[str, Column]:
-        return view_columns(self.views[part], self.vocab_size, self.dtype)
+        dtype = torch.float32 if part == "processed" else self.dtype  # as the sampler works
+        return view_columns(self.views[part], self.vocab_size, dtype)
+
+    @property
+    def has_prompt_rows(self) -> bool:
+        return any(part in self.views for part in PROMPT_PARTS)
 
     def without_prompt(self) -> "Spec":
         views = {part: view for part, view in self.views.items() if part not in PROMPT_PARTS}

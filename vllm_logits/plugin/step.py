@@ -23,6 +23,8 @@ logger = logging.getLogger("vllm.logits")
 # Enough rows to keep the head's product compute-bound, in bounded memory.
 _CHUNK_ROWS, _CHUNK_LOGITS = 256, 48 << 20
 
+Completion = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
 
 def chunk_rows(vocab_size: int) -> int:
     return max(1, min(_CHUNK_ROWS, _CHUNK_LOGITS // vocab_size))
@@ -34,14 +36,16 @@ class Rank:
 
     Attributes:
         head: The model's `compute_logits`. All tensor-parallel ranks must call it together.
-        reports: Whether this is the rank whose output reaches the scheduler.
+        reports: Whether this rank's output reaches a scheduler.
         alone: Whether no other rank takes part in `head`.
+        mirrored: Whether each rank runs a scheduler of its own, and all must stay the same.
     """
 
     head: Callable[[torch.Tensor], torch.Tensor]
     vocab_size: int
     reports: bool
     alone: bool
+    mirrored: bool
 
 
 class Step:
@@ -50,26 +54,46 @@ class Step:
         self._rank, self._batch = rank, batch
         self._work = [_Work(group, batch) for group in groups]
         self._saw_raw_logits = False
+        self._processed_rows_seen = 0
 
     def keep_raw(self, logits: torch.Tensor) -> None:
         """Copies the wanted rows, since masks and the sampler are about to write over them."""
         self._saw_raw_logits = True
-        for work in self._work:
-            if work.group.source == "output" and self._rank.reports:
-                with self._contained(work):
-                    work.kept = logits.index_select(0, work.rows)
+        for work in self._reported("output"):
+            with self._contained(work):
+                work.kept = logits.index_select(0, work.rows)
+
+    def keep_processed(self, logits: torch.Tensor, complete: Completion | None = None) -> None:
+        """Takes the sampler's rows in one piece or several, in order.
+
+        `complete(kept, rows)` applies to our copy whatever the sampler left out of its own.
+        """
+        first = self._processed_rows_seen
+        self._processed_rows_seen += len(logits)
+        for work in self._reported("processed"):
+            with self._contained(work):
+                rows = (work.rows - first).clamp(0, len(logits) - 1)
+                # vLLM skips its own copy to float32 when no request of the batch needs one.
+                kept = logits.index_select(0, rows).float()
+                if complete is not None:
+                    kept = complete(kept, rows)
+                if work.kept is not None:
+                    kept = torch.where(work.rows[:, None] >= first, kept, work.kept)
+                work.kept = kept
 
     def finish(self, hidden_states: torch.Tensor, sampled: torch.Tensor, counts: Any) -> None:
         """`sampled[i, :counts[i]]` are the tokens that request i was just given."""
+        size = chunk_rows(self._rank.vocab_size)
         for work in self._work:
+            rows = None  # of the hidden states, where the head has yet to run
             if work.group.source == "prompt":
                 targets = torch.from_numpy(np.concatenate(work.group.prompt_targets))
                 targets, rows = upload(targets, hidden_states.device), work.rows
             else:
                 targets = work.sampled_targets(sampled, counts)
-                # With batch-sharded sampling no rank holds all the logits: run the head again.
-                rows = None if self._saw_raw_logits else self._batch.logits_indices[work.rows]
-            size = chunk_rows(self._rank.vocab_size)
+                # With batch-sharded sampling, no rank has held all the raw logits.
+                if work.group.source == "output" and not self._saw_raw_logits:
+                    rows = self._batch.logits_indices[work.rows]
             for first in range(0, len(targets), size):
                 chunk = slice(first, first + size)
                 if rows is not None:
@@ -79,6 +103,10 @@ class Step:
             work.kept = None
             if work.packet is not None and not work.failed:
                 self.delivery.packets.append(work.packet)
+
+    def _reported(self, source: str) -> list["_Work"]:
+        wanted = (work for work in self._work if work.group.source == source and not work.failed)
+        return list(wanted) if self._rank.reports else []
 
     def _head(self, work: "_Work", hidden: torch.Tensor, rows: torch.Tensor) -> torch.Tensor | None:
         if not self._rank.alone:  # the others wait for this call, so it cannot be given up
@@ -106,6 +134,8 @@ class Step:
         try:
             yield
         except Exception as error:
+            if self._rank.mirrored:  # ending a request on this rank alone would hang the others
+                raise
             logger.exception("Computing %s logits failed.", work.group.source)
             work.failed = True
             cause = f"computing its {work.group.source} rows raised {type(error).__name__}: {error}"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm_logits.params import OptionError
-from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
+from vllm_logits.plugin.spec import Spec
 
 
 def check_request(request: Any) -> None:
@@ -15,18 +15,22 @@ def check_request(request: Any) -> None:
         )
 
 
-def check_engine(spec: Spec, config: Any) -> None:
+def check_engine(spec: Spec, params: Any, config: Any) -> None:
     if config.model_config.is_diffusion:
         raise OptionError(
             "logits",
             "is not available from a diffusion model, whose tokens do not each come from one "
             "row of logits. Use an autoregressive model.",
         )
-    if any(part in spec.views for part in PROMPT_PARTS) and (why := _why_no_prompt_rows(config)):
-        raise OptionError("logits.prompt", f"is not available {why}, or ask for output only.")
+    if spec.has_prompt_rows and (why := _why_no_prompt_rows(config)):
+        raise OptionError("logits.prompt", f"is not available {why}, or ask for output instead.")
+    if "processed" in spec.views and (why := _why_no_processed_rows(params, config)):
+        raise OptionError("logits.processed", f"is not available {why}, or ask for output instead.")
 
 
 def _why_no_prompt_rows(config: Any) -> str | None:
+    if config.model_config.is_encoder_decoder:
+        return "from an encoder-decoder model, whose encoder has no head. Use a decoder-only model"
     if config.cache_config.kv_sharing_fast_prefill:
         return (
             "with kv_sharing_fast_prefill, which skips the last layers for prompt tokens. "
@@ -45,4 +49,23 @@ def _why_no_prompt_rows(config: Any) -> str | None:
                 "while LoRA may adapt lm_head, which vLLM does for generated tokens only. "
                 "Start the engine with LoRA target modules that leave out lm_head"
             )
+    return None
+
+
+def _why_no_processed_rows(params: Any, config: Any) -> str | None:
+    if config.parallel_config.enable_batch_sharded_sampling:
+        return (
+            "with batch-sharded sampling, where each rank processes only some requests. "
+            "Start the engine without it"
+        )
+    speculation = config.speculative_config
+    if speculation and (method := speculation.rejection_sample_method) not in ("standard", "block"):
+        return (
+            f"with rejection_sample_method={method!r}, which keeps drafts that the model's "
+            "distribution would not. Use 'standard' or 'block'"
+        )
+    if config.watermark_config is not None:
+        return "with a watermark, whose key takes part in each draw. Start the engine without one"
+    if params.trace_decode_token_ids:
+        return "with trace_decode_token_ids, whose tokens are not drawn at all. Leave them out"
     return None

@@ -1,20 +1,23 @@
 """The wrappers in a worker. With no request asking, each costs one look-up."""
 
+import logging
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from vllm_logits.params import View
+from vllm_logits.plugin import taps
 from vllm_logits.plugin.packet import CARRIER, Delivery
 from vllm_logits.plugin.selection import Wants, select
 from vllm_logits.plugin.spec import Spec
 from vllm_logits.plugin.step import Rank, Step, chunk_rows
 from vllm_logits.views import apply_view
 
-_sampling: ContextVar[Step | None] = ContextVar("sampling", default=None)
+logger = logging.getLogger("vllm.logits")
+
+_PROFILED_TOP_K = 1024
 
 
 @dataclass
@@ -56,23 +59,15 @@ def sample(
     if not (state.wanted and (groups := select(input_batch, state.wanted))):
         return sample(runner, hidden_states, input_batch, *args, **kwargs)
     step = Step(_rank(runner), input_batch, groups)
-    token = _sampling.set(step)
+    token = taps.current_step.set(step)
     try:
         result = sample(runner, hidden_states, input_batch, *args, **kwargs)
     finally:
-        _sampling.reset(token)
+        taps.current_step.reset(token)
     sampler_output, num_sampled, _ = result
     step.finish(hidden_states, sampler_output.sampled_token_ids, num_sampled)
     state.delivery = step.delivery
     return result
-
-
-def tap_raw_logits(compute: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """`sample` gets its logits here, before any mask. Taking them spares a second head product."""
-    logits = compute(*args, **kwargs)
-    if (step := _sampling.get()) is not None:
-        step.keep_raw(logits)
-    return logits
 
 
 def sample_tokens(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,24 +93,28 @@ def reserve_workspace(profile: Callable[..., None], runner: Any, hidden_states: 
     if runner.model_config.is_diffusion:
         return
     rank = _rank(runner)
-    with torch.inference_mode():
-        logits = rank.head(hidden_states)
-        if logits is None:
-            return
-        # The copy of the sampled rows is held while a chunk of prompt rows is reduced.
-        rows = min(chunk_rows(rank.vocab_size), runner.max_num_tokens)
-        chunk = logits.new_zeros(rows, logits.shape[1])
-        view = View(dense=True, top_k=min(1024, logits.shape[1]), dtype="float32")
-        apply_view(view, chunk, chunk.new_zeros(rows, dtype=torch.int64))
+    try:
+        with torch.inference_mode():
+            # The copy of the sampled rows is held while a chunk of prompt rows is reduced.
+            kept = rank.head(hidden_states)
+            rows = min(chunk_rows(rank.vocab_size), runner.max_num_tokens)
+            chunk = rank.head(hidden_states[:1].repeat_interleave(rows, dim=0))
+            view = View(dense=True, top_k=min(_PROFILED_TOP_K, chunk.shape[1]), dtype="float32")
+            apply_view(view, chunk, kept.new_zeros(rows, dtype=torch.int64))
+    except Exception:  # an engine that nobody asks for logits must still start
+        logger.warning("No memory could be set aside for logits.", exc_info=True)
 
 
 def _rank(runner: Any) -> Rank:
     from vllm.distributed import get_pcp_group, get_tp_group
 
-    tensor_ranks = get_tp_group()
+    parallel, tensor_ranks = runner.parallel_config, get_tp_group()
+    # Under torchrun, as RL trainers use it, every rank runs the whole engine.
+    launched = parallel.distributed_executor_backend == "external_launcher"
     return Rank(
         head=runner.model.compute_logits,
         vocab_size=runner.model_config.get_vocab_size(),
-        reports=tensor_ranks.rank_in_group == 0 and get_pcp_group().rank_in_group == 0,
+        reports=launched or tensor_ranks.rank_in_group == get_pcp_group().rank_in_group == 0,
         alone=tensor_ranks.world_size == 1,
+        mirrored=launched and tensor_ranks.world_size * get_pcp_group().world_size > 1,
     )

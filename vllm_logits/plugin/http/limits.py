@@ -1,16 +1,18 @@
 """The limits on one reply's size, and on all replies in flight."""
 
+import asyncio
 import math
 from http import HTTPStatus
 
 from vllm_logits import wire
-from vllm_logits.memory import format_bytes
+from vllm_logits.memory import format_bytes, return_freed_memory
 from vllm_logits.plugin import budget
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.settings import Settings
 from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
 
 _CHUNK_OVERHEAD = 700  # the names and shapes that a stream repeats for each token
+_TRIM_AFTER_BYTES, _IDLE_SECONDS = 32 << 20, 1.0
 
 
 class Refused(Exception):
@@ -26,6 +28,7 @@ class InFlight:
 
     def __init__(self) -> None:
         self._reserved = 0
+        self._untrimmed = 0
 
     def reserve(self, size: int, settings: Settings) -> None:
         if self._reserved + size > settings.max_inflight_bytes:
@@ -37,11 +40,23 @@ class InFlight:
                 HTTPStatus.TOO_MANY_REQUESTS,
                 "busy",
             )
-        self.release(-size)
+        self._reserved += size
+        metrics().inflight.set(self._reserved)
 
     def release(self, size: int) -> None:
         self._reserved -= size
         metrics().inflight.set(self._reserved)
+        self._untrimmed += size
+        if not self._reserved and self._untrimmed > _TRIM_AFTER_BYTES:
+            asyncio.get_running_loop().call_later(
+                _IDLE_SECONDS, self._trim_if_idle, self._untrimmed
+            )
+
+    def _trim_if_idle(self, untrimmed: int) -> None:
+        """Not sooner: a busy server reuses the memory, and fresh pages are slow."""
+        if not self._reserved and self._untrimmed == untrimmed:
+            self._untrimmed = 0
+            asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
 
 
 def worst_case(

@@ -1,0 +1,43 @@
+"""When rows cannot be had after all, only the requests concerned fail."""
+
+import os
+
+import pytest
+from support.engines import asking, engine, generate, in_own_process
+from support.models import tokens
+
+FINE = {"prompt": {"dense": True}, "output": {"top_k": 2}}
+
+
+def test_running_out_of_memory_in_the_worker(models, oracle):
+    cases = [
+        ({"prompt": {"top_k": 13}}, 30),
+        ({"output": {"top_k": 13}}, 2),
+        ({"processed": {"top_k": 13}}, 2),
+        ({"prompt": {"gather": [1]}}, 13),
+    ]
+    with engine(models["llama"], max_num_batched_tokens=64) as llm:
+        for where in ("view", "compute_logits"):
+            llm.collective_rpc("run_out_of_memory", args=(where,))
+        for ask, length in cases:
+            params = [asking(ask, max_tokens=200), asking(FINE), asking(None)]
+            failed, fine, plain = generate(llm, [tokens(length), tokens(9), tokens(9)], params)
+            [choice] = failed.outputs
+            assert (choice.finish_reason, choice.token_ids) == ("error", [])
+            assert f"{next(iter(ask))} rows raised OutOfMemoryError" in choice.stop_reason
+            oracle.check(fine, FINE)
+            assert plain.outputs[0].token_ids == fine.outputs[0].token_ids
+        assert llm.collective_rpc("live_objects") == [[]]
+
+
+@pytest.mark.parametrize("part", ["prompt", "output"])
+@in_own_process
+def test_a_worker_without_the_plugin_is_an_error_and_never_silence(models, part):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    with engine(models["llama"]) as llm:
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+        GPUModelRunner.sample = GPUModelRunner.sample.__wrapped__
+        failed, plain = generate(llm, [tokens(5)] * 2, [asking({part: {}}), asking(None)])
+    assert f"tokens without their {part} rows" in failed.outputs[0].stop_reason
+    assert (failed.outputs[0].finish_reason, plain.outputs[0].finish_reason) == ("error", "length")

@@ -1,0 +1,120 @@
+"""LoRA adapters, and prompts that are not all tokens."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from PIL import Image
+from support.engines import asking, engine, generate
+from support.models import COMMON, tokenizer, tokens
+from support.oracle import Oracle, check_rows
+from vllm.lora.request import LoRARequest
+
+VIEW = {"dense": True}
+ASK = {"prompt": VIEW, "output": VIEW}
+
+
+def adapter(model, folder, targets):
+    """Writes a random adapter. Returns it, and transformers with the adapter merged in."""
+    torch.manual_seed(1)
+    merged, weights = Oracle(model), {}
+    for name, layer in merged.model.named_modules():
+        if name.rpartition(".")[2] in targets:
+            a, b = torch.randn(8, layer.in_features) / 8, torch.randn(layer.out_features, 8) / 8
+            layer.weight.data += b @ a
+            weights |= {
+                f"base_model.model.{name}.lora_{k}.weight": w for k, w in (("A", a), ("B", b))
+            }
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return LoRARequest("adapter", 1, str(folder)), merged
+
+
+def test_an_adapter_gives_the_adapted_models_logits(models, oracle, tmp_path):
+    lora, adapted = adapter(models["llama"], tmp_path, ["q_proj", "v_proj", "down_proj"])
+    with engine(models["llama"], enable_lora=True, max_lora_rank=8) as llm:
+        changed, base = generate(llm, [tokens(20)] * 2, asking(ASK), lora_request=[lora, None])
+    adapted.check(changed, ASK)
+    oracle.check(base, ASK)
+    assert (changed.prompt_logits.dense - base.prompt_logits.dense).abs().max() > 1
+
+
+def test_an_adapted_head_gives_output_rows_and_refuses_prompt_rows(models, oracle, tmp_path):
+    lora, adapted = adapter(models["llama"], tmp_path, ["lm_head"])
+    options = {"enable_lora": True, "max_lora_rank": 8, "enable_lora_embedding_modules": True}
+    ask = {"output": VIEW}
+    with engine(models["llama"], **options) as llm:
+        with pytest.raises(
+            ValueError, match="prompt is not available while LoRA may adapt lm_head"
+        ):
+            generate(llm, [tokens(5)], asking(ASK), lora_request=lora)
+        changed, base = generate(llm, [tokens(5)] * 2, asking(ask), lora_request=[lora, None])
+    adapted.check(changed, ask)
+    oracle.check(base, ask)
+    assert (changed.outputs[0].logits.dense[0] - base.outputs[0].logits.dense[0]).abs().max() > 1
+
+
+def check_against(output, logits, prompt_targets):
+    """`logits` are transformers', for the prompt and the generated tokens."""
+    split, choice = len(prompt_targets), output.outputs[0]
+    check_rows(output.prompt_logits, logits[:split], prompt_targets, VIEW)
+    check_rows(choice.logits, logits[split - 1 : -1], choice.token_ids, VIEW)
+
+
+@torch.no_grad()
+def test_prompt_embeddings_have_rows_but_no_targets(models, oracle):
+    embeds = torch.randn(20, 128, generator=torch.Generator().manual_seed(0)) / 6
+    ids, is_token = tokens(20), [True] * 5 + [False] * 10 + [True] * 5
+    mixed = {"prompt_embeds": embeds, "prompt_token_ids": ids, "prompt_is_token_ids": is_token}
+    with engine(models["llama"], enable_prompt_embeds=True) as llm:
+        pure, partly, plain = generate(llm, [{"prompt_embeds": embeds}, mixed, ids], asking(ASK))
+    oracle.check(plain, ASK)
+    embed = oracle.model.get_input_embeddings()
+    blended = torch.where(torch.tensor(is_token)[:, None], embed(torch.tensor(ids)), embeds)
+    some_targets = [*ids[1:5], *[-100] * 10, *ids[15:], -100]
+    for output, given, targets in ((pure, embeds, [-100] * 20), (partly, blended, some_targets)):
+        whole = torch.cat([given, embed(torch.tensor(output.outputs[0].token_ids))])
+        check_against(output, oracle.model(inputs_embeds=whole[None]).logits[0], targets)
+
+
+@torch.no_grad()
+def test_an_image_has_rows_but_no_targets(tmp_path):
+    torch.manual_seed(0)
+    words = tokenizer()
+    image_id = words.convert_tokens_to_ids("<image>")
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**vision),
+        text_config=transformers.LlamaConfig(**COMMON),
+        image_token_index=image_id,
+        image_seq_length=16,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    # vLLM expects the names that published Llava checkpoints have.
+    weights = safetensors.torch.load((file := tmp_path / "model.safetensors").read_bytes())
+    names = (name.replace("vision_tower.", "vision_tower.vision_model.") for name in weights)
+    safetensors.torch.save_file(dict(zip(names, weights.values(), strict=True)), file)
+    pixels = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+    processor = transformers.LlavaProcessor(
+        pixels, words, 4, vision_feature_select_strategy="default", num_additional_image_tokens=1
+    )
+    processor.save_pretrained(tmp_path)
+    image = Image.fromarray(torch.randint(256, (16, 16, 3), dtype=torch.uint8).numpy())
+    prompt = {"prompt": "See <image> here", "multi_modal_data": {"image": image}}
+
+    with engine(str(tmp_path), max_num_batched_tokens=16) as llm:
+        # A refused request must not leave its image noted as sent.
+        with pytest.raises(ValueError, match="top_k is 999"):
+            generate(llm, [prompt], asking({"prompt": {"top_k": 999}}))
+        [output] = generate(llm, [prompt], asking(ASK))
+
+    ids = output.prompt_token_ids
+    assert ids.count(image_id) == 16
+    model = Oracle(tmp_path, transformers.AutoModelForImageTextToText).model
+    whole = torch.tensor([[*ids, *output.outputs[0].token_ids]])
+    logits = model(whole, pixel_values=pixels(image, return_tensors="pt").pixel_values).logits[0]
+    check_against(output, logits, [-100 if id_ == image_id else id_ for id_ in [*ids[1:], -100]])
