@@ -8,7 +8,6 @@ import asyncio
 import collections
 import contextlib
 import json
-import os
 import random
 import sys
 import tempfile
@@ -16,7 +15,6 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-os.environ["OMP_NUM_THREADS"] = "1"  # three processes share the machine
 
 import conftest  # noqa: F401  (the tests' environment)
 import httpx2

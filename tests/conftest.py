@@ -1,8 +1,8 @@
+import importlib
 import os
 from pathlib import Path
 
 import pytest
-import torch
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
@@ -10,10 +10,12 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     TOKENIZERS_PARALLELISM="false",
+    # Tiny models gain nothing from threads, whose waiting would starve the other processes.
+    OMP_NUM_THREADS="1",
     # Engines that start in a new interpreter import `support.probes`.
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
 )
-if not torch.cuda.device_count():
+if not importlib.import_module("torch").cuda.device_count():  # torch reads the above
     os.environ["LOGITS_DEVICE"] = "cpu"
 pytest.register_assert_rewrite("support")
 

@@ -9,13 +9,13 @@ import torch
 from support.models import tokenizer
 from typer.testing import CliRunner
 
-from vllm_logits import Logits, kernels
+from vllm_logits import Head, Logits, kernels
 from vllm_logits.cli import app, report
 
 
-def score(*arguments, stdin=""):
+def run(*arguments, stdin=""):
     env = {name: value for name, value in os.environ.items() if name != "LOGITS_DEVICE"}
-    command = [Path(sys.executable).parent / "vllm-logits", "score", *arguments]
+    command = [Path(sys.executable).parent / "vllm-logits", *arguments]
     return subprocess.run(
         command, env=env, input=stdin, capture_output=True, text=True, timeout=400
     )
@@ -23,7 +23,7 @@ def score(*arguments, stdin=""):
 
 def test_json_and_the_saved_rows_match_transformers(models, oracle, tmp_path):
     options = ["--json", "--top-k", "2", "--save", tmp_path / "rows", "--dtype", "float32"]
-    done = score(models["llama"], "-", *options, stdin="\ufeffHi, é")
+    done = run("score", models["llama"], "-", *options, stdin="\ufeffHi, é")
     assert done.returncode == 0, done.stderr
     assert ("CPU fallback" in done.stderr) == (not torch.cuda.device_count())
     assert len(done.stderr.splitlines()) <= 3  # and none of vLLM's log
@@ -38,8 +38,14 @@ def test_json_and_the_saved_rows_match_transformers(models, oracle, tmp_path):
     assert scored["next"]["top"][0]["id"] == probabilities[-1].argmax()
 
 
+def test_the_head_command_writes_the_models_head(models, oracle, tmp_path):
+    done = run("head", models["llama"], tmp_path / "head", "--dtype", "float32")
+    assert done.returncode == 0, done.stderr
+    assert torch.equal(Head.load(tmp_path / "head").weight, oracle.model.lm_head.weight)
+
+
 def test_a_text_too_long_for_the_model_is_one_clear_error(models):
-    done = score(models["llama"], "a" * 600)
+    done = run("score", models["llama"], "a" * 600)
     assert (done.returncode, done.stdout) == (1, "")
     assert "The text has 600 tokens" in done.stderr
     assert "Traceback" not in done.stderr
@@ -51,7 +57,7 @@ def test_a_text_too_long_for_the_model_is_one_clear_error(models):
         (["model", ""], None, "The text is empty"),
         (["model", "-"], b"caf\xe9", "not UTF-8"),
         (["model", "text", "--save", "absent/rows"], None, "Cannot write absent/rows"),
-        (["--dtype", "float32", "model", "text"], None, "Put MODEL and TEXT first"),
+        (["--dtype", "float32", "model", "text"], None, "arguments first"),
     ],
 )
 def test_bad_input_is_refused_before_a_model_loads(arguments, stdin, message):

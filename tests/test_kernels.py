@@ -25,6 +25,14 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 def assert_exact(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 

@@ -7,7 +7,7 @@ import torch
 from support.oracle import assert_same
 
 from vllm_logits import Logits, View
-from vllm_logits.views import apply_view, view_columns
+from vllm_logits.views import Column, apply_view, view_columns
 
 VIEW = View(dense=True, top_k=2, gather=[3, 0], temperature=0.5, dtype="bfloat16")
 
@@ -16,14 +16,13 @@ VIEW = View(dense=True, top_k=2, gather=[3, 0], temperature=0.5, dtype="bfloat16
 def rows():
     logits = torch.arange(20.0).view(4, 5) % 7
     logits[1, 2] = -torch.inf
-    result = apply_view(VIEW, logits, torch.tensor([1, 2, 0, -100]))
-    result.start = 10
-    return result
+    arrays = apply_view(VIEW, logits, torch.tensor([1, 2, 0, -100]))
+    return Logits(start=10, vocab_size=5, temperature=0.5, **arrays)
 
 
 def test_a_views_arrays_are_known_before_it_is_applied(rows):
     columns = {name: (a.dtype, a.shape[1:]) for name, a in rows.arrays().items()}
-    assert columns == view_columns(VIEW, 5, torch.float32)
+    assert columns == view_columns(VIEW, Column(torch.float32, (5,)), Column(torch.float32, (2,)))
 
 
 def test_slices_know_their_position_and_join_again(rows):
@@ -38,8 +37,17 @@ def test_slices_know_their_position_and_join_again(rows):
         rows[::2]
 
 
+def test_a_pooled_row_follows_its_rows(rows):
+    first, second = rows[:1], rows[1:]
+    for piece in (first, second):
+        piece.pooled = piece.dense.amax(0)
+    whole = Logits.concat([first, second[:0], second])
+    assert torch.equal(whole.pooled, rows.dense.amax(0))
+    assert (len(whole), whole[:].pooled is whole.pooled, whole[1:].pooled) == (4, True, None)
+
+
 def test_pieces_of_different_views_do_not_join(rows):
-    other = apply_view(View(top_k=2), torch.zeros(1, 5), torch.tensor([0]))
+    other = Logits(vocab_size=5, temperature=0.5, dense=rows.dense)
     with pytest.raises(ValueError, match="different views"):
         Logits.concat([rows, other])
     with pytest.raises(ValueError, match="same number of rows"):

@@ -40,6 +40,9 @@ def test_the_dict_and_the_typed_form_are_the_same_thing():
         ({"output": {"temperature": 0}}, "logits.output.temperature must be a number from"),
         ({"output": {"temperature": float("nan")}}, "logits.output.temperature must be a number"),
         ({"output": {"dtype": "int8"}}, "logits.output.dtype must be one of float32"),
+        ({"prompt": {"seed": 1}}, "logits.prompt.seed seeds the draws of sample"),
+        ({"prompt": {"sample": 2, "seed": 2**63}}, "logits.prompt.seed must be an integer that"),
+        ({"processed": {"hidden": True}}, "logits.processed.hidden would be the same as output's"),
         ({"in_prompt_logprobs": "yes"}, "logits.in_prompt_logprobs must be true or false"),
     ],
 )

@@ -1,13 +1,15 @@
 """Raw logits as tensors from vLLM. Importing this package does not import vLLM."""
 
-from vllm_logits import kernels
+from vllm_logits import kernels, transforms
 from vllm_logits.client import AsyncClient, Client, ServerError, from_openai
+from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.params import LogitsParams, View
 
 __all__ = [
     "AsyncClient",
     "Client",
+    "Head",
     "Logits",
     "LogitsParams",
     "ServerError",
@@ -15,6 +17,7 @@ __all__ = [
     "from_openai",
     "kernels",
     "register",
+    "transforms",
 ]
 __version__ = "0.2.0"
 

@@ -41,14 +41,22 @@ class View:
         dense: Return every logit.
         top_k: Return this many of the highest logits, and their ids.
         gather: Return the logits of these token ids, in this order.
+        sample: Return this many draws, with replacement, from each row's distribution.
+        seed: With a position, it fixes that row's draws. By default each request gets a new one.
+        max_pool: Return each token's highest logit over the rows.
+        hidden: Return the head's input. Alone, it skips the head, and so the statistics.
         start: The first prompt position to return; negative counts from the end.
-        temperature: `logsumexp` and `entropy` are of softmax(logits / temperature).
-        dtype: The type of returned logit values; by default, as the model computed them.
+        temperature: The statistics and the draws are of softmax(logits / temperature).
+        dtype: The type of returned logits and hidden states; by default, as computed.
     """
 
     dense: bool = False
     top_k: int | None = None
     gather: Sequence[int] | None = None
+    sample: int | None = None
+    seed: int | None = None
+    max_pool: bool = False
+    hidden: bool = False
     start: int = 0
     temperature: float = 1.0
     dtype: str | None = None
@@ -58,6 +66,14 @@ class View:
             value = getattr(self, field.name)
             checked = field.default if value is None else _CHECKS[field.name](field.name, value)
             object.__setattr__(self, field.name, checked)
+        if self.seed is not None and not self.sample:
+            raise OptionError("seed", "seeds the draws of sample. Ask for those, or leave it out.")
+
+    @property
+    def needs_head(self) -> bool:
+        return not self.hidden or any(
+            (self.dense, self.top_k, self.gather, self.sample, self.max_pool)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +106,8 @@ class LogitsParams:
                 raise OptionError(
                     f"{part}.start", "applies to the prompt only. Slice the result instead."
                 )
+            if view.hidden and part == "processed":
+                raise OptionError(f"{part}.hidden", "would be the same as output's. Ask there.")
             object.__setattr__(self, part, view)
 
 
@@ -158,6 +176,12 @@ def _check_integer(option: str, value: Any) -> int:
     return int(value)
 
 
+def _check_seed(option: str, value: Any) -> int:
+    if not is_integer(value) or not -(2**63) <= value < 2**63:
+        refuse(option, "an integer that fits 64 signed bits", value)
+    return int(value)
+
+
 def _check_ids(option: str, value: Any) -> tuple[int, ...]:
     ids = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
     if not isinstance(ids, list | tuple | range) or not ids:
@@ -179,6 +203,10 @@ _CHECKS = {
     "dense": check_flag,
     "top_k": check_count,
     "gather": _check_ids,
+    "sample": check_count,
+    "seed": _check_seed,
+    "max_pool": check_flag,
+    "hidden": check_flag,
     "start": _check_integer,
     "temperature": check_temperature,
     "dtype": _check_dtype,

@@ -14,7 +14,7 @@ import orjson
 import pybase64
 import torch
 
-from vllm_logits.logits import ARRAY_NAMES, Logits, dtype_name
+from vllm_logits.logits import ARRAY_NAMES, Logits, described, dtype_name
 from vllm_logits.params import VALUE_DTYPES
 
 # Where each part sits in a reply.
@@ -31,7 +31,12 @@ _SAFETENSORS_DTYPES = {
     "I64": torch.int64,
 }
 # Nested lists do not say what type they had. All but these are read as float32.
-_INTEGER_ARRAYS = {"top_ids": np.int32, "target_ids": np.int64, "target_ranks": np.int32}
+_INTEGER_ARRAYS = {
+    "top_ids": np.int32,
+    "sample_ids": np.int32,
+    "target_ids": np.int64,
+    "target_ranks": np.int32,
+}
 
 Piece = bytes | memoryview
 
@@ -49,7 +54,7 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
     encode_array = _base64 if encoding == "base64" else _nested_list
     for result, text in zip(results, texts, strict=True):
         if isinstance(result, Logits):
-            yield _dumps(_description(result))[:-1]
+            yield _dumps(result.description())[:-1]
             for name, array in result.arrays().items():
                 yield f',"{name}":'.encode()
                 yield from encode_array(array)
@@ -68,7 +73,7 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
     ]
     arrays.sort(key=lambda item: -item[1].itemsize)  # which leaves each one aligned
     codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
-    response = _dumps(reply, _description).decode()
+    response = _dumps(reply, Logits.description).decode()
     entries: dict[str, Any] = {"__metadata__": _FORMAT | {"response": response}}
     end = 0
     for name, array in arrays:
@@ -94,7 +99,7 @@ def decode_json(reply: dict[str, Any]) -> dict[str, Any]:
 
 def decode_result(result: dict[str, Any]) -> Logits:
     arrays = {name: _decode_array(name, result[name]) for name in ARRAY_NAMES if name in result}
-    return _result(result, arrays)
+    return described(result, arrays)
 
 
 def decode_binary(body: memoryview) -> dict[str, Any]:
@@ -110,7 +115,7 @@ def decode_binary(body: memoryview) -> dict[str, Any]:
             if entry := entries.get(f"{prefix}{field}.{name}"):
                 raw = data[slice(*entry["data_offsets"])]
                 arrays[name] = _tensor(raw, _SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
-        holder[field] = _result(holder[field], arrays)
+        holder[field] = described(holder[field], arrays)
     return reply
 
 
@@ -136,19 +141,6 @@ def _dumps(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
         value, default=default, ensure_ascii=False, allow_nan=False, separators=compact
     )
     return text.encode()
-
-
-def _description(result: Logits) -> dict[str, Any]:
-    return {name: getattr(result, name) for name in ("start", "vocab_size", "temperature")}
-
-
-def _result(description: dict[str, Any], arrays: dict[str, Any]) -> Logits:
-    return Logits(
-        start=description["start"],
-        vocab_size=description["vocab_size"],
-        temperature=description["temperature"],
-        **arrays,
-    )
 
 
 def _raw_pieces(array: torch.Tensor) -> Iterator[memoryview]:

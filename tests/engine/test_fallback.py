@@ -41,6 +41,8 @@ def test_a_script_with_default_arguments_and_no_main_guard(models, tmp_path):
     """It has used torch's threads and imported Triton before vLLM, as real scripts do."""
     (script := tmp_path / "script.py").write_text(
         f"""
+import os
+os.environ["OMP_NUM_THREADS"] = "2"
 import torch, triton.language
 torch.randn(2000, 2000).exp().sum()
 from vllm import LLM, SamplingParams

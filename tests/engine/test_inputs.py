@@ -12,6 +12,8 @@ from support.models import COMMON, tokenizer, tokens
 from support.oracle import Oracle, check_rows
 from vllm.lora.request import LoRARequest
 
+from vllm_logits import Head
+
 VIEW = {"dense": True}
 ASK = {"prompt": VIEW, "output": VIEW}
 
@@ -51,6 +53,8 @@ def test_an_adapted_head_gives_output_rows_and_refuses_prompt_rows(models, oracl
             ValueError, match="prompt is not available while LoRA may adapt lm_head"
         ):
             generate(llm, [tokens(5)], asking(ASK), lora_request=lora)
+        with pytest.raises(ValueError, match="head cannot be read: LoRA may adapt it"):
+            Head.from_llm(llm)
         changed, base = generate(llm, [tokens(5)] * 2, asking(ask), lora_request=[lora, None])
     adapted.check(changed, ask)
     oracle.check(base, ask)

@@ -6,8 +6,12 @@ import sys
 import pytest
 import torch
 from support.engines import ON_FALLBACK, asking, engine, generate
+from support.heads import check_rebuilt
 from support.models import tokens
+from support.oracle import Oracle
 from support.processing import check_processed
+
+from vllm_logits import Head
 
 pytestmark = pytest.mark.skipif(
     not ON_FALLBACK and torch.cuda.device_count() < 2, reason="needs two GPUs"
@@ -24,6 +28,8 @@ def test_two_ranks(models, oracle, size):
         for output in generate(llm, PROMPTS, params):
             oracle.check(output, ASK)
             check_processed(output, params)
+
+        check_rebuilt(llm, oracle, PROMPTS)
 
         # Only one rank reduces, so only it fails; it must still join the others' head calls.
         llm.collective_rpc("run_out_of_memory", args=("view",))
@@ -46,18 +52,32 @@ def test_batch_sharded_sampling(models, oracle):
         with pytest.raises(ValueError, match="processed is not available with batch-sharded"):
             generate(llm, PROMPTS, asking(ASK))
 
+        llm.collective_rpc("tamper_with_head", args=("one rank's scale",))
+        with pytest.raises(ValueError, match="cannot be read: the ranks disagree"):
+            Head.from_llm(llm)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize("family", ["cohere", "granite", "gemma2", "phi", "tied"])
+def test_each_kind_of_head_is_rebuilt_from_two_ranks(models, family, size):
+    with engine(models[family], **{size: 2}) as llm:
+        check_rebuilt(llm, Oracle(models[family]), PROMPTS)
+
 
 @pytest.mark.wide
 def test_every_rank_gets_its_rows_under_torchrun(models, tmp_path):
     (script := tmp_path / "rank.py").write_text(
         f"""
 from support.engines import asking, engine, generate
+from support.heads import check_rebuilt
 from support.oracle import Oracle
 model, ask = {models["llama"]!r}, {RAW!r}
 options = dict(tensor_parallel_size=2, distributed_executor_backend="external_launcher", seed=0)
 with engine(model, **options) as llm:
     for output in generate(llm, {PROMPTS!r}, asking(ask)):
         Oracle(model).check(output, ask)
+    check_rebuilt(llm, Oracle(model), {PROMPTS!r})
 print("CHECKED")
 """
     )

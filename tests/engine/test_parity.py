@@ -1,12 +1,15 @@
-"""Dense logits against transformers, over families whose heads and attention differ."""
+"""Dense and rebuilt logits against transformers, over families whose heads and attention differ."""
 
 import os
 
 import pytest
 import torch
 from support.engines import asking, engine, generate, in_own_process
+from support.heads import check_rebuilt
 from support.models import DISTILGPT2, SMOLLM, tokens
 from support.oracle import Oracle
+
+from vllm_logits import Head
 
 DENSE = {"prompt": {"dense": True}, "output": {"dense": True}}
 TEXTS = [
@@ -17,9 +20,10 @@ TEXTS = [
 
 
 def check(model, prompts, **options):
+    oracle = Oracle(model)
     with engine(model, **options) as llm:
         outputs = generate(llm, prompts, asking(DENSE, max_tokens=6))
-    oracle = Oracle(model)
+        check_rebuilt(llm, oracle, prompts)
     for output in outputs:
         oracle.check(output, DENSE)
     return outputs
@@ -30,7 +34,9 @@ def test_real_models(model):
     check(model, TEXTS, max_num_batched_tokens=32)
 
 
-@pytest.mark.parametrize("family", ["granite", "cohere", "gemma2", "phi", "falcon"])
+@pytest.mark.parametrize(
+    "family", ["granite", "cohere", "gemma2", "phi", "falcon", "tied", "llama"]
+)
 def test_scales_soft_caps_biases_windows_and_alibi(models, family):
     check(models[family], [tokens(length) for length in (1, 17, 70)])
 
@@ -48,6 +54,9 @@ def test_a_bfloat16_engine_returns_its_own_values_bit_for_bit(models):
     options = {"dtype": "bfloat16", "logprobs_mode": "raw_logits", "max_logprobs": -1}
     with engine(models["granite"], **options) as llm:
         [output] = generate(llm, [tokens(40)], asking(DENSE, logprobs=-1, prompt_logprobs=-1))
+        [states] = generate(llm, [tokens(16)], asking({"prompt": {"hidden": True, "dense": True}}))
+        rebuilt = Head.from_llm(llm)(states.prompt_logits)
+    assert torch.equal(rebuilt, states.prompt_logits.dense)
     choice = output.outputs[0]
     pairs = (
         (output.prompt_logits[:-1], output.prompt_logprobs[1:]),

@@ -37,12 +37,13 @@ def some_of(rng, options, share):
 def random_request(rng):
     prompt = rng.choice(PREFIXES) + tokens(rng.randint(1, 40), rng.randrange(1000))
     views = {"dense": [True], "top_k": [1, 8, VOCAB], "gather": [[3], [9, 0, 263]]}
-    views["temperature"] = [0.5, 2]
+    views |= {"temperature": [0.5, 2], "sample": [4], "max_pool": [True], "hidden": [True]}
     parts = [part for part in ("prompt", "output", "processed") if rng.random() < 0.6]
     ask = {part: some_of(rng, views, 0.4) for part in parts}
     if "prompt" in ask and rng.random() < 0.5:
         ask["prompt"]["start"] = rng.randrange(-len(prompt), len(prompt))
     if "processed" in ask:  # which is checked against the raw rows
+        ask["processed"].pop("hidden", None)
         ask["output"] = ask.get("output", {}) | {"dense": True}
     temperature = rng.choice([0, 0.5, 1, 1.5])
     params = asking(

@@ -6,7 +6,8 @@ from support.models import tokens
 from support.processing import check_processed
 from vllm.sampling_params import StructuredOutputsParams
 
-ASK = {"prompt": {"dense": True}, "output": {"dense": True}, "processed": {"dense": True}}
+VIEW = {"dense": True, "max_pool": True}
+ASK = {"prompt": VIEW, "output": VIEW | {"hidden": True}, "processed": VIEW}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
 A, B, C, D = 64, 65, 66, 67
 

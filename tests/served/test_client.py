@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from support.models import tokenizer, tokens
+from support.oracle import assert_same
 from support.servers import wait_until
 
-from vllm_logits import AsyncClient, Client, Logits, LogitsParams, ServerError, View
+from vllm_logits import AsyncClient, Client, Head, Logits, LogitsParams, ServerError, View
 
 ASK = {"prompt": {"top_k": 3}, "output": {"dense": True}}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -45,6 +46,24 @@ def test_generate_and_chat_look_like_offline_outputs(client, oracle, encoding):
     for reply in replies:
         oracle.check(reply, ASK)
     assert replies[0].response["usage"]["prompt_tokens"] == 2
+
+
+@pytest.mark.parametrize("encoding", ["binary", "base64", "json"])
+def test_pooled_sampled_and_hidden_rows(client, oracle, encoding):
+    view = {"max_pool": True, "sample": 5, "seed": 1, "hidden": True}
+    ask = {"prompt": view, "output": view, "encoding": encoding}
+    options = {"max_tokens": 4, "temperature": 0}
+    [reply] = client.generate([tokens(40)], ask, **options)
+    oracle.check(reply, ask)
+    head = Head(oracle.model.lm_head.weight.detach())
+    assert reply.prompt_logits.head_id == head.id
+    oracle.check_prompt(head.view(reply.prompt_logits, top_k=2), tokens(40), {"top_k": 2})
+    if encoding != "binary":
+        chunks = list(client.stream(tokens(40), ask, **options))
+        [prompt] = [chunk.prompt_logits for chunk in chunks if chunk.prompt_logits]
+        assert_same(prompt, reply.prompt_logits)
+        pieces = (c.logits for chunk in chunks for c in chunk.outputs if c.logits)
+        assert_same(Logits.concat(pieces), reply.outputs[0].logits)
 
 
 def check_stream(chunks, oracle, prompt):

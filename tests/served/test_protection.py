@@ -71,7 +71,11 @@ def test_the_default_limit_is_2_gib(server):
 
 @pytest.mark.parametrize(
     ("view", "message"),
-    [({"gather": [1]}, "gather is not allowed"), ({"top_k": 101}, "this engine allows 100")],
+    [
+        ({"gather": [1]}, "gather is not allowed"),
+        ({"hidden": True}, "hidden is not allowed"),
+        ({"top_k": 101}, "this engine allows 100"),
+    ],
 )
 def test_views_that_are_not_allowed(guarded, view, message):
     response = guarded.post(prompt="Hi", logits={"output": view})

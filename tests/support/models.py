@@ -51,6 +51,7 @@ FAMILIES = {
     ),
     "phi": ("phi", {"num_key_value_heads": 4}),  # a head with a bias
     "falcon": ("falcon", {"alibi": True, "multi_query": False, "num_key_value_heads": 4}),
+    "mimo": ("qwen2", {}),  # renamed below: vLLM applies its last norm inside the head
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "jamba": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
 }
@@ -72,6 +73,9 @@ class TinyModels(dict):
                 torch.nn.init.normal_(weight, std=0.5)
         self[name] = folder = str(self.root / name)
         model.save_pretrained(folder)
+        if name == "mimo":
+            config.architectures = ["MiMoForCausalLM"]
+            config.save_pretrained(folder)
         tokenizer().save_pretrained(folder)
         return folder
 

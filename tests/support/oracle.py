@@ -4,6 +4,14 @@ import torch
 import transformers
 
 TOLERANCE = 1e-4  # of the largest logit's size
+ARRAY_OF = {
+    "dense": "dense",
+    "top_k": "top_ids",
+    "gather": "gathered",
+    "sample": "sample_ids",
+    "max_pool": "pooled",
+    "hidden": "hidden",
+}
 
 
 class Oracle:
@@ -19,6 +27,7 @@ class Oracle:
         start = view.get("start", 0)
         start = max(0, len(token_ids) + start) if start < 0 else start
         assert got.start == start
+        self._check_hidden(got, self.logits(token_ids)[start:])
         check_rows(got, self.logits(token_ids)[start:], [*token_ids[1:], -100][start:], view)
 
     def generated(self, prompt_ids, token_ids):
@@ -27,7 +36,14 @@ class Oracle:
 
     def check_generated(self, got, prompt_ids, token_ids, view):
         assert got.start == 0
+        self._check_hidden(got, self.generated(prompt_ids, token_ids))
         check_rows(got, self.generated(prompt_ids, token_ids), list(token_ids), view)
+
+    def _check_hidden(self, got, want):
+        """For models whose head is a plain product."""
+        if got.hidden is not None and len(want):
+            rebuilt = self.model.get_output_embeddings()(got.hidden)
+            assert (rebuilt - want).abs().max() <= TOLERANCE * want.abs().max()
 
     def check(self, output, ask):
         """Checks a whole `RequestOutput` against the dict that asked for it."""
@@ -49,9 +65,11 @@ def check_rows(got, want, targets, view):
     assert (len(got), got.vocab_size) == tuple(want.shape)
     assert got.target_ids.tolist() == targets
     assert got.temperature == view.get("temperature", 1)
-    for option, array in (("dense", got.dense), ("top_k", got.top_ids), ("gather", got.gathered)):
-        assert (array is not None) == (option in view)
-    if not targets:
+    for option, array in ARRAY_OF.items():
+        assert (getattr(got, array) is not None) == (option in view)
+    only_hidden = view.keys() & ARRAY_OF.keys() == {"hidden"}
+    assert (got.logsumexp is None) == only_hidden
+    if only_hidden or not targets:
         return
     slack = TOLERANCE * want[want.isfinite()].abs().max().item()
 
@@ -67,6 +85,15 @@ def check_rows(got, want, targets, view):
         assert got.top_ids.sort().values.diff().all()
     if "gather" in view:
         close(got.gathered, want[:, view["gather"]])
+
+    if "max_pool" in view:
+        close(got.pooled, want.amax(0))
+    if "sample" in view:
+        assert (got.sample_ids.shape, got.sample_ids.dtype) == (
+            (len(got), view["sample"]),
+            torch.int32,
+        )
+        assert want.gather(1, got.sample_ids.long()).isfinite().all()
 
     ids = torch.tensor(targets)[:, None]
     target = want.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, torch.nan)

@@ -15,7 +15,7 @@ def live_objects():
     """The plugin's per-request and per-step objects that are alive in this process."""
     gc.unfreeze()
     gc.collect()
-    kinds = ("Wants", "Group", "Step", "Packet", "Delivery", "Assembly", "Rows", "Spec")
+    kinds = ("Wants", "Group", "Step", "Work", "Packet", "Delivery", "Assembly", "Rows", "Spec")
     types = [type(each) for each in gc.get_objects()]
     ours = (t for t in types if str(t.__module__).startswith("vllm_logits.plugin"))
     return [t.__name__ for t in ours if t.__name__ in kinds]
@@ -125,9 +125,9 @@ class Probes:
 
     def run_out_of_memory(self, where):
         """Makes our worker code fail: in views with top_k=13, or in head calls of 13 rows."""
-        from vllm_logits.plugin import step
+        from vllm_logits.plugin import work
 
-        owner, name = (step, "apply_view") if where == "view" else (self.model_runner.model, where)
+        owner, name = (work, "apply_view") if where == "view" else (self.model_runner.model, where)
         original = getattr(owner, name)
 
         def failing(first, *args):
@@ -136,6 +136,22 @@ class Probes:
             return original(first, *args)
 
         setattr(owner, name, failing)
+
+    def load_head(self, factor):
+        """Changes the head as RL trainers do, through the model's own loader."""
+        model = self.model_runner.model
+        weight = model.lm_head.weight[: self.model_config.get_vocab_size()] * factor
+        model.load_weights([("lm_head.weight", weight)])
+
+    def tamper_with_head(self, how):
+        model = self.model_runner.model
+        if how == "own product":
+            model.compute_logits = lambda hidden: hidden @ model.lm_head.weight.T
+        elif how == "forbidden token":
+            original = model.compute_logits
+            model.compute_logits = lambda h: original(h).index_fill(1, torch.tensor(3), -torch.inf)
+        elif how == "one rank's scale" and self.rank == 1:
+            model.logits_processor.scale *= 2
 
     def profiled_head_calls(self):
         """The rows of each head call in vLLM's memory profiling run."""

@@ -3,19 +3,25 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
 
-from vllm_logits.cli.terminal import say
+from vllm_logits.cli.terminal import fail, say
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
 
 
-def choose_device() -> None:
+def announce(model: str) -> None:
     """Call before vLLM is imported. This is the one place that picks the CPU fallback unasked."""
+    if model.startswith("-"):
+        fail(f"{model} is not a model. Put the command's arguments first, and vLLM's flags last.")
     if not os.environ.get("LOGITS_DEVICE") and torch.accelerator.device_count() == 0:
         say("No GPU found: using the slow CPU fallback (LOGITS_DEVICE=cpu).")
         os.environ["LOGITS_DEVICE"] = "cpu"
+    say(f"Loading {model} ...")
 
 
 def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:

@@ -9,32 +9,29 @@ from typing import Annotated, Any
 import typer
 
 from vllm_logits.cli import engine, report
-from vllm_logits.cli.terminal import engine_log, fail, say
+from vllm_logits.cli.terminal import check_writable, engine_log, fail, say
 from vllm_logits.logits import Logits
 
 
 def score(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")],
+    model: engine.Model,
     text: Annotated[str, typer.Argument(help="The text to score; - reads standard input.")],
     top_k: Annotated[int, typer.Option(min=1, help="Alternatives for each token.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the rows, for Logits.load.")
     ] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")] = False,
+    verbose: engine.Verbose = False,
 ) -> None:
     """Show each token's logit, probability, rank, entropy and best alternatives.
 
     Flags after TEXT that are not listed here go to vLLM's engine, such as --dtype bfloat16.
     """
-    if model.startswith("-"):
-        fail(f"{model} is not a model. Put MODEL and TEXT first, and vLLM's flags after them.")
     text = _read_text(text)
-    if save is not None and (save.is_dir() or not os.access(save.parent, os.W_OK)):
-        fail(f"Cannot write {save}. Give --save a file name in a folder that can be written to.")
-    engine.choose_device()
-    say(f"Loading {model} ...")
+    if save is not None:
+        check_writable(save)
+    engine.announce(model)
     with engine_log(verbose):
         tokenizer, token_ids, logits = _run(model, text, top_k, context.args)
     scored = report.describe(logits, token_ids, tokenizer)

@@ -6,6 +6,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NoReturn
 
 import typer
@@ -26,6 +27,12 @@ def say(message: str) -> None:
 def fail(message: str) -> NoReturn:
     say(f"Error: {message}")
     raise typer.Exit(1)
+
+
+def check_writable(file: Path) -> None:
+    """Before a model loads, rather than after."""
+    if file.is_dir() or not os.access(file.parent, os.W_OK):
+        fail(f"Cannot write {file}. Give a file name in a folder that can be written to.")
 
 
 @contextlib.contextmanager

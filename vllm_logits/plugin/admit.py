@@ -20,7 +20,7 @@ from vllm_logits.plugin.spec import (
     legacy_by_default,
     serving_http,
 )
-from vllm_logits.views import check_vocabulary
+from vllm_logits.views import check_vocabulary, fix_seed
 
 
 def admit_request(
@@ -112,7 +112,7 @@ def make_spec(params: Any, prompt_len: int, config: Any) -> Spec:
         try:
             settings.check_view(view)
             check_vocabulary(view, model.get_vocab_size())
-            views[part] = _count_from_front(view, prompt_len)
+            views[part] = fix_seed(_count_from_front(view, prompt_len))
         except OptionError as error:
             name = "in_prompt_logprobs" if part == legacy_part else part
             raise error.under(f"logits.{name}") from None
@@ -123,8 +123,12 @@ def make_spec(params: Any, prompt_len: int, config: Any) -> Spec:
         max_tokens=min(params.max_tokens or room, room),
         vocab_size=model.get_vocab_size(),
         dtype=model.head_dtype,
+        hidden_size=model.get_hidden_size(),
+        hidden_dtype=model.dtype,
         legacy_part=legacy_part,
-        stream_prompt=isinstance(asked, StreamedParams),
+        # A pooled row is sent once, rather than once for each step.
+        stream_prompt=isinstance(asked, StreamedParams)
+        and not views.get("prompt", View()).max_pool,
     )
     support.check_engine(spec, params, config)
     return spec

@@ -1,6 +1,7 @@
 """How large results can get, and whether the host can hold them."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vllm_logits.logits import dtype_name
@@ -10,7 +11,15 @@ from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
 from vllm_logits.views import Column
 
 _ALWAYS_FITS = 32 << 20  # not worth asking the system about
-_OPTION_OF = {"top_ids": "top_k", "top_logits": "top_k", "gathered": "gather", "dense": "dense"}
+_OPTION_OF = {
+    "dense": "dense",
+    "top_ids": "top_k",
+    "top_logits": "top_k",
+    "gathered": "gather",
+    "sample_ids": "sample",
+    "pooled": "max_pool",
+    "hidden": "hidden",
+}
 
 Asked = Sequence[tuple[Spec, int]]  # each request's spec and its `n`
 
@@ -29,11 +38,14 @@ class Cost(NamedTuple):
 
 
 def costs(asked: Asked) -> list[Cost]:
-    rows: dict[tuple[str, str, Column], int] = {}
+    rows: Counter[tuple[str, str, Column]] = Counter()
     for spec, n in asked:
-        for part, count in _row_counts(spec, n):
+        for part in spec.views:
+            copies = 1 + (part == spec.legacy_part) if part in PROMPT_PARTS else n
             for array, column in spec.columns(part).items():
-                rows[part, array, column] = rows.get((part, array, column), 0) + count
+                rows[part, array, column] += copies * len(spec.positions(part))
+            if pooled := spec.pooled(part):
+                rows[part, "pooled", pooled] += copies
     return [Cost(*key, count) for key, count in rows.items()]
 
 
@@ -66,12 +78,6 @@ def too_large(arrays: list[Cost], limit: str, way_out: str) -> OptionError:
         "logits.in_prompt_logprobs" if largest.part == "legacy" else option,
         f"needs {format_bytes(largest.bytes)} ({largest.rows:,} rows{shape} x "
         f"{dtype_name(largest.column.dtype)}); {limit}. "
-        f"Ask for {'' if largest.array == 'dense' else 'a smaller '}top_k, {fewer_rows}, "
+        f"Ask for {'top_k or hidden' if largest.array == 'dense' else 'less'}, {fewer_rows}, "
         f"or {way_out}.",
     )
-
-
-def _row_counts(spec: Spec, n: int) -> Iterator[tuple[str, int]]:
-    for part in spec.views:
-        copies = 1 + (part == spec.legacy_part) if part in PROMPT_PARTS else n
-        yield part, copies * len(spec.positions(part))

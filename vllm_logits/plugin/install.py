@@ -40,9 +40,11 @@ def _declare_results(outputs: ModuleType) -> None:
 
 
 def _wrap_seam(seam: Seam, module: ModuleType) -> None:
+    owner = getattr(module, seam.cls) if seam.cls else module
     for signature, name in seam.wraps.items():
-        wrapper = pkgutil.resolve_name(f"{__package__}.{name}")
-        wrap(getattr(module, seam.cls) if seam.cls else module, signature.split()[0], wrapper)
+        wrap(owner, signature.split()[0], pkgutil.resolve_name(f"{__package__}.{name}"))
+    for method, name in seam.adds.items():
+        setattr(owner, method, pkgutil.resolve_name(f"{__package__}.{name}"))
 
 
 def _refuse_logits(lacking: list[str]) -> None:

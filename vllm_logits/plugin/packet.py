@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vllm_logits.logits import Logits, dtype_name
+from vllm_logits.logits import dtype_name
 from vllm_logits.views import Column
 
 # The key of our entry in a worker's output, and the request id of the outputs that carry it on.
@@ -43,10 +43,13 @@ class Packet:
     num_rows: int
     vocab_size: int
     spans: list[Span]
+    head_id: str | None = None
 
     @classmethod
-    def allocate(cls, like: Logits, num_rows: int, spans: list[Span]) -> "Packet":
-        arrays = like.arrays()
+    def allocate(
+        cls, arrays: dict[str, torch.Tensor], num_rows: int, vocab_size: int, spans: list[Span]
+    ) -> "Packet":
+        """With room for `num_rows` rows like those of `arrays`."""
         columns = {name: Column(a.dtype, tuple(a.shape[1:])) for name, a in arrays.items()}
         size = sum(_padded(num_rows * column.row_bytes) for column in columns.values())
         if next(iter(arrays.values())).is_cpu:
@@ -54,7 +57,7 @@ class Packet:
             buffer = np.empty(size, np.uint8)
         else:
             buffer = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
-        return cls(buffer, columns, num_rows, like.vocab_size, spans)
+        return cls(buffer, columns, num_rows, vocab_size, spans)
 
     @property
     def is_pinned(self) -> bool:
@@ -64,13 +67,13 @@ class Packet:
         """Each array as `[rows, bytes a row]`. numpy slices ten times faster than torch."""
         return {name: self.buffer[at].reshape(self.num_rows, -1) for name, at in self._places()}
 
-    def write(self, offset: int, rows: Logits) -> None:
+    def write(self, offset: int, arrays: dict[str, torch.Tensor]) -> None:
         """From a GPU this only queues the copies."""
         # Copies into the pinned tensor itself keep torch from reusing it before they land.
         whole: Any = self.buffer.base if self.is_pinned else torch.from_numpy(self.buffer)
         for name, at in self._places():
             array = whole[at].view(self.columns[name].dtype).view(-1, *self.columns[name].shape)
-            array[offset : offset + len(rows)].copy_(getattr(rows, name), non_blocking=True)
+            array[offset : offset + len(arrays[name])].copy_(arrays[name], non_blocking=True)
 
     def _places(self) -> Iterator[tuple[str, slice]]:
         begin = 0
@@ -86,6 +89,7 @@ class Packet:
             "columns": columns,
             "num_rows": self.num_rows,
             "vocab_size": self.vocab_size,
+            "head_id": self.head_id,
             "spans": [tuple(span) for span in self.spans],
         }
 
@@ -96,7 +100,9 @@ class Packet:
             for name, (dtype, shape) in header["columns"].items()
         }
         spans = [Span(*span) for span in header["spans"]]
-        return cls(buffer, columns, header["num_rows"], header["vocab_size"], spans)
+        return cls(
+            buffer, columns, header["num_rows"], header["vocab_size"], spans, header["head_id"]
+        )
 
 
 @dataclass

@@ -25,19 +25,28 @@ class Rows:
         self._vocab_size, self._columns = spec.vocab_size, spec.columns(part)
         self._arrays: dict[str, Bytes] = {}
         self._capacity = 0
+        self._head_id: str | None = None
+        self._pool = _Pool(pooled) if (pooled := spec.pooled(part)) else None
 
     @property
     def complete(self) -> bool:
         return self.end == self._stop
 
     def put(self, packet: Packet, arrays: dict[str, Bytes], span: Span) -> None:
+        if self._pool is not None and "pooled" in arrays:
+            rows = arrays["pooled"][span.offset : span.offset + span.count]
+            self._pool.add(_as_tensor(rows, packet.columns["pooled"]), span.position is None)
+            return
         # A preempted prefill starts again, and sends rows that are already here.
         repeated = 0 if span.position is None else self.end - span.position
         if repeated < 0:
             raise LookupError(f"the engine skipped prompt positions {self.end} to {span.position}")
         if (count := span.count - repeated) <= 0:
             return
+        if self.end > self.first and packet.head_id != self._head_id:
+            raise LookupError("the head's weights changed while its hidden states were collected")
         self._vocab_size, self._columns = packet.vocab_size, packet.columns
+        self._head_id = packet.head_id
         new = slice(span.offset + repeated, span.offset + span.count)
         held = self.end - self.first
         if not held and count == self._stop - self.first and _worth_adopting(packet, count):
@@ -65,6 +74,8 @@ class Rows:
             start=self.first,
             vocab_size=self._vocab_size,
             temperature=self._temperature,
+            head_id=self._head_id,
+            pooled=self._pool.read(self.end - self.first - held.stop) if self._pool else None,
             **{
                 name: _as_tensor(self._arrays.get(name, nothing)[held], column)
                 for name, column in self._columns.items()
@@ -75,6 +86,8 @@ class Rows:
         """Like `read`, but lets go of the rows."""
         taken = self.read(count)
         self.first += len(taken)
+        if self._pool is not None:
+            self._pool.clear()
         self._capacity = self.end - self.first
         rest = slice(len(taken), len(taken) + self._capacity)
         self._arrays = {name: array[rest].copy() for name, array in self._arrays.items()}
@@ -91,6 +104,35 @@ class Rows:
             if held:
                 grown[:held] = self._arrays[name][:held]
             self._arrays[name] = grown
+
+
+class _Pool:
+    """A running maximum. The newest generated rows wait, since a stop string may cut some off."""
+
+    def __init__(self, column: Column) -> None:
+        self._column = column
+        self.clear()
+
+    def clear(self) -> None:
+        self._peak: torch.Tensor | None = None
+        self._newest: torch.Tensor | None = None
+
+    def add(self, rows: torch.Tensor, may_be_cut: bool) -> None:
+        self._peak, self._newest = self._with(self._newest), rows.clone()
+        if not may_be_cut:
+            self._peak, self._newest = self._with(rows), None
+
+    def read(self, cut: int) -> torch.Tensor:
+        """Without the last `cut` rows."""
+        newest = None if self._newest is None else self._newest[: max(0, len(self._newest) - cut)]
+        if (peak := self._with(newest)) is None:
+            return torch.full(self._column.shape, -torch.inf, dtype=self._column.dtype)
+        return peak
+
+    def _with(self, rows: torch.Tensor | None) -> torch.Tensor | None:
+        if rows is None or not len(rows):
+            return self._peak
+        return rows.amax(0) if self._peak is None else rows.amax(0).maximum(self._peak)
 
 
 def _as_tensor(raw: Bytes, column: Column) -> torch.Tensor:

@@ -13,12 +13,14 @@ class Seam:
     Attributes:
         wraps: Maps "method leading parameter names" to our wrapper, as "module:function".
         uses: The other attributes that we read, write or call.
+        adds: Maps the name of a new method to our function.
     """
 
     module: str
     cls: str
     wraps: Mapping[str, str] = field(default_factory=dict)
     uses: str = ""
+    adds: Mapping[str, str] = field(default_factory=dict)
 
 
 _OPENAI = "vllm.entrypoints.openai"
@@ -75,6 +77,7 @@ SEAMS = (
             "sample hidden_states input_batch": "worker:sample",
             "sample_tokens": "worker:sample_tokens",
             "_dummy_sampler_run hidden_states": "worker:reserve_workspace",
+            "on_target_weights_replaced": "head:note_new_weights",
         },
         uses="model is_last_pp_rank max_num_tokens",
     ),
@@ -100,7 +103,7 @@ SEAMS = (
     Seam(
         "vllm.v1.worker.gpu.input_batch",
         "InputBatch",
-        uses="req_ids query_start_loc cu_num_logits logits_indices num_scheduled_tokens "
+        uses="req_ids query_start_loc cu_num_logits logits_indices positions num_scheduled_tokens "
         "num_draft_tokens_per_req num_computed_prefill_tokens_np prefill_len_np",
     ),
     Seam(
@@ -110,6 +113,19 @@ SEAMS = (
         "prefill_token_ids",
     ),
     Seam("vllm.v1.outputs", "ModelRunnerOutput", uses="prompt_token_id_logprobs_dict"),
+    # Worker: the head
+    Seam("vllm.v1.worker.worker_base", "WorkerBase", adds={"vllm_logits_head": "head:answer"}),
+    Seam(
+        "vllm.model_executor.layers.vocab_parallel_embedding",
+        "VocabParallelEmbedding",
+        {"weight_loader": "head:note_new_weights"},
+        uses="shard_indices",
+    ),
+    Seam(
+        "vllm.model_executor.layers.logits_processor",
+        "LogitsProcessor",
+        uses="scale soft_cap org_vocab_size logits_as_input head_dtype",
+    ),
     # Front: assembly
     Seam(
         "vllm.v1.engine.output_processor",

@@ -22,9 +22,10 @@ class Wants:
         # A preempted request is added again. If it has generated a token, its prompt rows are out.
         resumed = len(request.prefill_token_ids) > spec.prompt_len
         self.spec = spec.without_prompt() if resumed else spec
-        # Requests whose views differ only in `start` can share a group.
+        # Requests whose views differ only in `start` and `seed` can share a group.
         self.views = {
-            part: dataclasses.replace(view, start=0) for part, view in self.spec.views.items()
+            part: dataclasses.replace(view, start=0, seed=None)
+            for part, view in self.spec.views.items()
         }
         self.targets = prompt_targets(request, spec.prompt_len)
 
@@ -43,11 +44,16 @@ class Group:
     owners: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     prompt_targets: list[Ids] = field(default_factory=list)
+    # For each span: its seed, and the position in the sequence that its part counts rows from.
+    streams: list[tuple[int, int]] = field(default_factory=list)
 
-    def add(self, owner: int, offsets: range, request_id: str, part: str, at: int | None) -> None:
+    def add(
+        self, owner: int, offsets: range, request_id: str, spec: Spec, part: str, at: int | None
+    ) -> None:
         self.spans.append(Span(request_id, part, len(self.owners), len(offsets), at))
         self.owners += [owner] * len(offsets)
         self.offsets += offsets
+        self.streams.append((spec.views[part].seed or 0, spec.prompt_len - 1 if at is None else 0))
 
 
 def select(batch: Any, wanted: dict[str, Wants]) -> list[Group]:
@@ -70,12 +76,12 @@ def select(batch: Any, wanted: dict[str, Wants]) -> list[Group]:
                 low, high = max(first, asked.start), min(stop, asked.stop)
                 if low < high:
                     rows = group("prompt", view)
-                    rows.add(i, range(low - first, high - first), request_id, part, low)
+                    rows.add(i, range(low - first, high - first), request_id, wants.spec, part, low)
                     rows.prompt_targets.append(wants.targets[low:high])
             elif stop >= batch.prefill_len_np[i]:
                 # How many drafts pass is known only on the device, so take a row for each.
                 candidates = range(1 if drafts is None else 1 + int(drafts[i]))
-                group(part, view).add(i, candidates, request_id, part, None)
+                group(part, view).add(i, candidates, request_id, wants.spec, part, None)
     return list(groups.values())
 
 

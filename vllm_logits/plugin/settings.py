@@ -9,7 +9,7 @@ from typing import Any
 from vllm_logits.params import OptionError, View, check_count, check_flag, check_names, refuse
 
 _PATH = "additional_config.logits"
-VIEWS = ("statistics", "top_k", "gather", "dense")
+VIEWS = ("statistics", "top_k", "gather", "sample", "max_pool", "dense", "hidden")
 _IDS_WITHOUT_DENSE = 256
 
 
@@ -50,8 +50,9 @@ class Settings:
         # Without a limit, top_k or gather could fetch the dense rows that are not allowed.
         unset = math.inf if "dense" in self.allowed_views else _IDS_WITHOUT_DENSE
         limit = self.max_ids_per_row or unset
-        for option, ids in (("top_k", view.top_k or 0), ("gather", len(view.gather or ()))):
-            if ids > limit:
+        widths = {"top_k": view.top_k, "gather": len(view.gather or ()), "sample": view.sample}
+        for option, ids in widths.items():
+            if ids and ids > limit:
                 raise OptionError(
                     option,
                     f"asks for {ids:,} ids a row; this engine allows {limit:,}. "
@@ -63,6 +64,8 @@ def _check_views(option: str, value: Any) -> Sequence[str]:
     if not isinstance(value, list | tuple):
         refuse(option, f"a list of some of {', '.join(VIEWS)}", value)
     check_names(value, VIEWS, option)
+    if "max_pool" in value and "dense" not in value:
+        raise OptionError(option, "has max_pool but not dense, though one pooled row is dense.")
     return list(value)
 
 

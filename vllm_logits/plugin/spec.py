@@ -10,7 +10,7 @@ import torch
 from vllm_logits.logits import dtype_name
 from vllm_logits.params import LogitsParams, View, view_options
 from vllm_logits.plugin import legacy
-from vllm_logits.views import Column, view_columns
+from vllm_logits.views import Column, value_dtype, view_columns
 
 # Only admission writes this key of `extra_args`, so the other processes can trust it.
 STAMP = "_vllm_logits"
@@ -20,6 +20,7 @@ ONLY_TWO_ROUTES = (
     "is available only as a top-level field of /v1/completions and /v1/chat/completions, "
     "from vllm serve. Send the request there."
 )
+_DTYPE_FIELDS = ("dtype", "hidden_dtype")
 
 serving_http = ContextVar("serving_http", default=False)
 
@@ -33,7 +34,7 @@ class Spec:
     """What one sequence gets back.
 
     Attributes:
-        views: By part. A `start` here is never negative.
+        views: By part. A `start` here is never negative, and a `sample` always has its seed.
         max_tokens: The most tokens that the sequence can generate.
         dtype: Of the model's logits.
         legacy_part: The part that fills `prompt_logprobs` in the 0.1 layout, if that is wanted.
@@ -45,6 +46,8 @@ class Spec:
     max_tokens: int
     vocab_size: int
     dtype: torch.dtype
+    hidden_size: int
+    hidden_dtype: torch.dtype
     legacy_part: str | None = None
     stream_prompt: bool = False
 
@@ -54,8 +57,17 @@ class Spec:
         return range(self.views[part].start, stop)
 
     def columns(self, part: str) -> dict[str, Column]:
+        """The arrays that have a row for each position."""
+        hidden = Column(self.hidden_dtype, (self.hidden_size,))
+        return view_columns(self.views[part], self._logits_row(part), hidden)
+
+    def pooled(self, part: str) -> Column | None:
+        view, row = self.views[part], self._logits_row(part)
+        return Column(value_dtype(view, row.dtype), row.shape) if view.max_pool else None
+
+    def _logits_row(self, part: str) -> Column:
         dtype = torch.float32 if part == "processed" else self.dtype  # as the sampler works
-        return view_columns(self.views[part], self.vocab_size, dtype)
+        return Column(dtype, (self.vocab_size,))
 
     @property
     def has_prompt_rows(self) -> bool:
@@ -69,7 +81,7 @@ class Spec:
         """Gives the params a new `extra_args`, since the old one may be shared."""
         plain = vars(self) | {
             "views": {part: view_options(view) for part, view in self.views.items()},
-            "dtype": dtype_name(self.dtype),
+            **{name: dtype_name(getattr(self, name)) for name in _DTYPE_FIELDS},
         }
         sampling_params.extra_args = {**(sampling_params.extra_args or {}), STAMP: plain}
 
@@ -78,7 +90,8 @@ class Spec:
         if (plain := extra_args(sampling_params).get(STAMP)) is None:
             return None
         views = {part: View(**options) for part, options in plain["views"].items()}
-        return cls(**plain | {"views": views, "dtype": getattr(torch, plain["dtype"])})
+        dtypes = {name: getattr(torch, plain[name]) for name in _DTYPE_FIELDS}
+        return cls(**plain | dtypes | {"views": views})
 
 
 def extra_args(params: Any) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from vllm_logits.params import View
-from vllm_logits.plugin import taps
+from vllm_logits.plugin import head, taps
 from vllm_logits.plugin.packet import CARRIER, Delivery
 from vllm_logits.plugin.selection import Wants, select
 from vllm_logits.plugin.spec import Spec
-from vllm_logits.plugin.step import Rank, Step, chunk_rows
-from vllm_logits.views import apply_view
+from vllm_logits.plugin.step import Rank, Step
+from vllm_logits.views import apply_view, chunk_rows
 
 logger = logging.getLogger("vllm.logits")
 
@@ -58,7 +58,8 @@ def sample(
     state = _state(runner)
     if not (state.wanted and (groups := select(input_batch, state.wanted))):
         return sample(runner, hidden_states, input_batch, *args, **kwargs)
-    step = Step(_rank(runner), input_batch, groups)
+    head_id = head.current_id(runner) if any(group.view.hidden for group in groups) else None
+    step = Step(_rank(runner, head_id), input_batch, groups)
     token = taps.current_step.set(step)
     try:
         result = sample(runner, hidden_states, input_batch, *args, **kwargs)
@@ -105,7 +106,7 @@ def reserve_workspace(profile: Callable[..., None], runner: Any, hidden_states: 
         logger.warning("No memory could be set aside for logits.", exc_info=True)
 
 
-def _rank(runner: Any) -> Rank:
+def _rank(runner: Any, head_id: str | None = None) -> Rank:
     from vllm.distributed import get_pcp_group, get_tp_group
 
     parallel, tensor_ranks = runner.parallel_config, get_tp_group()
@@ -115,6 +116,7 @@ def _rank(runner: Any) -> Rank:
         head=runner.model.compute_logits,
         vocab_size=runner.model_config.get_vocab_size(),
         reports=launched or tensor_ranks.rank_in_group == get_pcp_group().rank_in_group == 0,
+        head_id=head_id,
         alone=tensor_ranks.world_size == 1,
         mirrored=launched and tensor_ranks.world_size * get_pcp_group().world_size > 1,
     )

@@ -9,7 +9,7 @@ from vllm_logits.memory import format_bytes, return_freed_memory
 from vllm_logits.plugin import budget
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.settings import Settings
-from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
+from vllm_logits.plugin.spec import PROMPT_PARTS
 
 _CHUNK_OVERHEAD = 700  # the names and shapes that a stream repeats for each token
 _TRIM_AFTER_BYTES, _IDLE_SECONDS = 32 << 20, 1.0
@@ -75,7 +75,10 @@ def worst_case(
         if spec.legacy_part:
             values = prompt_copies * spec.prompt_len * (spec.vocab_size + 1)
             size += wire.most_bytes(spec.dtype, values, "json")
-        size += streamed * n * _generated_rows(spec) * _CHUNK_OVERHEAD
+        for part in spec.views.keys() - PROMPT_PARTS if streamed else ():
+            pooled = spec.pooled(part)  # each chunk has its own
+            extra = wire.most_bytes(pooled.dtype, spec.vocab_size, encoding) if pooled else 0
+            size += n * spec.max_tokens * (_CHUNK_OVERHEAD + extra)
     for name in ("max_request_bytes", "max_inflight_bytes"):
         if size > (limit := getattr(settings, name)):
             cause = budget.too_large(
@@ -86,7 +89,3 @@ def worst_case(
             )
             raise Refused(str(cause), HTTPStatus.BAD_REQUEST, "too_large")
     return size
-
-
-def _generated_rows(spec: Spec) -> int:
-    return sum(spec.max_tokens for part in spec.views if part not in PROMPT_PARTS)

@@ -100,6 +100,8 @@ class _Stream:
 
     async def _send_prompt(self, first_choice: int, rows: Logits) -> None:
         at_once = max(1, _PROMPT_CHUNK_BYTES * len(rows) // max(1, _size(rows)))
+        if rows.pooled is not None:  # which a slice would lose
+            at_once = max(1, len(rows))
         for first in range(0, len(rows), at_once):
             field = {"prompt_logits": rows[first : first + at_once]}
             if self._tee.is_chat:

@@ -1,0 +1,32 @@
+"""`vllm-logits head`: a model's head as a file, for those who only have its server."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vllm_logits.cli import engine
+from vllm_logits.cli.terminal import check_writable, engine_log, say
+from vllm_logits.head import Head
+
+
+def head(
+    context: typer.Context,
+    model: engine.Model,
+    file: Annotated[Path, typer.Argument(help="Where to write the head, for Head.load.")],
+    verbose: engine.Verbose = False,
+) -> None:
+    """Write the head that turns this model's hidden states into logits.
+
+    Flags after FILE go to vLLM's engine. Give the server's --dtype and --revision.
+    """
+    check_writable(file)
+    engine.announce(model)
+    with engine_log(verbose):
+        args = engine.engine_args(
+            model, context.args, enforce_eager=True, max_num_seqs=1, max_model_len=16
+        )
+        with engine.running(args) as llm:
+            found = Head.from_llm(llm)
+        found.save(file)
+    say(f"Saved {found!r} to {file}")

@@ -1,0 +1,143 @@
+"""A model's output head, apart from the model."""
+
+import copy
+import json
+from typing import Any
+
+import torch
+
+from vllm_logits import fingerprint
+from vllm_logits.files import FilePath, Format
+from vllm_logits.logits import HEAD_ID_TAG, NO_TARGET, Logits, dtype_name
+from vllm_logits.params import VALUE_DTYPES, OptionError, parse_view, refuse
+from vllm_logits.views import apply_view, check_vocabulary, chunk_rows, fix_seed, value_dtype
+
+_FORMAT = Format("vllm-logits/head", 1, "Head.save")
+
+
+class Head:
+    """logits = scale * cap(hidden @ weight.T + bias), where cap(x) = soft_cap * tanh(x / soft_cap).
+
+    Get one from `from_llm` or `load`. It computes in its weight's dtype, on its weight's device.
+
+    Attributes:
+        id: Names the head by its values. Hidden states carry it as `Logits.head_id`.
+    """
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        soft_cap: float | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        if weight.ndim != 2 or weight.dtype not in VALUE_DTYPES.values():
+            refuse("weight", f"[vocabulary, hidden] in {', '.join(VALUE_DTYPES)}", weight.shape)
+        if bias is not None and bias.shape != weight.shape[:1]:
+            refuse("bias", f"of shape [{len(weight)}]", bias.shape)
+        self.weight, self.bias, self.soft_cap, self.scale = weight, bias, soft_cap, scale
+        self.vocab_size, self.hidden_size = weight.shape
+        shape = self.vocab_size, self.hidden_size
+        self.id = fingerprint.head_id(fingerprint.checksum(weight, bias), shape, soft_cap, scale)
+
+    @staticmethod
+    def from_llm(llm: Any) -> "Head":
+        """The head of a running `vllm.LLM`, checked against the engine's own logits.
+
+        The same object comes back until the engine's weights change.
+        """
+        from vllm_logits.head import fetch
+
+        return fetch.head_of(llm)
+
+    def __call__(self, hidden: torch.Tensor | Logits) -> torch.Tensor:
+        """Dense logits, `[..., V]`, from `[..., H]` hidden states or a result that has them."""
+        states = self._own(hidden).to(self.weight)
+        logits = torch.nn.functional.linear(states, self.weight, self.bias)
+        if self.soft_cap is not None:
+            logits = (logits / self.soft_cap).tanh() * self.soft_cap
+        return logits if self.scale == 1 else logits * self.scale
+
+    @torch.no_grad()
+    def view(self, result: Logits, **options: Any) -> Logits:
+        """What the engine would return for these `View` options, a chunk of rows at a time."""
+        view = fix_seed(parse_view(options, "view"))
+        if not isinstance(result, Logits):
+            refuse("result", "a Logits with hidden states", type(result))
+        if view.start:
+            raise OptionError("view.start", "does not apply here. Slice the result instead.")
+        check_vocabulary(view, self.vocab_size)
+        hidden, device = self._own(result), self.weight.device
+        targets = result.target_ids
+        if targets is None:
+            targets = torch.full((len(hidden),), NO_TARGET)
+        whole: dict[str, Any] = {}
+        size = chunk_rows(self.vocab_size)
+        for first in range(0, len(hidden) or 1, size):
+            states, rows = hidden[first : first + size], slice(first, first + size)
+            positions = torch.arange(len(states), device=device) + result.start + first
+            logits = self(states)
+            piece = apply_view(view, logits, targets[rows].to(device), states, positions)
+            for name, array in piece.items():
+                if name not in whole:
+                    whole[name] = torch.empty((len(hidden), *array.shape[1:]), dtype=array.dtype)
+                whole[name][rows] = array
+            if view.max_pool:
+                pooled = (
+                    logits.amax(0)
+                    if len(logits)
+                    else logits.new_full([self.vocab_size], -torch.inf)
+                )
+                pooled = pooled.to("cpu", value_dtype(view, logits.dtype))
+                whole["pooled"] = pooled.maximum(whole.get("pooled", pooled))
+        return Logits(
+            start=result.start,
+            vocab_size=self.vocab_size,
+            temperature=view.temperature,
+            head_id=self.id if view.hidden else None,
+            **whole,
+        )
+
+    def to(self, *args: Any, **kwargs: Any) -> "Head":
+        """The same head on another device or in another dtype, as `torch.Tensor.to` takes them."""
+        moved = copy.copy(self)
+        moved.weight = self.weight.to(*args, **kwargs)
+        moved.bias = None if self.bias is None else self.bias.to(*args, **kwargs)
+        return moved
+
+    def save(self, path: FilePath) -> None:
+        """Write one safetensors file. It appears whole or not at all."""
+        tensors = {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
+        facts = {name: json.dumps(getattr(self, name)) for name in ("soft_cap", "scale")}
+        checksum = str(fingerprint.checksum(self.weight, self.bias))
+        _FORMAT.save(path, tensors, facts | {"head_id": self.id, "checksum": checksum})
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Head":
+        with _FORMAT.loading(path) as (tensors, metadata):
+            facts = {name: json.loads(metadata[name]) for name in ("soft_cap", "scale")}
+            head = cls(tensors["weight"], tensors.get("bias"), **facts)
+            if fingerprint.checksum(head.weight, head.bias) != int(metadata["checksum"]):
+                raise ValueError("it is damaged (its values do not match their checksum).")
+            head.id = metadata["head_id"]  # which outlives a change of dtype
+            return head
+
+    def __repr__(self) -> str:
+        weight = f"{dtype_name(self.weight.dtype)}{list(self.weight.shape)}"
+        return (
+            f"Head(id={self.id!r}, weight={weight}, "
+            f"bias={self.bias is not None}, soft_cap={self.soft_cap}, scale={self.scale:g})"
+        )
+
+    def _own(self, given: torch.Tensor | Logits) -> torch.Tensor:
+        hidden = given.hidden if isinstance(given, Logits) else given
+        if hidden is None:
+            raise ValueError(f'{given!r} has no hidden states. Ask for them with "hidden": true.')
+        origin = given.head_id if isinstance(given, Logits) else getattr(hidden, HEAD_ID_TAG, None)
+        if origin not in (None, self.id) or hidden.shape[-1] != self.hidden_size:
+            raise ValueError(
+                f"These hidden states (width {hidden.shape[-1]}, head {origin or 'not recorded'}) "
+                f"are from another model, or other weights, than this head (width "
+                f"{self.hidden_size}, head {self.id}). Use the head of the engine that gave them."
+            )
+        return hidden

@@ -1,0 +1,127 @@
+"""How well logits predict their targets. Rows whose target is -100 are left out."""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm_logits.logits import NO_TARGET, Logits
+from vllm_logits.params import check_count, check_temperature, refuse
+from vllm_logits.transforms._known import (
+    Ids,
+    Known,
+    Source,
+    expectation,
+    normalised,
+    normaliser,
+    solve_temperature,
+)
+
+_BLOCK_LOGITS = 1 << 21  # bounds the copies that each pass of a fit makes
+
+
+class Reliability(NamedTuple):
+    """For each bin of the best token's probability; NaN where a bin is empty."""
+
+    confidence: torch.Tensor
+    accuracy: torch.Tensor
+    count: torch.Tensor  # type: ignore[assignment]
+
+
+class Fit(NamedTuple):
+    temperature: float
+    error_before: float
+    error_after: float
+    perplexity_before: float
+    perplexity_after: float
+
+
+def perplexity(logits: Source, target_ids: Ids | None = None, temperature: float = 1.0) -> float:
+    """exp of the mean negative log-probability. A result's statistics are enough for its own."""
+    if isinstance(logits, Logits) and logits.dense is None and target_ids is None:
+        logsumexp = normaliser(logits, temperature)
+        targets, arrays = _targets(logits, None), logits.arrays()
+        logprobs = arrays["target_logits"].double() / temperature - logsumexp
+    else:
+        known, targets = Known.of(logits), _targets(logits, target_ids)
+        logprobs = _at_targets(known, known.logprobs(temperature), targets)
+    return float((-logprobs[targets != NO_TARGET].mean()).exp())
+
+
+def reliability(
+    logits: Source, target_ids: Ids | None = None, temperature: float = 1.0, bins: int = 15
+) -> Reliability:
+    """How often the best token is the target, beside how sure the model was of it."""
+    known, targets = Known.of(logits), _targets(logits, target_ids)
+    confidence, best = known.logprobs(temperature).max(-1)
+    best = best if known.ids is None else known.ids.gather(-1, best[:, None])[:, 0]
+    confidence, right = (x[targets != NO_TARGET] for x in (confidence.exp(), best == targets))
+    which = (confidence * check_count("bins", bins)).long().clamp(0, bins - 1)
+    count = which.bincount(minlength=bins)
+
+    def mean(values: torch.Tensor) -> torch.Tensor:
+        return confidence.new_zeros(bins).index_add(0, which, values.to(confidence)) / count
+
+    return Reliability(mean(confidence), mean(right), count)
+
+
+def calibration_error(
+    logits: Source, target_ids: Ids | None = None, temperature: float = 1.0, bins: int = 15
+) -> float:
+    """Expected calibration error: the mean gap between confidence and accuracy over the bins."""
+    confidence, accuracy, count = reliability(logits, target_ids, temperature, bins)
+    return float(((confidence - accuracy).abs() * count)[count > 0].sum() / count.sum())
+
+
+@torch.no_grad()
+def fit_temperature(logits: Source, target_ids: Ids | None = None, bins: int = 15) -> Fit:
+    """The one temperature under which the targets are most likely."""
+    known, targets = Known.of(logits), _targets(logits, target_ids)
+    known.require(False, "fit_temperature")
+    has_target = targets != NO_TARGET
+    rows, own = known.values[has_target], _at_targets(known, known.values, targets)[has_target]
+    if impossible := int((~own.isfinite()).sum()):
+        raise ValueError(
+            f"{impossible} targets have no finite logit, and no temperature makes them likely. "
+            f"Set those target_ids to {NO_TARGET}."
+        )
+    blocks = (rows - own[:, None]).split(max(1, _BLOCK_LOGITS // rows.shape[1]))
+
+    def is_too_cold(temperature: torch.Tensor) -> torch.Tensor:
+        # At the best temperature, the expected logit is the target's, on average.
+        gaps = [expectation(normalised(block / temperature), block) for block in blocks]
+        return torch.cat(gaps).sum() > 0
+
+    best = min(max(float(solve_temperature(is_too_cold, own[0])), 1e-6), 1e6)
+    return Fit(
+        check_temperature("temperature", best),
+        *(calibration_error(logits, targets, t, bins) for t in (1.0, best)),
+        *(perplexity(logits, targets, t) for t in (1.0, best)),
+    )
+
+
+def _targets(logits: Source, given: Ids | None) -> torch.Tensor:
+    if isinstance(logits, Logits):
+        shape, vocab_size = (len(logits),), logits.vocab_size
+        like = next(iter(logits.arrays().values()))
+        given = logits.target_ids if given is None else given
+    else:
+        like, shape, vocab_size = logits, tuple(logits.shape[:-1]), logits.shape[-1]  # type: ignore[assignment]
+    if given is None:
+        raise ValueError("These logits do not know their targets. Pass target_ids.")
+    targets = torch.as_tensor(given, device=like.device)
+    if targets.shape != shape or targets.is_floating_point():
+        refuse("target_ids", f"integers of shape {list(shape)}", given)
+    real = targets[targets != NO_TARGET]
+    if not len(real):
+        raise ValueError("No row has a target. A prompt needs two tokens or more.")
+    if len(outside := real[(real < 0) | (real >= vocab_size)]):
+        refuse("target_ids", f"from 0 to {vocab_size - 1}, or {NO_TARGET}", int(outside[0]))
+    return targets.long()
+
+
+def _at_targets(known: Known, values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    if known.ids is None:
+        return values.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+    matches = known.ids == targets[:, None]
+    known.require(matches.any(-1) | (targets == NO_TARGET), "A target")
+    return values.masked_fill(~matches, -torch.inf).amax(-1)
