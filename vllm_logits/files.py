@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
 import torch
 
 FilePath = str | os.PathLike[str]
@@ -23,6 +21,8 @@ class Format:
 
     def save(self, path: FilePath, tensors: Tensors, metadata: dict[str, str]) -> None:
         """The file appears whole or not at all."""
+        import safetensors.torch  # here and below, so that the kernels need torch alone
+
         metadata = {"format": self.name, "format_version": str(self.version)} | metadata
         tensors = {name: compact(tensor.detach()).cpu() for name, tensor in tensors.items()}
         partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
@@ -41,6 +41,8 @@ class Format:
     @contextlib.contextmanager
     def loading(self, path: FilePath) -> Iterator[tuple[Tensors, dict[str, str]]]:
         """Whatever the caller finds wrong with the contents is reported with the file's name."""
+        import safetensors
+
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}

@@ -1,23 +1,22 @@
-"""Each example, on the real model."""
+"""Each example, and each offline example of the docs, on the real model."""
 
 import contextlib
 import io
 import os
 import re
 import runpy
-from pathlib import Path
 
+import pytest
+from support.docs import ROOT, code_blocks
 from support.engines import in_own_process
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
-
-def run(name, folder):
+def run(script, folder):
     """Returns what the example printed."""
     os.chdir(folder)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the engine ends with the test
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     print(printed.getvalue())
     return printed.getvalue()
 
@@ -28,7 +27,7 @@ def numbers(pattern, text):
 
 @in_own_process
 def test_calibration(tmp_path):
-    printed = run("calibration", tmp_path)
+    printed = run("calibration.py", tmp_path)
     [before], [after] = numbers(r"perplexity (\S+)", printed), numbers(r"-> (\S+)", printed)
     assert 1 < after <= before
     assert (tmp_path / "reliability.png").read_bytes().startswith(b"\x89PNG")
@@ -36,21 +35,35 @@ def test_calibration(tmp_path):
 
 @in_own_process
 def test_retrieval(tmp_path):
-    found = numbers(r"(\d) of 6 answers", run("retrieval", tmp_path))
+    found = numbers(r"(\d) of 6 answers", run("retrieval.py", tmp_path))
     assert len(found) == 2
     assert min(found) >= 4  # chance would find half of one
 
 
 @in_own_process
 def test_distillation(tmp_path):
-    losses = numbers(r"step \d+: loss (\S+)", run("distillation", tmp_path))
+    losses = numbers(r"step \d+: loss (\S+)", run("distillation.py", tmp_path))
     assert losses[-1] < losses[0] - 2
 
 
 @in_own_process
 def test_constrained_generation(tmp_path):
-    printed = run("constrained", tmp_path)
+    printed = run("constrained.py", tmp_path)
     removed = numbers(r"removed (\S+)%", printed)
     assert '{"city": "' in printed
     assert removed[0] > 90  # the model meant to answer in words
     assert 0 <= min(removed) < 50
+
+
+@pytest.mark.parametrize(
+    ("page", "shown"),
+    [
+        ("README.md", "torch.Size([5, 49152])"),
+        ("docs/api.md", "tensor([[0.32"),
+        ("docs/using-logits.md", "Logits(rows=5, start=0, vocab_size=49152, temperature=2,"),
+    ],
+)
+@in_own_process
+def test_docs(tmp_path, page, shown):
+    (script := tmp_path / "page.py").write_text("".join(code_blocks(page, "python")))
+    assert shown in run(script, tmp_path)

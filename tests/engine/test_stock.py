@@ -100,6 +100,16 @@ def test_registering_twice_wraps_once():
     assert not hasattr(wrapped.__wrapped__, "__wrapped__")
 
 
-def test_importing_the_package_does_not_import_vllm():
-    check = "import sys, vllm_logits, vllm_logits.cli; sys.exit('vllm' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+def test_the_package_imports_no_vllm_and_its_kernels_need_only_torch():
+    check = """
+import sys, torch
+absent = ["vllm", "vllm_logits.kernels._native", "safetensors", "httpx2", "orjson", "psutil"]
+sys.modules.update(dict.fromkeys(absent))
+from vllm_logits import kernels
+assert kernels.reduce(torch.eye(2), None, 1).top_ids.tolist() == [[0], [1]]
+for name in absent:
+    del sys.modules[name]
+from vllm_logits import Client, cli
+assert "vllm" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", check], check=True)
