@@ -9,6 +9,7 @@ import traceback
 
 import pytest
 from vllm import LLM, SamplingParams
+from vllm.tokenizers import cached_get_tokenizer
 
 ON_FALLBACK = os.environ.get("LOGITS_DEVICE") == "cpu"
 DEFAULTS = {
@@ -31,6 +32,7 @@ def engine(model, **options):
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
+        cached_get_tokenizer.cache_clear()  # an engine for prompt_embeds adds a token to its own
 
 
 def flags(options):
