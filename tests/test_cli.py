@@ -1,11 +1,8 @@
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+from support.commands import forked, installed
 from support.models import tokenizer
 from typer.testing import CliRunner
 
@@ -13,17 +10,9 @@ from vllm_logits import Head, Logits, kernels
 from vllm_logits.cli import app, report
 
 
-def run(*arguments, stdin=""):
-    env = {name: value for name, value in os.environ.items() if name != "LOGITS_DEVICE"}
-    command = [Path(sys.executable).parent / "vllm-logits", *arguments]
-    return subprocess.run(
-        command, env=env, input=stdin, capture_output=True, text=True, timeout=400
-    )
-
-
 def test_json_and_the_saved_rows_match_transformers(models, oracle, tmp_path):
     options = ["--json", "--top-k", "2", "--save", tmp_path / "rows", "--dtype", "float32"]
-    done = run("score", models["llama"], "-", *options, stdin="\ufeffHi, é")
+    done = installed("score", models["llama"], "-", *options, stdin="\ufeffHi, é")
     assert done.returncode == 0, done.stderr
     assert ("CPU fallback" in done.stderr) == (not torch.cuda.device_count())
     assert len(done.stderr.splitlines()) <= 3  # and none of vLLM's log
@@ -39,13 +28,13 @@ def test_json_and_the_saved_rows_match_transformers(models, oracle, tmp_path):
 
 
 def test_the_head_command_writes_the_models_head(models, oracle, tmp_path):
-    done = run("head", models["llama"], tmp_path / "head", "--dtype", "float32")
+    done = forked("head", models["llama"], tmp_path / "head", "--dtype", "float32")
     assert done.returncode == 0, done.stderr
     assert torch.equal(Head.load(tmp_path / "head").weight, oracle.model.lm_head.weight)
 
 
 def test_a_text_too_long_for_the_model_is_one_clear_error(models):
-    done = run("score", models["llama"], "a" * 600)
+    done = forked("score", models["llama"], "a" * 600)
     assert (done.returncode, done.stdout) == (1, "")
     assert "The text has 600 tokens" in done.stderr
     assert "Traceback" not in done.stderr

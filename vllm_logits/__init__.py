@@ -7,6 +7,7 @@ from vllm_logits import kernels, transforms
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.params import LogitsParams, View
+from vllm_logits.store import open_store
 
 if TYPE_CHECKING:
     from vllm_logits.client import AsyncClient, Client, ServerError, from_openai
@@ -21,6 +22,7 @@ __all__ = [
     "View",
     "from_openai",
     "kernels",
+    "open_store",
     "register",
     "transforms",
 ]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,13 @@ import torch
 
 FilePath = str | os.PathLike[str]
 Tensors = dict[str, torch.Tensor]
+SAFETENSORS_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
 @dataclass(frozen=True)
@@ -25,18 +32,13 @@ class Format:
 
         metadata = {"format": self.name, "format_version": str(self.version)} | metadata
         tensors = {name: compact(tensor.detach()).cpu() for name, tensor in tensors.items()}
-        partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
-        try:
-            partial.touch()
+        with replacing(path) as partial:
             mode = partial.stat().st_mode  # safetensors would ignore the umask
-            safetensors.torch.save_file(tensors, partial, metadata)
+            try:
+                safetensors.torch.save_file(tensors, partial, metadata)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from error
             partial.chmod(mode)
-            partial.replace(path)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
 
     @contextlib.contextmanager
     def loading(self, path: FilePath) -> Iterator[tuple[Tensors, dict[str, str]]]:
@@ -56,6 +58,35 @@ class Format:
             raise ValueError(f"Cannot load {path}: it is damaged ({error}).") from error
         except ValueError as error:
             raise ValueError(f"Cannot load {path}: {error}") from error
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath, named: Callable[[], Path] | None = None) -> Iterator[Path]:
+    """Yields a new file to fill. It replaces `path` only once it is whole, and on disk.
+
+    `named` gives its final path instead, if that depends on the contents.
+    """
+    partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        partial.touch()
+        yield partial
+        _sync(partial)
+        partial.replace(named() if named else path)
+        with contextlib.suppress(OSError):  # not every file system can
+            _sync(partial.parent)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def compact(array: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ import orjson
 import pybase64
 import torch
 
+from vllm_logits.files import SAFETENSORS_DTYPES
 from vllm_logits.logits import ARRAY_NAMES, Logits, described, dtype_name
 from vllm_logits.params import VALUE_DTYPES
 
@@ -23,13 +24,6 @@ PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without 
 
 _FORMAT = {"format": "vllm-logits/reply", "format_version": "1"}
 _DTYPES = VALUE_DTYPES | {"int32": torch.int32, "int64": torch.int64}
-_SAFETENSORS_DTYPES = {
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
 # Nested lists do not say what type they had. All but these are read as float32.
 _INTEGER_ARRAYS = {
     "top_ids": np.int32,
@@ -72,7 +66,7 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
         for name, array in holder[field].arrays().items()
     ]
     arrays.sort(key=lambda item: -item[1].itemsize)  # which leaves each one aligned
-    codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
+    codes = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
     response = _dumps(reply, Logits.description).decode()
     entries: dict[str, Any] = {"__metadata__": _FORMAT | {"response": response}}
     end = 0
@@ -114,7 +108,7 @@ def decode_binary(body: memoryview) -> dict[str, Any]:
         for name in ARRAY_NAMES:
             if entry := entries.get(f"{prefix}{field}.{name}"):
                 raw = data[slice(*entry["data_offsets"])]
-                arrays[name] = _tensor(raw, _SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
+                arrays[name] = _tensor(raw, SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
         holder[field] = described(holder[field], arrays)
     return reply
 

@@ -2,13 +2,16 @@
 
 import typer
 
-from vllm_logits.cli import head, score
+from vllm_logits.cli import compare, dump, export, head, score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 # What a command does not know goes to vLLM's engine.
 _ENGINE_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=_ENGINE_ARGUMENTS)(score.score)
 app.command(context_settings=_ENGINE_ARGUMENTS)(head.head)
+app.command(context_settings=_ENGINE_ARGUMENTS)(dump.dump)
+app.command()(export.export)
+app.command()(compare.compare)
 
 
 @app.callback()

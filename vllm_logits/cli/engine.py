@@ -2,26 +2,36 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Annotated, Any
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, TextIO
 
 import torch
 import typer
 
 from vllm_logits.cli.terminal import fail, say
+from vllm_logits.logits import Logits
+
+_STEPS_AHEAD = 4  # of work that waits in the engine
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
 
 
-def announce(model: str) -> None:
+def check_not_a_flag(argument: str) -> None:
+    if argument.startswith("-"):
+        fail(
+            f"{argument} is out of place. Put the command's arguments first, and vLLM's flags last."
+        )
+
+
+def announce(model: str, terminal: TextIO | None = None) -> None:
     """Call before vLLM is imported. This is the one place that picks the CPU fallback unasked."""
-    if model.startswith("-"):
-        fail(f"{model} is not a model. Put the command's arguments first, and vLLM's flags last.")
+    check_not_a_flag(model)
     if not os.environ.get("LOGITS_DEVICE") and torch.accelerator.device_count() == 0:
-        say("No GPU found: using the slow CPU fallback (LOGITS_DEVICE=cpu).")
+        say("No GPU found: using the slow CPU fallback (LOGITS_DEVICE=cpu).", terminal)
         os.environ["LOGITS_DEVICE"] = "cpu"
-    say(f"Loading {model} ...")
+    say(f"Loading {model} ...", terminal)
 
 
 def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
@@ -41,24 +51,62 @@ def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
     return EngineArgs.from_cli_args(parser.parse_args(arguments))
 
 
-@contextlib.contextmanager
-def running(args: Any) -> Iterator[Any]:
+def tokenizer(args: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(
+        args.tokenizer or args.model,
+        revision=args.tokenizer_revision or args.revision,
+        trust_remote_code=args.trust_remote_code,
+    )
+
+
+def start(args: Any) -> Any:
     from vllm import LLM
 
-    # A command that runs once gains nothing from a second process.
+    # In this process, it starts sooner, and cannot outlive a command that is killed.
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    llm = LLM.from_engine_args(args)
+    return LLM.from_engine_args(args)
+
+
+@contextlib.contextmanager
+def running(args: Any) -> Iterator[Any]:
+    llm = start(args)
     try:
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
 
 
-def prompt_logits(llm: Any, token_ids: list[int], view: dict[str, Any]) -> Any:
+def prompt_logits(
+    llm: Any, prompts: Iterable[tuple[list[int], dict[str, Any]]]
+) -> Iterator[Logits]:
+    """Each prompt's rows for its view, in order. Takes prompts only as the engine has room."""
     from vllm import SamplingParams
 
-    params = SamplingParams(max_tokens=1, temperature=0, extra_args={"logits": {"prompt": view}})
-    [output] = llm.generate({"prompt_token_ids": token_ids}, params, use_tqdm=False)
-    if output.outputs[0].finish_reason == "error":
-        raise RuntimeError(output.outputs[0].stop_reason)
-    return output.prompt_logits
+    engine, remaining = llm.llm_engine, iter(prompts)
+    limits = engine.vllm_config.scheduler_config
+    sizes: dict[str, int] = {}  # of the requests not yet yielded, oldest first
+    done: dict[str, Logits] = {}
+    tokens = 0
+    while True:
+        while len(sizes) < _STEPS_AHEAD * limits.max_num_seqs and (
+            len(sizes) < 2 or tokens < _STEPS_AHEAD * limits.max_num_batched_tokens
+        ):
+            if (item := next(remaining, None)) is None:
+                break
+            ask, request_id = {"logits": {"prompt": item[1]}}, uuid.uuid4().hex
+            params = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
+            [prompt] = llm.renderer.render_cmpl([{"prompt_token_ids": item[0]}])
+            engine.add_request(request_id, prompt, params)
+            sizes[request_id] = len(item[0])
+            tokens += len(item[0])
+        if not sizes:
+            return
+        for output in engine.step():
+            if output.outputs[0].finish_reason == "error":
+                raise RuntimeError(output.outputs[0].stop_reason)
+            done[output.request_id] = output.prompt_logits
+        while (oldest := next(iter(sizes), "")) in done:
+            tokens -= sizes.pop(oldest)
+            yield done.pop(oldest)

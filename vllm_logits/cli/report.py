@@ -55,33 +55,37 @@ def show(scored: dict[str, Any]) -> None:
     numbers = [
         Column(h, justify="right", no_wrap=True) for h in ("logit", "prob", "rank", "entropy")
     ]
-    table = Table(
-        Column("token", overflow="fold"),
-        *numbers,
-        Column("best alternatives", overflow="fold"),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
+    rows = table(
+        Column("token", overflow="fold"), *numbers, Column("best alternatives", overflow="fold")
     )
     for token in scored["tokens"]:
         probability = token["probability"]
         style = "" if probability is None else next(s for p, s in _STYLES if probability >= p)
-        table.add_row(Text(_quote(token["text"]), style), *_cells(token, style))
-    table.add_row(Text("(next)", "dim"), *_cells(scored["next"], ""))
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 10_000  # a line for each token, whatever reads them
-    console.print(table)
+        rows.add_row(Text(quote(token["text"]), style), *_cells(token, style))
+    rows.add_row(Text("(next)", "dim"), *_cells(scored["next"], ""))
+    console().print(rows)
     if scored["perplexity"] is not None:
-        console.print(f"\n{len(scored['tokens'])} tokens, perplexity {scored['perplexity']:.2f}")
+        console().print(f"\n{len(scored['tokens'])} tokens, perplexity {scored['perplexity']:.2f}")
+
+
+def console() -> Console:
+    made = Console(highlight=False, markup=False)
+    if not made.is_terminal:
+        made.width = 10_000  # a line for each row, whatever reads them
+    return made
+
+
+def table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
 
 
 def _cells(token: dict[str, Any], style: str) -> list[Text]:
     def cell(key: str, form: str) -> str:
         return "" if token.get(key) is None else format(token[key], form)
 
-    best = (f"{_quote(t['text'])} {_percent(t['probability'])}" for t in token["top"])
+    best = (f"{quote(t['text'])} {_percent(t['probability'])}" for t in token["top"])
     return [
         Text(cell("logit", ".2f")),
         Text(_percent(token.get("probability")), style),
@@ -97,7 +101,7 @@ def _percent(probability: float | None) -> str:
     return f"{probability:.1%}" if probability >= 0.001 else f"{probability:.0e}"
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     return '"' + printable(text.replace("\\", "\\\\")).replace('"', '\\"') + '"'
 
 

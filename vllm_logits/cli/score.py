@@ -61,19 +61,14 @@ def _read_text(argument: str) -> str:
 def _run(model: str, text: str, top_k: int, flags: list[str]) -> tuple[Any, list[int], Logits]:
     args = engine.engine_args(model, flags, enforce_eager=True, max_num_seqs=1)
     # The tokenizer comes first, so that the engine reserves a cache for this text alone.
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(
-        args.tokenizer or model,
-        revision=args.tokenizer_revision or args.revision,
-        trust_remote_code=args.trust_remote_code,
-    )
+    tokenizer = engine.tokenizer(args)
     token_ids = tokenizer.encode(text)
     if args.max_model_len is None:
         args.max_model_len = len(token_ids) + 1  # vLLM always generates a token
     try:
         with engine.running(args) as llm:
-            return tokenizer, token_ids, engine.prompt_logits(llm, token_ids, {"top_k": top_k})
+            [rows] = engine.prompt_logits(llm, [(token_ids, {"top_k": top_k})])
+            return tokenizer, token_ids, rows
     except ValueError as error:
         if "greater than the derived max_model_len" in str(error):
             raise ValueError(

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import typer
 
@@ -20,8 +20,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def say(message: str) -> None:
-    print("\n".join(map(printable, message.splitlines())), file=sys.stderr)
+def say(message: str, terminal: TextIO | None = None) -> None:
+    print("\n".join(map(printable, message.splitlines())), file=terminal or sys.stderr, flush=True)
 
 
 def fail(message: str) -> NoReturn:
@@ -36,15 +36,35 @@ def check_writable(file: Path) -> None:
 
 
 @contextlib.contextmanager
-def engine_log(verbose: bool) -> Iterator[None]:
+def reporting() -> Iterator[None]:
+    """For a command without an engine: bad input or a bad disk ends it with the cause."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        fail(str(error))
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ValueError(
+            f"This needs {error.name}. Install our {extra} extra: pip install '.[{extra}]'."
+        ) from error
+
+
+@contextlib.contextmanager
+def engine_log(verbose: bool) -> Iterator[TextIO]:
     """Sends what vLLM and its children print to stderr, or nowhere. Stdout is for results.
 
-    An exception ends the command with its cause, and with its traceback if `verbose`.
+    Yields the real stderr. An exception ends the command with its cause, or, if `verbose`,
+    with its traceback.
     """
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, open(os.dup(2), "w") as terminal:
         try:
-            with _redirected(sys.stderr.fileno() if verbose else log.fileno()):
-                yield
+            with _redirected(2 if verbose else log.fileno()):
+                yield terminal
         except (typer.Exit, typer.BadParameter):
             raise
         except Exception as error:
@@ -56,7 +76,8 @@ def engine_log(verbose: bool) -> Iterator[None]:
             causes = _EXCEPTION_LINE.findall(log.read().decode(errors="replace"))
             if "root cause above" in cause.lower() and causes:
                 cause = causes[0]
-            fail(f"{cause}\nRun again with --verbose for vLLM's log.")
+            is_ours = type(error).__module__.startswith("vllm_logits") or isinstance(error, OSError)
+            fail(cause if is_ours else f"{cause}\nRun again with --verbose for vLLM's log.")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,75 @@
+"""What `dump` stores, on a real engine."""
+
+import json
+
+import pytest
+import torch
+from support.commands import fails, forked, succeeds
+from support.corpora import ENGINE, RECORDS, TEXTS, VIEW, write_jsonl
+from support.engines import asking, engine, generate
+from support.models import tokenizer
+from support.oracle import assert_same, check_rows
+
+from vllm_logits import open_store
+
+
+def test_stored_values_are_those_of_generate_and_of_transformers(store, models, oracle):
+    records = open_store(store)
+    assert len(records.manifest["shards"]) > 5
+    assert [record.id for record in records] == [record["id"] for record in RECORDS]
+    with engine(models["llama"]) as llm:
+        asks = [asking({"prompt": VIEW | {"seed": i}}, max_tokens=1) for i in range(len(TEXTS))]
+        outputs = generate(llm, TEXTS, asks)
+    for record, output in zip(records, outputs, strict=True):
+        assert record.token_ids.tolist() == output.prompt_token_ids
+        assert_same(record.logits, output.prompt_logits, atol=1e-4)
+        oracle.check_prompt(record.logits, output.prompt_token_ids, VIEW)
+    assert torch.equal(records.head.weight, oracle.model.lm_head.weight)
+
+
+def test_completions_rejects_and_truncation(models, oracle, tmp_path):
+    records = [
+        {"prompt": "Question? ", "completion": "Yes."},
+        {"text": ["\x1b[2J"]},
+        {"id": 7, "text": "ab" * 200},
+    ]
+    corpus, flags = write_jsonl(tmp_path / "c.jsonl", records), ["--on-error", "skip", "--truncate"]
+    done = forked("dump", models["llama"], corpus, tmp_path / "s", "--dense", *flags, *ENGINE)
+    assert "Skipped 1 bad records" in succeeds(done)
+
+    answer, long = open_store(tmp_path / "s")
+    ids = tokenizer().encode("Question? Yes.")
+    assert (answer.id, answer.logits.start) == (0, 9)
+    check_rows(answer.logits, oracle.logits(ids)[9:-1], ids[10:], {"dense": True})
+    assert (long.id, len(long.logits)) == (7, 255)
+    [reject] = map(json.loads, (tmp_path / "s/rejects.jsonl").read_text().splitlines())
+    assert (reject["file"], reject["line"], reject["record"]) == (str(corpus), 2, records[1])
+
+
+def test_top_128_in_bfloat16_takes_at_most_820_bytes_a_token(models, corpus, tmp_path):
+    flags = ["--top-k", "128", "--store-dtype", "bfloat16"]
+    succeeds(forked("dump", models["llama"], corpus, tmp_path, *flags, *ENGINE))
+    tokens = sum(len(record.token_ids) for record in open_store(tmp_path))
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 820 * tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--top-k", "0"], "--top-k must be"),
+        (["--top-k", "265"], "the vocabulary has 264 tokens"),
+        (["--gather", "1,x"], "--gather"),
+        (["--store-dtype", "int8"], "--store-dtype must be"),
+        (["--replicas", "2"], "--replicas needs --ray"),
+        (["--column", "body"], "line 1: it needs body"),
+        (["--server", "http://127.0.0.1", "--hidden"], "needs --head"),
+    ],
+)
+def test_bad_arguments(models, corpus, tmp_path, flags, message):
+    fails(forked("dump", models["llama"], corpus, tmp_path / "s", *flags), message)
+
+
+def test_a_folder_with_other_files_is_left_alone(models, corpus, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    fails(forked("dump", models["llama"], corpus, tmp_path), "holds other files")
+    assert [file.name for file in tmp_path.iterdir()] == ["thesis.tex"]

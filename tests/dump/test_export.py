@@ -1,0 +1,44 @@
+import datasets
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from vllm_logits import open_store
+from vllm_logits.cli import app
+
+
+def export(store, folder, *flags):
+    result = CliRunner().invoke(app, ["export", str(store), str(folder / "x.parquet"), *flags])
+    assert result.exit_code == 0, result.stderr
+    rows = datasets.Dataset.from_parquet(str(folder / "x.parquet"), cache_dir=str(folder))
+    return rows.with_format("torch")
+
+
+def test_datasets_loads_every_array(store, tmp_path):
+    for row, record in zip(export(store, tmp_path), open_store(store), strict=True):
+        assert (row["id"], row["input_ids"].tolist()) == (record.id, record.token_ids.tolist())
+        for name, array in record.logits.arrays().items():
+            torch.testing.assert_close(
+                row[name], array, rtol=0, atol=0, equal_nan=True, check_dtype=False
+            )
+
+
+@pytest.mark.parametrize("top_k", [None, 3, 20])  # stored, fewer, and rebuilt with the head
+def test_the_axolotl_layout_pairs_each_position_with_its_own_logits(store, oracle, tmp_path, top_k):
+    flags = ["--top-k", str(top_k)] if top_k else []
+    row = export(store, tmp_path, "--layout", "axolotl", *flags)[4]
+    ids = row["input_ids"].tolist()
+    want = oracle.logits(ids)[:-1].topk(top_k or 8)
+    assert row["labels"].tolist() == [-100, *ids[1:]]
+    assert row["attention_mask"].all()
+    assert torch.equal(row["target_token_ids"][:-1], want.indices)
+    torch.testing.assert_close(
+        row["target_logprobs"][:-1], want.values.log_softmax(1), rtol=0, atol=1e-4
+    )
+    assert row["target_mask"].all(1).tolist() == [True] * (len(ids) - 1) + [False]
+
+
+def test_it_does_not_write_over_the_store(store):
+    result = CliRunner().invoke(app, ["export", str(store), str(store / "manifest.json")])
+    assert result.exit_code == 1
+    assert len(open_store(store)) == 48

@@ -1,0 +1,57 @@
+"""Two replicas on a real local Ray."""
+
+import contextlib
+import os
+import subprocess
+
+import psutil
+import pytest
+from support.commands import PROGRAM
+from support.corpora import ENGINE, FLAGS, RECORDS, write_jsonl
+from support.servers import wait_until
+
+from vllm_logits import open_store
+
+
+def replicas_of(process):
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "Replica" in " ".join(child.cmdline()):
+                found.append(child)
+    return found
+
+
+@pytest.mark.wide
+def test_a_lost_replica_loses_no_record(models, oracle, tmp_path):
+    records = [record | {"id": i} for i, record in enumerate(RECORDS * 12)]
+    corpus, folder = write_jsonl(tmp_path / "c.jsonl", records), tmp_path / "s"
+    # Without this file, Ray asks the cloud's metadata address where it runs, usage reports or not.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    env = {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
+    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback
+    command = [PROGRAM, "dump", models["llama"], corpus, folder, "--ray", "--replicas=2", *FLAGS]
+    with (
+        (log := tmp_path / "log").open("w") as file,
+        subprocess.Popen([*command, *ENGINE], env=os.environ | env, stderr=file) as process,
+    ):
+        try:
+            started = lambda: process.poll() is not None or any(folder.glob("000009-*"))  # noqa: E731
+            wait_until(started, "some shards are written", 400)
+            assert process.poll() is None, log.read_text()
+            lost, _ = replicas_of(process)
+            lost.kill()
+            assert len(open_store(folder, partial=True)) < len(records)
+            assert process.wait(400) == 0, log.read_text()
+        finally:
+            process.terminate()
+
+    stored = open_store(folder)
+    stored.verify()
+    assert [record.id for record in stored] == list(range(len(records)))
+    for record in stored:
+        assert record.logits.target_ids[:-1].tolist() == record.token_ids[1:].tolist()
+    for record in map(stored.__getitem__, range(0, len(records), 11)):
+        view = stored.manifest["settings"]["view"]
+        oracle.check_prompt(record.logits, record.token_ids.tolist(), view)
+    assert len(list(folder.glob("0*"))) == len(stored.manifest["shards"])

@@ -1,0 +1,98 @@
+"""Reading a store."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from support.corpora import TEXTS
+from support.docs import ROOT
+from support.models import tokenizer
+from torch.utils.data import DataLoader
+
+from vllm_logits import open_store
+
+
+def test_random_access(store):
+    records = open_store(store)
+    assert [records[i].id for i in (47, 0, -2, torch.tensor(20))] == ["r47", "r0", "r46", "r20"]
+    records[3].logits.top_logits.zero_()
+    assert records[3].logits.top_logits.any()
+    with pytest.raises(IndexError):
+        records[48]
+
+
+def test_a_shard_is_plain_safetensors(store):
+    records = open_store(store)
+    shard = safetensors.torch.load_file(store / records.manifest["shards"][0]["file"])
+    assert torch.equal(shard["top_ids"][: len(records[0].logits)], records[0].logits.top_ids)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_data_loader_with_workers(store, oracle, start):
+    records, seen = open_store(store), []
+    assert records[0].id == "r0"  # so that a file is already mapped
+    for batch in DataLoader(
+        records, 5, True, num_workers=2, collate_fn=records.collate, multiprocessing_context=start
+    ):
+        seen += batch["id"]
+        with torch.no_grad():
+            want = oracle.model(batch["input_ids"], batch["attention_mask"]).logits
+        rebuilt = records.head(batch["logits"].hidden)
+        torch.testing.assert_close(rebuilt, want[batch["row_mask"]], rtol=0, atol=1e-3)
+        assert batch["pooled"].shape == (len(batch["id"]), 264)
+    assert sorted(seen) == sorted(f"r{i}" for i in range(48))
+
+
+def flip(file, at):
+    content = bytearray(file.read_bytes())
+    content[at] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: file.unlink(), "is missing"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-1]), "is damaged: it has"),
+        (lambda file: flip(file, 6), "is damaged: its header"),
+        (lambda file: flip(file, 200), "is damaged: its header"),
+        (lambda file: flip(file, -1), "is damaged: record"),
+    ],
+)
+def test_a_damaged_shard_is_named(store, tmp_path, damage, message):
+    [file] = shutil.copytree(store, tmp_path / "s").glob("000002-*")
+    damage(file)
+    with pytest.raises(ValueError, match=f"{file.name} {message}"):
+        list(open_store(tmp_path / "s"))
+    with pytest.raises(ValueError, match=file.name):
+        open_store(tmp_path / "s").verify()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"shards": []}, "does not match its checksum"),
+        ({"format_version": 2}, "Upgrade vllm-logits"),
+        ({"format": "other"}, "is not a store"),
+    ],
+)
+def test_a_wrong_manifest(store, tmp_path, change, message):
+    manifest = json.loads((store / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | change))
+    with pytest.raises(ValueError, match=message):
+        open_store(tmp_path)
+
+
+def test_format_version_1_opens():
+    records = open_store(ROOT / "tests/data/store-v1")
+    records.verify()
+    assert [(record.id, record.logits.start) for record in records] == [("r0", 0), (2, 1)]
+    first = records[0]
+    assert first.token_ids.tolist() == tokenizer().encode(TEXTS[0])
+    assert first.logits.target_ids.tolist() == [*first.token_ids[1:].tolist(), -100]
+    rebuilt = records.head.view(first.logits, top_k=2)
+    assert torch.equal(rebuilt.top_ids, first.logits.top_ids)
+    torch.testing.assert_close(rebuilt.logsumexp, first.logits.logsumexp)
+    assert records.manifest["rejected"] == 1

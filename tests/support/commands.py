@@ -1,0 +1,51 @@
+"""Our command line, in a process of its own."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from vllm_logits.cli import app
+
+PROGRAM = Path(sys.executable).parent / "vllm-logits"
+
+
+def installed(*arguments, stdin="", env=None):
+    """The program as a user starts it."""
+    env = {k: v for k, v in os.environ.items() if k != "LOGITS_DEVICE"} | (env or {})
+    return subprocess.run(
+        [PROGRAM, *arguments], env=env, input=stdin, capture_output=True, text=True, timeout=600
+    )
+
+
+def forked(*arguments, before=None):
+    """Quicker, since vLLM is already imported. `before` runs first, in the new process."""
+
+    def run():
+        os.dup2(out.fileno(), 1)
+        os.dup2(err.fileno(), 2)
+        sys.stdout, sys.stderr = (os.fdopen(n, "w", closefd=False) for n in (1, 2))
+        if before is not None:
+            before()
+        app([str(argument) for argument in arguments])
+
+    with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as err:
+        child = multiprocessing.get_context("fork").Process(target=run)
+        child.start()
+        child.join(600)
+        child.kill()
+        texts = (Path(file.name).read_text() for file in (out, err))
+        return subprocess.CompletedProcess(arguments, child.exitcode, *texts)
+
+
+def succeeds(done):
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def fails(done, message):
+    assert done.returncode == 1, done.stderr
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,49 @@
+"""What a dump must know of its model before it scores anything."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.gguf")
+_SAMPLE_BYTES, _SAMPLES = 1 << 16, 64
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """`engine` has the engine's settings that change logits by more than rounding."""
+
+    name: str
+    revision: str | None
+    tokenizer: Any
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    dtype: torch.dtype
+    engine: dict[str, Any]
+
+    def tokenizer_fingerprint(self) -> str:
+        """Of what each id stands for."""
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+
+
+def revision_of(model: str, requested: str | None) -> str | None:
+    """The commit of a model from the hub. For a folder, a checksum of samples of its files."""
+    if not Path(model).is_dir():
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(model, "config.json", revision=requested)
+        return Path(cached).parent.name if isinstance(cached, str) else requested
+    digest = hashlib.sha256()
+    for path in sorted(file for pattern in _WEIGHT_FILES for file in Path(model).glob(pattern)):
+        size = path.stat().st_size
+        digest.update(f"{path.name} {size}".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return f"files-{digest.hexdigest()[:16]}"

@@ -1,0 +1,115 @@
+"""A store, as a torch `Dataset`."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm_logits.files import FilePath
+from vllm_logits.head import Head
+from vllm_logits.logits import Logits
+from vllm_logits.store import manifest
+from vllm_logits.store.shard import Record, Shard, StoreError
+
+_OPEN_SHARDS = 256  # each holds a file descriptor
+
+
+def open_store(path: FilePath, partial: bool = False) -> "Store":
+    """Open what `vllm-logits dump` wrote. With `partial`, also a dump that has not finished."""
+    return Store(Path(path), partial)
+
+
+class Store(torch.utils.data.Dataset[Record]):
+    """Records in input order. Damage raises a ValueError that names the file.
+
+    Attributes:
+        manifest: The contents of manifest.json.
+    """
+
+    def __init__(self, folder: Path, partial: bool) -> None:
+        self.path, self.manifest = folder.absolute(), manifest.read(folder)
+        if not (partial or self.manifest["complete"]):
+            raise StoreError(
+                f"The dump into {folder} has not finished. Run the same command again, or pass "
+                "partial=True to read what there is."
+            )
+        entries = self.manifest["shards"]
+        for entry in entries:
+            if (
+                not (file := folder / entry["file"]).is_file()
+                or file.stat().st_size != entry["bytes"]
+            ):
+                Shard(folder, entry)  # which says what is wrong
+        self._firsts = [0, *itertools.accumulate(entry["records"] for entry in entries)]
+        self._open: dict[int, Shard] = {}
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: int) -> Record:
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"Record {index} is outside these {len(self)} records.")
+        number = bisect.bisect_right(self._firsts, index % len(self)) - 1
+        return self._shard(number).record(index % len(self) - self._firsts[number])
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        settings = self.manifest["settings"]
+        return f"Store(records={len(self)}, model={settings['model']!r}, view={settings['view']})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A DataLoader's worker maps the files anew."""
+        return {name: value for name, value in vars(self).items() if name != "head"} | {"_open": {}}
+
+    @functools.cached_property
+    def head(self) -> Head | None:
+        """The head of the stored hidden states, if there are any."""
+        if not self.manifest["settings"]["view"].get("hidden"):
+            return None
+        if not (file := self.path / manifest.HEAD).is_file():
+            raise StoreError(f"The head {file} is missing. Write it with `vllm-logits head`.")
+        return Head.load(file)
+
+    def verify(self) -> None:
+        """Read every shard whole, and check it."""
+        for number in range(len(self.manifest["shards"])):
+            self._shard(number).verify()
+
+    @staticmethod
+    def collate(records: Sequence[Record]) -> dict[str, Any]:
+        """A batch, padded on the right with id 0.
+
+        `logits` has the records' rows one after the other, and `row_mask` marks their positions
+        in `input_ids`, so that `student(input_ids).logits[row_mask]` lines up with it.
+        """
+        tokens = torch.nn.utils.rnn.pad_sequence([r.token_ids for r in records], batch_first=True)
+        bounds = [
+            (len(r.token_ids), r.logits.start, r.logits.start + len(r.logits)) for r in records
+        ]
+        lengths, starts, stops = torch.tensor(bounds).T[:, :, None]
+        positions = torch.arange(tokens.shape[1])
+        batch = {
+            "id": [record.id for record in records],
+            "input_ids": tokens,
+            "attention_mask": (positions < lengths).long(),
+            "row_mask": (starts <= positions) & (positions < stops),
+            "logits": Logits.concat(dataclasses.replace(r.logits, pooled=None) for r in records),
+        }
+        if records[0].logits.pooled is not None:
+            batch["pooled"] = torch.stack([record.logits.arrays()["pooled"] for record in records])
+        return batch
+
+    def _shard(self, number: int) -> Shard:
+        shard = self._open.pop(number, None) or Shard(self.path, self.manifest["shards"][number])
+        self._open[number] = shard
+        if len(self._open) > _OPEN_SHARDS:
+            del self._open[next(iter(self._open))]
+        return shard

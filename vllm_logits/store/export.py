@@ -1,0 +1,100 @@
+"""A store as one Parquet file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from vllm_logits import files, kernels
+from vllm_logits.logits import NO_TARGET
+from vllm_logits.store.dataset import Store
+from vllm_logits.store.shard import Record, StoreError
+
+_GROUP_BYTES = 64 << 20
+_NO_PROBABILITY = -1e9  # Axolotl's own padding: its loss would make NaN of -inf
+
+Row = dict[str, Any]
+
+
+def export(store: Store, path: Path, layout: str, top_k: int | None) -> None:
+    if not len(store):
+        raise StoreError(f"{store.path} has no records to export.")
+    rows = (_axolotl(store, r, top_k) if layout == "axolotl" else _plain(r) for r in store)
+    metadata = {"format": f"vllm-logits/{layout}", "format_version": "1"}
+    metadata |= {name: str(store.manifest["settings"][name]) for name in ("model", "revision")}
+    tables = (_table(group).replace_schema_metadata(metadata) for group in _groups(rows))
+    first = next(tables)
+    with files.replacing(path) as partial, pq.ParquetWriter(partial, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _plain(record: Record) -> Row:
+    known = {"id": str(record.id), "input_ids": record.token_ids.int()}
+    return known | record.logits.description() | record.logits.arrays()
+
+
+def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
+    """Axolotl shifts the labels, but pairs target row i with the student's position i."""
+    rows = record.logits
+    stored_k = 0 if rows.top_ids is None else rows.top_ids.shape[1]
+    if top_k and top_k > stored_k and rows.dense is not None:
+        rows = kernels.reduce(rows.dense, rows.target_ids, top_k, rows.temperature)
+    elif top_k and top_k > stored_k and store.head is not None:
+        rows = store.head.view(rows, top_k=top_k, temperature=rows.temperature)
+    elif not stored_k or (top_k or 0) > stored_k:
+        raise StoreError(
+            f"The axolotl layout needs top-k logits, and this store has {stored_k} a row. Give "
+            "--top-k: at most that many, or any number if the store has dense or hidden rows."
+        )
+    arrays, length = rows.arrays(), len(record.token_ids)
+    ids, values = arrays["top_ids"][:, :top_k], arrays["top_logits"][:, :top_k].float()
+    # The last position predicts no token of the text, so it gets no target.
+    taught = slice(record.logits.start, min(record.logits.start + len(rows), length - 1))
+    count, shape = taught.stop - taught.start, (length, ids.shape[1])
+    row = {
+        "input_ids": record.token_ids.int(),
+        "attention_mask": torch.ones(length, dtype=torch.int8),
+        "labels": torch.full((length,), NO_TARGET),
+        "target_token_ids": torch.zeros(shape, dtype=torch.int32),
+        "target_logprobs": torch.full(shape, _NO_PROBABILITY),
+        "target_mask": torch.zeros(shape, dtype=torch.int8),
+    }
+    row["labels"][taught.start + 1 : taught.stop + 1] = arrays["target_ids"][:count]
+    row["target_token_ids"][taught] = ids[:count]
+    logprobs = (values[:count] / rows.temperature).log_softmax(1)
+    row["target_logprobs"][taught] = logprobs.clamp(min=_NO_PROBABILITY)
+    row["target_mask"][taught] = logprobs.isfinite()
+    return row
+
+
+def _groups(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    group, size = [], 0
+    for row in rows:
+        group.append(row)
+        size += sum(getattr(value, "nbytes", 0) + 500 for value in row.values())
+        if size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _table(rows: list[Row]) -> Any:
+    return pa.table({name: _column([row[name] for row in rows]) for name in rows[0]})
+
+
+def _column(values: list[Any]) -> Any:
+    """Tensors become nested lists, without a Python object for each number."""
+    if not isinstance(values[0], torch.Tensor):
+        return pa.array(values)
+    joined = torch.cat(values)
+    column = pa.array((joined.float() if joined.is_floating_point() else joined).numpy().ravel())
+    if joined.ndim == 2:
+        column = pa.ListArray.from_arrays(np.arange(len(joined) + 1) * joined.shape[1], column)
+    return pa.ListArray.from_arrays(np.cumsum([0, *map(len, values)]), column)
