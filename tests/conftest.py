@@ -16,7 +16,7 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
 )
 if not importlib.import_module("torch").cuda.device_count():  # torch reads the above
-    os.environ["LOGITS_DEVICE"] = "cpu"
+    os.environ.update(LOGITS_DEVICE="cpu", TRITON_INTERPRET="1")
 pytest.register_assert_rewrite("support")
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_logits import kernels
-from vllm_logits.kernels import native, reference
+from vllm_logits.kernels import cuda, native, reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PATHS = {
@@ -18,8 +18,10 @@ PATHS = {
     for name in native.instruction_sets()
 }
 PATHS["torch"] = ("cpu", reference.reduce)
+PATHS["triton"] = ("cuda" if torch.cuda.is_available() else "cpu", cuda.reduce)
 if torch.cuda.is_available():
-    PATHS["cuda"] = ("cuda", kernels.reduce)
+    PATHS["torch on cuda"] = ("cuda", reference.reduce)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # numpy's, on NaN
 every_path = pytest.mark.parametrize("path", PATHS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -124,7 +126,9 @@ def test_a_real_vocabulary_over_several_threads(path, dtype):
 def test_every_16_bit_value_is_read_exactly(path, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     device, kernel = PATHS[path]
-    targets = torch.zeros(2**16, dtype=torch.int64, device=device)
+    if (path, device) == ("triton", "cpu"):  # interpreted, 65,536 rows would take many minutes
+        values = values[torch.cat([torch.arange(0, 2**16, 509), torch.arange(2**15, 2**15 + 3)])]
+    targets = torch.zeros(len(values), dtype=torch.int64, device=device)
     got = kernel(values[:, None].to(device), targets, 0, 1.0)
     assert_exact(got.target_logits, values.float())
 

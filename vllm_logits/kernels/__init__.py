@@ -1,10 +1,11 @@
-"""The fused row reduction. It needs torch alone; the native kernel makes it fast on a CPU."""
+"""The fused row reduction. It needs torch alone, but is faster with our C++ or with Triton."""
 
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 
-from vllm_logits.kernels import native, reference
+from vllm_logits.kernels import cuda, native, reference
 from vllm_logits.logits import NO_TARGET, Logits
 from vllm_logits.params import VALUE_DTYPES, check_temperature, is_integer, refuse
 
@@ -36,8 +37,14 @@ def reduce(
     if not is_integer(top_k) or not 0 <= top_k <= logits.shape[1]:
         refuse("top_k", f"an integer from 0 to {logits.shape[1]}, the vocabulary's size", top_k)
     temperature = check_temperature("temperature", temperature)
-    kernel = native if logits.is_cpu and native.available() else reference
+    kernel = _kernel_for(logits, int(top_k))
     return kernel.reduce(logits.detach(), _targets(target_ids, logits), int(top_k), temperature)
+
+
+def _kernel_for(logits: torch.Tensor, top_k: int) -> ModuleType:
+    if logits.is_cuda and cuda.trusted(logits.device, logits.dtype, logits.shape[1], top_k):
+        return cuda
+    return native if logits.is_cpu and native.available() else reference
 
 
 def _targets(given: torch.Tensor | Sequence[int] | None, logits: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ def reduce(
     precision: torch.dtype = torch.float32,
 ) -> Logits:
     """See `kernels.reduce`. Sums are taken, and returned, in `precision`."""
-    ids = _top_ids(logits, top_k) if top_k else None
+    ids = top_ids(logits, top_k) if top_k else None
     target = logits.gather(1, target_ids.clamp(min=0)[:, None])
     target = target.masked_fill(target_ids[:, None] == NO_TARGET, math.nan)
     logsumexp, entropy = _softmax_statistics(logits, temperature, precision)
@@ -46,7 +46,7 @@ def _softmax_statistics(
     return logsumexp, mass.log() - moment / mass
 
 
-def _top_ids(logits: torch.Tensor, k: int) -> torch.Tensor:
+def top_ids(logits: torch.Tensor, k: int) -> torch.Tensor:
     """Highest first, with NaN above all, and the lower id first among equals."""
     vocab_size = logits.shape[1]
     values, ids = logits.topk(k)
