@@ -24,4 +24,5 @@ def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
     cpu = next(names, platform.machine())
-    return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.device_count() else ""
+    return f"{gpu}{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"

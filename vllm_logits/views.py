@@ -18,6 +18,10 @@ class Column(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...] = ()
 
+    @classmethod
+    def of(cls, array: torch.Tensor) -> "Column":
+        return cls(array.dtype, tuple(array.shape[1:]))
+
     @property
     def row_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)

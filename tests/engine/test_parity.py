@@ -45,8 +45,8 @@ def test_scales_soft_caps_biases_windows_and_alibi(models, family):
 def test_an_engine_in_this_process(models):
     """The long prompt arrives whole, and its rows stay in the buffer that the worker filled."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    prompts = [tokens(300), tokens(3), tokens(150)]
-    check(models["wide"], prompts, max_model_len=512, max_num_batched_tokens=400)
+    prompts = [tokens(600), tokens(3), tokens(150)]
+    check(models["wide"], prompts, max_model_len=700, max_num_batched_tokens=700)
 
 
 def test_a_bfloat16_engine_returns_its_own_values_bit_for_bit(models):

@@ -15,14 +15,14 @@ HIDDEN = {"prompt": {"hidden": True}}
 @pytest.fixture(scope="module")
 def unchunked(models):
     """A step here spans several of the worker's chunks."""
-    with engine(models["llama"], max_num_batched_tokens=1024) as llm:
+    with engine(models["llama"], max_num_batched_tokens=2048) as llm:
         yield llm
 
 
 @pytest.mark.parametrize("view", [{"max_pool": True}, {"max_pool": True, "start": -3}])
 def test_pooling_across_steps_and_across_chunks(llm, unchunked, oracle, view):
     ask = {"prompt": view, "output": {"max_pool": True}}
-    prompts = [tokens(length) for length in (1, 200, 150, 250, 2)]
+    prompts = [tokens(length) for length in (1, 200, 150, 250, 240, 230, 2)]
     for each in (llm, unchunked):
         for output in generate(each, prompts, asking(ask)):
             oracle.check(output, ask)

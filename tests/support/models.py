@@ -50,6 +50,7 @@ FAMILIES = {
         },
     ),
     "phi": ("phi", {"num_key_value_heads": 4}),  # a head with a bias
+    "unpadded": ("phi", {"num_key_value_heads": 4, "vocab_size": 640}),
     "falcon": ("falcon", {"alibi": True, "multi_query": False, "num_key_value_heads": 4}),
     "mimo": ("qwen2", {}),  # renamed below: vLLM applies its last norm inside the head
     "mixtral": ("mixtral", {"num_local_experts": 4}),

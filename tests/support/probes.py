@@ -22,7 +22,12 @@ def live_objects():
 
 
 class Probes:
+    def drop_scratch(self):
+        if state := getattr(self.model_runner, "_logits", None):
+            state.scratch.buffers.clear()
+
     def reset_peak_memory(self):
+        self.drop_scratch()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
             self._baseline = torch.cuda.memory_allocated()
@@ -150,6 +155,9 @@ class Probes:
         elif how == "forbidden token":
             original = model.compute_logits
             model.compute_logits = lambda h: original(h).index_fill(1, torch.tensor(3), -torch.inf)
+        elif how == "half precision":
+            original = model.compute_logits
+            model.compute_logits = lambda hidden: original(hidden).half()
         elif how == "one rank's scale" and self.rank == 1:
             model.logits_processor.scale *= 2
 

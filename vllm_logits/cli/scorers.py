@@ -50,9 +50,9 @@ def on_engines(
         settings,
     )
 
-    def run_here(blocks: Iterator[Block], folder: Path, *reporting: Any) -> None:
+    def run_here(*work: Any) -> None:
         with engine.running(args) as llm:
-            pipeline.run(blocks, _scorer(llm, view, folder), folder, *reporting)
+            on_llm(llm, view)(*work)
 
     def run_on_ray(blocks: Iterator[Block], folder: Path, commit: Any, advance: Any) -> None:
         with needing("ray"):
@@ -63,6 +63,13 @@ def on_engines(
         cluster.run(blocks, start, folder, commit, advance, replicas, gpus)
 
     return teacher, run_on_ray if ray else run_here
+
+
+def on_llm(llm: Any, view: View) -> Run:
+    def run(blocks: Iterator[Block], folder: Path, *reporting: Any) -> None:
+        pipeline.run(blocks, _scorer(llm, view, folder), folder, *reporting)
+
+    return run
 
 
 def _start_replica(

@@ -31,6 +31,21 @@ def prefill_inputs(
             ahead[: len(following)] = following
 
 
+def next_tokens(
+    num_tokens: int,
+    query_start_loc: Tensor,
+    idx_mapping: Tensor,
+    num_computed_tokens: Tensor,
+    all_token_ids: Tensor,
+) -> Tensor:
+    """The token after each of the batch's. A full sequence has none after its last."""
+    following = torch.zeros(num_tokens, dtype=torch.int64)
+    for _, slot, begin, end in _requests(idx_mapping, query_start_loc):
+        tokens = all_token_ids.numpy()[slot, num_computed_tokens.numpy()[slot] + 1 :][: end - begin]
+        following.numpy()[begin : begin + len(tokens)] = tokens
+    return following
+
+
 def positions(
     idx_mapping: Tensor,
     query_start_loc: Tensor,

@@ -26,6 +26,7 @@ _FASTER: dict[str, Callable[..., Any]] = {
     f"{_GPU}.sample.logprob:compute_token_logprobs": sampling.token_logprobs,
     f"{_GPU}.sample.min_p:apply_min_p": sampling.min_p,
     f"{_GPU}.sample.penalties:apply_penalties": sampling.penalties,
+    f"{_GPU}.sample.prompt_logprob:get_prompt_logprobs_token_ids": bookkeeping.next_tokens,
     f"{_GPU}.structured_outputs:_apply_grammar_bitmask_kernel": sampling.grammar_mask,
     "vllm.v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton": sampling.top_k_top_p,
 }

@@ -47,16 +47,18 @@ class Packet:
 
     @classmethod
     def allocate(
-        cls, arrays: dict[str, torch.Tensor], num_rows: int, vocab_size: int, spans: list[Span]
+        cls,
+        columns: dict[str, Column],
+        num_rows: int,
+        vocab_size: int,
+        spans: list[Span],
+        pinned: bool,
     ) -> "Packet":
-        """With room for `num_rows` rows like those of `arrays`."""
-        columns = {name: Column(a.dtype, tuple(a.shape[1:])) for name, a in arrays.items()}
         size = sum(_padded(num_rows * column.row_bytes) for column in columns.values())
-        if next(iter(arrays.values())).is_cpu:
-            # numpy asks for huge pages, which makes a large fresh buffer far cheaper to fill.
-            buffer = np.empty(size, np.uint8)
-        else:
+        if pinned:
             buffer = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+        else:  # numpy asks for huge pages, which makes a large fresh buffer far cheaper to fill
+            buffer = np.empty(size, np.uint8)
         return cls(buffer, columns, num_rows, vocab_size, spans)
 
     @property
@@ -68,12 +70,17 @@ class Packet:
         return {name: self.buffer[at].reshape(self.num_rows, -1) for name, at in self._places()}
 
     def write(self, offset: int, arrays: dict[str, torch.Tensor]) -> None:
-        """From a GPU this only queues the copies."""
+        """From a GPU this only queues the copies. An array may already be in its place."""
+        for name, array in arrays.items():
+            place = self.tensor(name)[offset : offset + len(array)]
+            if place.data_ptr() != array.data_ptr():
+                place.copy_(array, non_blocking=True)
+
+    def tensor(self, name: str) -> torch.Tensor:
         # Copies into the pinned tensor itself keep torch from reusing it before they land.
         whole: Any = self.buffer.base if self.is_pinned else torch.from_numpy(self.buffer)
-        for name, at in self._places():
-            array = whole[at].view(self.columns[name].dtype).view(-1, *self.columns[name].shape)
-            array[offset : offset + len(arrays[name])].copy_(arrays[name], non_blocking=True)
+        dtype, shape = self.columns[name]
+        return whole[dict(self._places())[name]].view(dtype).view(-1, *shape)
 
     def _places(self) -> Iterator[tuple[str, slice]]:
         begin = 0

@@ -35,11 +35,13 @@ class Group:
     """Rows with the same source and view.
 
     Row r is row `offsets[r]` of the batch's request `owners[r]`: among its tokens in this step if
-    the source is "prompt", and otherwise among the rows that it is sampled from.
+    the source is "prompt", and otherwise among the rows that it is sampled from. Those are raw if
+    the source is "output", even where they serve as a prompt's last row.
     """
 
     source: str
     view: View
+    of_prompts: bool
     spans: list[Span] = field(default_factory=list)
     owners: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
@@ -58,11 +60,11 @@ class Group:
 
 def select(batch: Any, wanted: dict[str, Wants]) -> list[Group]:
     """Reads only what the host knows. Every rank gets the same groups in the same order."""
-    groups: dict[tuple[str, View], Group] = {}
+    groups: dict[tuple[str, View, bool], Group] = {}
 
-    def group(source: str, view: View) -> Group:
-        if (found := groups.get((source, view))) is None:
-            found = groups[source, view] = Group(source, view)
+    def group(*key: Any) -> Group:
+        if (found := groups.get(key)) is None:
+            found = groups[key] = Group(*key)
         return found
 
     firsts, drafts = batch.num_computed_prefill_tokens_np.tolist(), batch.num_draft_tokens_per_req
@@ -75,13 +77,17 @@ def select(batch: Any, wanted: dict[str, Wants]) -> list[Group]:
                 asked = wants.spec.positions(part)
                 low, high = max(first, asked.start), min(stop, asked.stop)
                 if low < high:
-                    rows = group("prompt", view)
-                    rows.add(i, range(low - first, high - first), request_id, wants.spec, part, low)
+                    # vLLM runs the head on the last position anyway, to sample the first token.
+                    last = asked.start + 1 == stop == batch.prefill_len_np[i]
+                    last = last and not (drafts is not None and drafts[i])
+                    rows = group("output" if last else "prompt", view, True)
+                    offsets = range(1) if last else range(low - first, high - first)
+                    rows.add(i, offsets, request_id, wants.spec, part, low)
                     rows.prompt_targets.append(wants.targets[low:high])
             elif stop >= batch.prefill_len_np[i]:
                 # How many drafts pass is known only on the device, so take a row for each.
                 candidates = range(1 if drafts is None else 1 + int(drafts[i]))
-                group(part, view).add(i, candidates, request_id, wants.spec, part, None)
+                group(part, view, False).add(i, candidates, request_id, wants.spec, part, None)
     return list(groups.values())
 
 

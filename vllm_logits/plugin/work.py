@@ -9,7 +9,7 @@ import torch
 from vllm_logits.logits import NO_TARGET
 from vllm_logits.plugin.packet import Packet, Span
 from vllm_logits.plugin.selection import Group
-from vllm_logits.views import apply_view, upload, value_dtype
+from vllm_logits.views import Column, apply_view, upload, value_dtype, view_columns
 
 
 class Work:
@@ -27,10 +27,10 @@ class Work:
         self.failed = False
         self._batch, self._vocab_size = batch, vocab_size
         self._head_id = head_id if group.view.hidden else None
-        self._is_prompt = group.source == "prompt"
+        self._among_tokens = group.source == "prompt"
         self._running_peak: torch.Tensor | None = None
         # Adaptive verification moves the bounds on the device, and leaves the host's copy stale.
-        bounds = batch.query_start_loc if self._is_prompt else batch.cu_num_logits
+        bounds = batch.query_start_loc if self._among_tokens else batch.cu_num_logits
         self._device = bounds.device
         self._owners, self._offsets = self._upload([group.owners, group.offsets])
         self.rows = (bounds[self._owners] + self._offsets).minimum(bounds[self._owners + 1] - 1)
@@ -38,15 +38,29 @@ class Work:
     @functools.cached_property
     def token_rows(self) -> torch.Tensor:
         """Where the rows are among the step's tokens, and so among its hidden states."""
-        return self.rows if self._is_prompt else self._batch.logits_indices[self.rows]
+        return self.rows if self._among_tokens else self._batch.logits_indices[self.rows]
 
     def set_targets(self, sampled: torch.Tensor, counts: torch.Tensor) -> None:
-        if self._is_prompt:
+        if self.group.of_prompts:
             self._targets = self._upload(np.concatenate(self.group.prompt_targets))
             return
         tokens = sampled[self._owners, self._offsets.clamp(max=sampled.shape[1] - 1)]
         unused = (self._offsets >= counts[self._owners]) | (tokens < 0)
         self._targets = tokens.long().masked_fill(unused, NO_TARGET)
+
+    def dense_rows(
+        self, first: int, hidden: Column, count: int, row: Column
+    ) -> torch.Tensor | None:
+        """Where these rows of logits will go, if the packet is to hold them just as they are."""
+        view = self.group.view
+        if not view.dense or row != Column(value_dtype(view, row.dtype), (self._vocab_size,)):
+            return None
+        if "rows" not in self.packets:
+            self._allocate(
+                "rows", view_columns(view, row, hidden), len(self.rows), self.group.spans
+            )
+        dense = self.packets["rows"].tensor("dense")[first : first + count]
+        return dense if Column.of(dense) == row and len(dense) == count else None
 
     def write(self, chunk: slice, logits: torch.Tensor | None, hidden: torch.Tensor | None) -> None:
         """Chunks come in order."""
@@ -60,7 +74,7 @@ class Work:
         self._put("rows", arrays, chunk.start, len(self.rows), spans)
         if view.max_pool and logits is not None:
             dtype = value_dtype(view, logits.dtype)
-            if self._is_prompt:
+            if self.group.of_prompts:
                 self._pool_prompts(logits, chunk.start, dtype)
             else:  # only the front knows which of these rows' tokens are delivered
                 self._put(
@@ -95,10 +109,18 @@ class Work:
     def _put(
         self, kind: str, arrays: dict[str, torch.Tensor], at: int, num_rows: int, spans: list[Span]
     ) -> None:
-        if kind not in self.packets:
-            self.packets[kind] = Packet.allocate(arrays, num_rows, self._vocab_size, spans)
-            self.packets[kind].head_id = self._head_id
+        columns = {name: Column.of(array) for name, array in arrays.items()}
+        # `dense_rows` guessed the columns, but a model may go on to change its head's product.
+        if at == 0 and (kind not in self.packets or self.packets[kind].columns != columns):
+            self._allocate(kind, columns, num_rows, spans)
         self.packets[kind].write(at, arrays)
+
+    def _allocate(
+        self, kind: str, columns: dict[str, Column], num_rows: int, spans: list[Span]
+    ) -> None:
+        pinned = self._device.type != "cpu"
+        self.packets[kind] = Packet.allocate(columns, num_rows, self._vocab_size, spans, pinned)
+        self.packets[kind].head_id = self._head_id
 
     def _upload(self, values: Any) -> torch.Tensor:
         return upload(torch.from_numpy(np.ascontiguousarray(values, np.int64)), self._device)

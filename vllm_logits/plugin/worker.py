@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from vllm_logits import kernels
 from vllm_logits.params import View
 from vllm_logits.plugin import head, taps
 from vllm_logits.plugin.packet import CARRIER, Delivery
+from vllm_logits.plugin.product import Scratch
 from vllm_logits.plugin.selection import Wants, select
 from vllm_logits.plugin.spec import Spec
 from vllm_logits.plugin.step import Rank, Step
@@ -17,12 +19,14 @@ from vllm_logits.views import apply_view, chunk_rows
 
 logger = logging.getLogger("vllm.logits")
 
-_PROFILED_TOP_K = 1024
+_PROFILED_TOP_K = 2048  # too many for the Triton kernels, so that torch's temporaries count
+_USUAL_TOP_K = (0, 20, 128)
 
 
 @dataclass
 class _State:
     wanted: dict[str, Wants] = field(default_factory=dict)
+    scratch: Scratch = field(default_factory=Scratch)
     delivery: Delivery | None = None  # between `sample` and the end of `sample_tokens`
 
 
@@ -59,7 +63,7 @@ def sample(
     if not (state.wanted and (groups := select(input_batch, state.wanted))):
         return sample(runner, hidden_states, input_batch, *args, **kwargs)
     head_id = head.current_id(runner) if any(group.view.hidden for group in groups) else None
-    step = Step(_rank(runner, head_id), input_batch, groups)
+    step = Step(_rank(runner, head_id), input_batch, groups, state.scratch)
     token = taps.current_step.set(step)
     try:
         result = sample(runner, hidden_states, input_batch, *args, **kwargs)
@@ -100,8 +104,11 @@ def reserve_workspace(profile: Callable[..., None], runner: Any, hidden_states: 
             kept = rank.head(hidden_states)
             rows = min(chunk_rows(rank.vocab_size), runner.max_num_tokens)
             chunk = rank.head(hidden_states[:1].repeat_interleave(rows, dim=0))
-            view = View(dense=True, top_k=min(_PROFILED_TOP_K, chunk.shape[1]), dtype="float32")
-            apply_view(view, chunk, kept.new_zeros(rows, dtype=torch.int64))
+            top_k, zeros = min(_PROFILED_TOP_K, chunk.shape[1]), kept.new_zeros(rows).long()
+            view = View(dense=True, top_k=top_k, sample=1, dtype="float32")
+            apply_view(view, chunk, zeros, positions=zeros)
+            for top_k in _USUAL_TOP_K:  # on a GPU, this compiles and checks their kernels now
+                kernels.reduce(chunk[:1], None, min(top_k, chunk.shape[1]))
     except Exception:  # an engine that nobody asks for logits must still start
         logger.warning("No memory could be set aside for logits.", exc_info=True)
 

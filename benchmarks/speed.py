@@ -1,0 +1,190 @@
+"""Our logits beside the floor, stock vLLM at its best, and transformers.
+
+The cases of a contest take turns, and a ratio is the median of those of its rounds.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import tempfile
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import workload  # isort: skip
+
+import numpy as np
+import torch
+from contestants import Engine, Server, Transformers
+from hosts import Host
+from support.oracle import Oracle
+from timing import machine
+
+PROMPTS, DECODES, STEPS = workload.prompts(4, 256), workload.prompts(32, 4), 16
+RATIOS = (  # a case, what it is set against, and the target
+    ("top-128", "floor", 0.85),
+    ("top-128", "stock top-128", 3),
+    ("top-128", "stock top-128, logprobs", 3),
+    ("dense", "transformers", 0.9),
+    ("dense", "stock dense", 3),
+    ("hidden", "prefill", 0.95),
+    ("start=-1", "prefill", 0.95),
+    ("prefill, not asked", "stock prefill", 0.99),
+    ("decode, not asked", "stock decode", 0.99),
+    ("decode top-20", "decode", 0.95),
+    ("HTTP top-128", "top-128", 0.85),
+    ("HTTP top-128", "stock HTTP top-128", 5),
+    ("top-128, 10 times the prompts", "top-128", 10 / 11),
+)
+
+
+@dataclass
+class Case:
+    host: Host
+    call: tuple[Any, ...]
+    tokens: int = sum(map(len, PROMPTS))
+    seconds: list[float] = field(default_factory=list)
+
+    def rates(self) -> np.ndarray:
+        return self.tokens / np.array(self.seconds)
+
+
+def asking(part: str = "prompt", **view: Any) -> dict[str, Any]:
+    return {"extra_args": {"logits": {part: view}}}
+
+
+def contests(
+    ours: Host, stock: Host, server: Host, peer: Host
+) -> list[tuple[int, dict[str, Case]]]:
+    """Each with its share of rounds: the quick ones need more to tell a few percent."""
+
+    def prefill(host: Host, **options: Any) -> Case:
+        return Case(host, ("generate", PROMPTS, options))
+
+    def decode(host: Host, **options: Any) -> Case:
+        return Case(host, ("generate", DECODES, options | {"max_tokens": STEPS}), 32 * STEPS)
+
+    many = workload.prompts(40, 256)
+    rows = {
+        "floor": Case(ours, ("floor", PROMPTS)),
+        "top-128": prefill(ours, **asking(top_k=128)),
+        "HTTP top-128": Case(server, ("ours", PROMPTS, 128)),
+        "stock top-128": prefill(stock, prompt_logprobs=128, flat_logprobs=True),
+        "stock top-128, logprobs": prefill(ours, prompt_logprobs=128, flat_logprobs=True),
+        "stock HTTP top-128": Case(server, ("stock", PROMPTS, 128)),
+        "dense": prefill(ours, **asking(dense=True)),
+        "transformers": Case(peer, ("forward", PROMPTS)),
+        "stock dense": Case(stock, ("every_id", PROMPTS)),
+        "top-128, 10 times the prompts": Case(ours, ("generate", many, asking(top_k=128)), 10_240),
+    }
+    prefills = {
+        "prefill": prefill(ours),
+        "hidden": prefill(ours, **asking(hidden=True)),
+        "start=-1": prefill(ours, **asking(start=-1, dense=True)),
+    }
+    return [
+        (1, rows),
+        (6, prefills),
+        (6, {"stock prefill": prefill(stock), "prefill, not asked": prefill(ours)}),
+        (2, {"stock decode": decode(stock), "decode, not asked": decode(ours)}),
+        (2, {"decode": decode(ours), "decode top-20": decode(ours, **asking("output", top_k=20))}),
+    ]
+
+
+def run(cases: dict[str, Case], rounds: int) -> None:
+    """The first round warms up. The order turns about, so that none always follows another."""
+    for number in range(rounds + 1):
+        for case in list(cases.values())[:: -1 if number % 2 else 1]:
+            seconds = case.host.seconds(*case.call)
+            case.seconds += [seconds] * (number > 0)
+
+
+def describe(cases: dict[str, Case], oracle: np.ndarray) -> None:
+    print(
+        "\n| case | tokens a second | quartiles | peak MiB | largest error |\n|---|---|---|---|---|"
+    )
+    for name, case in cases.items():
+        peak, excerpt, interpreted = case.host.inspect(*case.call)
+        assert not interpreted, f"{name} ran a kernel under Triton's interpreter"
+        error = ""
+        if excerpt is not None:
+            ids, values = excerpt
+            rows = oracle[-1:] if len(ids) == 1 else oracle[: len(ids)]
+            error = f"{abs(np.take_along_axis(rows, ids, 1) - values).max():.0e}"
+        low, median, high = np.percentile(case.rates(), [25, 50, 75])
+        print(f"| {name} | {median:,.0f} | {low:,.0f} to {high:,.0f} | {peak >> 20:,} | {error} |")
+
+
+def judge(cases: dict[str, Case], ours: Host, dense_bytes: int) -> None:
+    print("\n| case | against | ratio | quartiles | target |\n|---|---|---|---|---|")
+    for name, other, target in RATIOS:
+        ratios = cases[name].rates() / cases[other].rates()
+        low, median, high = np.percentile(ratios, [25, 50, 75])
+        print(f"| {name} | {other} | {median:.2f} | {low:.2f} to {high:.2f} | {target:.2g} |")
+
+    def peak(length: int, options: dict[str, Any]) -> int:
+        return ours.inspect("generate", workload.prompts(1, length), options)[0]
+
+    for length in (512, 4096):
+        extra = peak(length, asking(top_k=128)) - peak(length, {})
+        print(
+            f"\nTop-128 of {length:,} tokens peaks {extra >> 20:,} MiB above prefill alone.", end=""
+        )
+    print(
+        f"\nDense peaks at {ours.inspect(*cases['dense'].call)[0] / dense_bytes:.2f} of its result."
+    )
+
+
+def plot(cases: dict[str, Case], title: str, file: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    axes, names = figure.subplots(), [name for name in cases if "times" not in name]
+    rates = [statistics.median(cases[name].rates()) for name in names]
+    peers = ("stock", "floor", "transformers")
+    bars = axes.barh(names, rates, color=["0.7" if n.startswith(peers) else "C0" for n in names])
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("prompt tokens a second; vllm-logits in blue")
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="wide", help="a name, a folder, or 'wide'")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--multiprocess", action="store_true", help="engines in their own process")
+    parser.add_argument("--engine", type=json.loads, default={}, help="LLM's arguments, as JSON")
+    args = parser.parse_args()
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(args.multiprocess))}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        model = workload.model_path(args.model, folder)
+        oracle = Oracle(model).logits(PROMPTS[0])
+        raw = args.engine | {"logprobs_mode": "raw_logits"}  # spares stock vLLM a log-softmax
+        hosts = [
+            stack.enter_context(contextlib.closing(Host(contestant, own)))
+            for contestant, own in (
+                (partial(Engine, model, args.engine), env),
+                (partial(Engine, model, raw), env | {"VLLM_PLUGINS": "vllm_logits_cpu"}),
+                (partial(Server, model, raw), {}),
+                (partial(Transformers, model), {}),
+            )
+        ]
+        everything: dict[str, Case] = {}
+        for share, cases in (held := contests(*hosts)):
+            run(cases, share * args.rounds)
+            everything |= cases
+        print(title := f"{args.model}: {machine()}")
+        describe(everything, oracle.numpy())
+        item = 2 if torch.cuda.device_count() else 4
+        judge(everything, hosts[0], len(PROMPTS) * oracle.numel() * item)
+        if args.plot:
+            plot(held[0][1], title, args.plot)
+
+
+if __name__ == "__main__":
+    main()

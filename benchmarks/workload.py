@@ -1,0 +1,47 @@
+"""The benchmarks' environment, model and prompts. Import this before vLLM."""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ |= {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+import torch
+
+if not torch.cuda.device_count():
+    os.environ["LOGITS_DEVICE"] = "cpu"
+TESTS = Path(__file__).parent.parent / "tests"
+sys.path.insert(0, str(TESTS))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))
+
+
+def model_path(name: str, folder: str) -> str:
+    """The random model "wide" is nearly all head, so our cost shows as behind a fast GPU."""
+    if name != "wide":
+        return name
+    import transformers
+    from support.models import tokenizer
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=151_936,
+        hidden_size=256,
+        intermediate_size=1024,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=8192,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(100, 30_000, (count, length), generator=generator).tolist()

@@ -1,0 +1,41 @@
+"""What spares a product or a copy changes no value."""
+
+import pytest
+import torch
+from support.engines import asking, engine, generate
+from support.models import tokens
+from support.oracle import Oracle
+
+VIEW = {"dense": True, "top_k": 3, "sample": 5, "seed": 1, "max_pool": True, "hidden": True}
+
+
+@pytest.mark.parametrize("length", [1, 17, 40])
+def test_the_last_row_alone_comes_from_the_samplers_own_product(llm, oracle, length):
+    def run(ask):
+        llm.reset_prefix_cache()
+        llm.collective_rpc("head_rows")
+        params = asking(
+            ask, max_tokens=1, temperature=0.5, logit_bias={3: 9}, allowed_token_ids=[3]
+        )
+        return *generate(llm, [tokens(length)], params), llm.collective_rpc("head_rows")
+
+    ask = {"prompt": VIEW | {"start": -1}, "output": {"dense": True}}
+    (whole, _), (last, cost), (_, usual) = run({"prompt": VIEW}), run(ask), run(None)
+    oracle.check(last, ask)
+    assert cost == usual
+    assert torch.equal(last.prompt_logits.sample_ids, whole.prompt_logits.sample_ids[-1:])
+
+
+def test_a_product_written_straight_into_the_result(models):
+    """That needs a vocabulary without padding. The head has a bias, and several tiles."""
+    oracle, prompts = Oracle(models["unpadded"]), [tokens(250, seed) for seed in range(5)]
+    asks = [{"prompt": {"dense": True}}] * 3
+    asks += [{"prompt": {"dense": True, "top_k": 2}}, {"prompt": {"top_k": 2}}]
+    with engine(models["unpadded"], max_num_batched_tokens=2048) as llm:
+        outputs = generate(llm, prompts, list(map(asking, asks)))
+        llm.collective_rpc("tamper_with_head", args=("half precision",))
+        changed = generate(llm, prompts, asking(asks[0]))
+    for output, ask, rounded in zip(outputs, asks, changed, strict=True):
+        oracle.check(output, ask)
+        want = oracle.logits(output.prompt_token_ids).half()
+        torch.testing.assert_close(rounded.prompt_logits.dense, want, rtol=1e-3, atol=1e-4)
