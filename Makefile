@@ -1,10 +1,14 @@
 # Each target sets up what it needs in .venv. The machine needs Python 3.11+, make and a C++ compiler.
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := $(CURDIR)/.venv/bin
 # Without compiled bytecode, vLLM takes minutes to start.
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
+INSTALL := $(BIN)/uv pip install --compile-bytecode --python
+VLLM_VERSIONS := 0.33 0.34 0.35
+# The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
+WHEEL_PYTHONS ?= 3.11 3.12
+PYENV_PATH := $(shell printf '%s:' $(wildcard $(HOME)/.pyenv/versions/3.*/bin))
 
-.PHONY: demo test test-wide lint format bench
+.PHONY: demo test test-wide test-versions test-wheel wheel lint format bench
 
 demo: .venv/.package
 	$(BIN)/vllm-logits score HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -13,8 +17,38 @@ demo: .venv/.package
 test: lint
 	$(BIN)/pytest
 
-test-wide: .venv/.tools
+test-wide: wheel .venv/.tools
 	$(BIN)/pytest -m wide
+
+test-versions: $(addprefix test-vllm-,$(VLLM_VERSIONS))
+
+# For example test-vllm-0.34, or test-vllm-newest. The override lifts our own bound on vLLM.
+test-vllm-%: | $(BIN)/uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/vllm-$*
+	echo 'vllm$(if $(filter newest,$*),,==$*.*)' > .venv/vllm-$*/override.txt
+	$(INSTALL) .venv/vllm-$* --override .venv/vllm-$*/override.txt --reinstall-package vllm-logits --group dev .
+	$(call run-tests,vllm-$*,engine served dump test_cli.py test_doctor.py)
+
+test-wheel: wheel
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/wheel
+	$(INSTALL) .venv/wheel --no-index --no-deps --find-links dist --no-cache --only-binary :all: vllm-logits
+	$(INSTALL) .venv/wheel --requirement pyproject.toml --group dev
+	$(call run-tests,wheel,.)
+
+# From tests/, so that the source folder does not hide the installed package.
+run-tests = cd tests && ../.venv/$(1)/bin/pytest $(or $(TESTS),$(2))
+
+# libgomp is left out because the kernel must share the one that torch brings.
+wheel: .venv/.release
+	rm -rf dist build/wheels
+	$(BIN)/uv build --sdist --python $(BIN)/python --no-create-gitignore
+	for python in $(WHEEL_PYTHONS); do \
+		PATH="$(PYENV_PATH)$$PATH" $(BIN)/uv build --wheel --python $$python --out-dir build/wheels dist/*.tar.gz || exit; \
+	done
+	PATH="$(BIN):$$PATH" auditwheel repair --exclude 'libgomp.so*' --wheel-dir dist build/wheels/*.whl
+	$(BIN)/abi3audit --strict --summary dist/*abi3*.whl
+	test -z "$$(find dist -size +5000000c)"
+	cd dist && sha256sum * > SHA256SUMS
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
@@ -29,7 +63,10 @@ format: .venv/.tools
 	$(BIN)/clang-format -i csrc/*
 
 bench: .venv/.tools
+	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
+	$(BIN)/python benchmarks/speed.py HuggingFaceTB/SmolLM2-135M-Instruct --rounds 3
 	$(BIN)/python benchmarks/kernel.py
+	$(BIN)/python benchmarks/dump.py
 	$(BIN)/python benchmarks/fallback.py
 	$(BIN)/python benchmarks/load.py
 
@@ -38,9 +75,13 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 .venv/.package: pyproject.toml CMakeLists.txt $(wildcard csrc/* startup/*.p*) | $(BIN)/uv
-	$(INSTALL) --reinstall-package vllm-logits --editable .
+	$(INSTALL) .venv --reinstall-package vllm-logits --editable .
 	touch $@
 
 .venv/.tools: .venv/.package
-	$(INSTALL) --group dev
+	$(INSTALL) .venv --group dev
+	touch $@
+
+.venv/.release: pyproject.toml | $(BIN)/uv
+	$(INSTALL) .venv --group release
 	touch $@

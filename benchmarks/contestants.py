@@ -4,6 +4,8 @@ An excerpt is the ids and logits that came back for the first prompt, to check a
 """
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +15,7 @@ import orjson
 import torch
 
 from vllm_logits import Client, Logits
+from vllm_logits.plugin import versions
 from vllm_logits.plugin.product import multiply
 
 Prompts = list[list[int]]
@@ -26,7 +29,7 @@ ENGINE = {
     "max_model_len": 4100,
     "max_num_batched_tokens": 4096,
     "max_num_seqs": 64,
-    "gpu_memory_utilization": 0.22,  # four copies of the model share the GPU
+    "gpu_memory_utilization": 0.18,  # five copies of the model share the GPU
 }
 
 
@@ -54,23 +57,46 @@ class Engine(Contestant):
         params = SamplingParams(detokenize=False, **options)
         return partial(self._llm.generate, inputs, params, use_tqdm=False)
 
+    def unwrapped(self, prompts: Prompts, options: dict[str, Any]) -> Run:
+        """With vLLM's own methods back in place. Two processes differ by more than the plugin."""
+        wrapped = {
+            (owner, name): getattr(owner, name)
+            for seam in versions.seams()
+            if (owner := getattr(sys.modules.get(seam.module), seam.cls, None))
+            for name, *_ in map(str.split, seam.wraps)
+        }
+        originals = {
+            place: inspect.unwrap(method, stop=_is_vllms) for place, method in wrapped.items()
+        }
+        generate = self.generate(prompts, options)
+
+        def run() -> None:
+            for (owner, name), method in originals.items():
+                setattr(owner, name, method)
+            generate()
+            for (owner, name), method in wrapped.items():
+                setattr(owner, name, method)
+
+        return run
+
     def every_id(self, prompts: Prompts) -> Run:
         ids = np.arange(self._config.get_vocab_size(), dtype=np.int32)
         tiled = np.tile(ids, (len(prompts[0]) - 1, 1))
         return self.generate(prompts, {"prompt_logprob_token_ids": tiled})
 
     def floor(self, prompts: Prompts) -> Run:
-        """Prefill, and then a product of the head's shape into a buffer that is already warm."""
+        """Prefill, and our fastest product of the head's shape, into a warm buffer."""
+        rows = 256 if DEVICE == "cuda" else 512
         vocab, width = self._config.get_vocab_size(), self._config.get_hidden_size()
         self._bare = self._bare or [
             torch.randn(shape, dtype=self._config.dtype, device=DEVICE)
-            for shape in ((256, width), (vocab, width), (256, vocab))
+            for shape in ((rows, width), (vocab, width), (rows, vocab))
         ]
         (hidden, weight, out), prefill = self._bare, self.generate(prompts, {})
 
         def run() -> None:
             prefill()
-            for left in range(sum(map(len, prompts)), 0, -256):
+            for left in range(sum(map(len, prompts)), 0, -rows):
                 multiply(hidden[:left], weight, None, out[:left])
             out[0, 0].item()
 
@@ -137,6 +163,10 @@ class Transformers(Contestant):
 
     def excerpt(self, logits: torch.Tensor) -> Excerpt:
         return _of_dense(logits[0])
+
+
+def _is_vllms(method: Any) -> bool:
+    return "vllm_logits" not in method.__code__.co_filename
 
 
 def _of_rows(rows: Logits) -> Excerpt:

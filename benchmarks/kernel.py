@@ -1,4 +1,7 @@
-"""The native reduction beside torch: top-128 and all statistics, on the same threads."""
+"""Our kernels beside torch: top-128 and all statistics. On a GPU, if there is one.
+
+It needs neither vLLM nor, on a GPU, our native build.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +9,11 @@ from functools import partial
 import torch
 from timing import machine, medians
 
-from vllm_logits.kernels import native, reference
+from vllm_logits.kernels import cuda, native, reference
 
-ROWS, VOCAB, TOP_K = 128, 151_936, 128
+ON_GPU = torch.cuda.is_available()
+ROWS, VOCAB, TOP_K = 256 if ON_GPU else 128, 151_936, 128
+CALLS = 50 if ON_GPU else 1  # queued together, so that waiting for the device is spread over them
 
 
 def shortest_torch(logits: torch.Tensor, targets: torch.Tensor) -> object:
@@ -18,29 +23,45 @@ def shortest_torch(logits: torch.Tensor, targets: torch.Tensor) -> object:
     return logits.topk(TOP_K), -logprobs.exp().mul_(logprobs).sum(1), ranks
 
 
+def repeat(call: Callable[[], object]) -> None:
+    for _ in range(CALLS):
+        call()
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def measure(logits: torch.Tensor, targets: torch.Tensor) -> None:
+    problem = (logits, targets, TOP_K, 1.0)
+    kernels = {"torch reference": partial(reference.reduce, *problem)}
+    others: dict[str, Callable[[], object]] = {
+        "shortest torch": partial(shortest_torch, logits, targets),
+        "one amax pass": partial(logits.amax, 1),
+    }
+    if ON_GPU:
+        kernels["Triton"] = partial(cuda.reduce, *problem)
+        kernels["Triton, statistics alone"] = partial(cuda.reduce, logits, targets, 0, 1.0)
+        others["a copy, which moves twice the bytes"] = partial(logits.clone().copy_, logits)
+    else:
+        kernels |= {
+            f"native {name}": partial(native.reduce, *problem, name)
+            for name in native.instruction_sets()
+        }
+    cases = {name: partial(repeat, call) for name, call in (kernels | others).items()}
+    seconds, exact = medians(cases, rounds=9), reference.reduce(*problem, torch.float64).entropy
+    for name, took in seconds.items():
+        error = f"{(kernels[name]().entropy - exact).abs().max():.0e}" if name in kernels else ""
+        speed = f"{took / CALLS / ROWS * 1e6:,.2f} | {seconds['torch reference'] / took:.1f}"
+        print(f"| {str(logits.dtype).removeprefix('torch.')} | {name} | {speed} | {error} |")
+
+
 def main() -> None:
     torch.manual_seed(0)
     print(f"{machine()}; {ROWS} rows of {VOCAB:,} logits")
-    print("| dtype | kernel | ms a row | times the reference | entropy error |")
+    print("| dtype | kernel | microseconds a row | times the reference | entropy error |")
     print("|---|---|---|---|---|")
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        logits, targets = (torch.randn(ROWS, VOCAB) * 3).to(dtype), torch.randint(VOCAB, (ROWS,))
-        problem = (logits, targets, TOP_K, 1.0)
-        kernels = {"torch reference": partial(reference.reduce, *problem)}
-        for name in native.instruction_sets():
-            kernels[f"native {name}"] = partial(native.reduce, *problem, name)
-        others: dict[str, Callable[[], object]] = {
-            "shortest torch": partial(shortest_torch, logits, targets),
-            "one amax pass": partial(logits.amax, 1),
-        }
-        seconds = medians(kernels | others, rounds=9)
-        exact = reference.reduce(*problem, torch.float64).entropy
-        for name, took in seconds.items():
-            error = (
-                f"{(kernels[name]().entropy - exact).abs().max():.0e}" if name in kernels else ""
-            )
-            speed = f"{took / ROWS * 1e3:.3f} | {seconds['torch reference'] / took:.1f}"
-            print(f"| {str(dtype).removeprefix('torch.')} | {name} | {speed} | {error} |")
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            measure((torch.randn(ROWS, VOCAB) * 3).to(dtype), torch.randint(VOCAB, (ROWS,)))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ RATIOS = (  # a case, what it is set against, and the target
     ("top-128", "stock top-128, logprobs", 3),
     ("dense", "transformers", 0.9),
     ("dense", "stock dense", 3),
+    ("top-128, multi-process", "floor", 0.85),
+    ("dense, multi-process", "transformers", 0.9),
     ("hidden", "prefill", 0.95),
     ("start=-1", "prefill", 0.95),
     ("prefill, not asked", "stock prefill", 0.99),
@@ -55,7 +57,7 @@ def asking(part: str = "prompt", **view: Any) -> dict[str, Any]:
 
 
 def contests(
-    ours: Host, stock: Host, server: Host, peer: Host
+    ours: Host, apart: Host, stock: Host, server: Host, peer: Host
 ) -> list[tuple[int, dict[str, Case]]]:
     """Each with its share of rounds: the quick ones need more to tell a few percent."""
 
@@ -65,15 +67,20 @@ def contests(
     def decode(host: Host, **options: Any) -> Case:
         return Case(host, ("generate", DECODES, options | {"max_tokens": STEPS}), 32 * STEPS)
 
+    def unwrapped(case: Case) -> Case:
+        return Case(case.host, ("unwrapped", *case.call[1:]), case.tokens)
+
     many = workload.prompts(40, 256)
     rows = {
         "floor": Case(ours, ("floor", PROMPTS)),
         "top-128": prefill(ours, **asking(top_k=128)),
+        "top-128, multi-process": prefill(apart, **asking(top_k=128)),
         "HTTP top-128": Case(server, ("ours", PROMPTS, 128)),
         "stock top-128": prefill(stock, prompt_logprobs=128, flat_logprobs=True),
         "stock top-128, logprobs": prefill(ours, prompt_logprobs=128, flat_logprobs=True),
         "stock HTTP top-128": Case(server, ("stock", PROMPTS, 128)),
         "dense": prefill(ours, **asking(dense=True)),
+        "dense, multi-process": prefill(apart, **asking(dense=True)),
         "transformers": Case(peer, ("forward", PROMPTS)),
         "stock dense": Case(stock, ("every_id", PROMPTS)),
         "top-128, 10 times the prompts": Case(ours, ("generate", many, asking(top_k=128)), 10_240),
@@ -86,8 +93,8 @@ def contests(
     return [
         (1, rows),
         (6, prefills),
-        (6, {"stock prefill": prefill(stock), "prefill, not asked": prefill(ours)}),
-        (2, {"stock decode": decode(stock), "decode, not asked": decode(ours)}),
+        (6, {"stock prefill": unwrapped(prefill(ours)), "prefill, not asked": prefill(ours)}),
+        (2, {"stock decode": unwrapped(decode(ours)), "decode, not asked": decode(ours)}),
         (2, {"decode": decode(ours), "decode top-20": decode(ours, **asking("output", top_k=20))}),
     ]
 
@@ -157,10 +164,9 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="wide", help="a name, a folder, or 'wide'")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--plot", metavar="FILE")
-    parser.add_argument("--multiprocess", action="store_true", help="engines in their own process")
     parser.add_argument("--engine", type=json.loads, default={}, help="LLM's arguments, as JSON")
     args = parser.parse_args()
-    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(args.multiprocess))}
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         model = workload.model_path(args.model, folder)
         oracle = Oracle(model).logits(PROMPTS[0])
@@ -169,6 +175,7 @@ def main() -> None:
             stack.enter_context(contextlib.closing(Host(contestant, own)))
             for contestant, own in (
                 (partial(Engine, model, args.engine), env),
+                (partial(Engine, model, args.engine), {}),
                 (partial(Engine, model, raw), env | {"VLLM_PLUGINS": "vllm_logits_cpu"}),
                 (partial(Server, model, raw), {}),
                 (partial(Transformers, model), {}),

@@ -1,31 +1,96 @@
-"""Installs into a new environment outside the checkout, as a user would."""
+"""Installs what `make wheel` built into new environments outside the checkout, as a user would."""
 
+import os
+import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
+from support.docs import ROOT
+from support.models import tokens
+from support.servers import serve
 
-ROOT = Path(__file__).parent.parent
+from vllm_logits import Client
+
+pytestmark = pytest.mark.wide
 UV = Path(sys.executable).parent / "uv"
+TAG = "cp311-cp311" if sys.version_info < (3, 12) else "cp312-abi3"
 
 
-@pytest.mark.wide
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_new_environment_scores_a_text(models, tmp_path, source):
-    def run(*command):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+def built(pattern):
+    found = list(ROOT.glob(f"dist/{pattern}"))
+    assert len(found) == 1, "run `make wheel` first"
+    return found[0]
+
+
+class Environment:
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.bin = folder, folder / "env/bin"
+        self.env = os.environ | {"PATH": f"{self.bin}:{UV.parent}:{os.environ['PATH']}"}
+        self.run(UV, "venv", "--python", sys.executable, "env")
+
+    def run(self, *command):
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    requirement = f"git+file://{ROOT}"
-    if source == "wheel":
-        run(
-            UV, "build", "--python", sys.executable, "--out-dir", "dist", ROOT
-        )  # by way of the sdist
-        [requirement] = tmp_path.glob("dist/*.whl")
-    run(UV, "venv", "--python", sys.executable, "env")
-    run(UV, "pip", "install", "--python", "env", "--compile-bytecode", requirement)
-    assert "perplexity" in run("env/bin/vllm-logits", "score", models["llama"], "Hello")
-    paths = "from vllm_logits.kernels import native; print(native.instruction_sets())"
-    assert "portable" in run("env/bin/python", "-c", paths)
+    def install(self, *arguments):
+        self.run(UV, "pip", "install", "--python", "env", *arguments)
+
+    def check(self, model):
+        assert "perplexity" in self.run(self.bin / "vllm-logits", "score", model, "Hello")
+        assert "No trouble" in self.run(self.bin / "vllm-logits", "doctor")
+
+
+@pytest.fixture
+def new(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.mark.parametrize("tag", ["cp311-cp311", "cp312-abi3"])
+def test_a_wheel_is_manylinux_and_typed(tag):
+    names = zipfile.ZipFile(built(f"*{tag}-manylinux*x86_64.whl")).namelist()
+    assert "vllm_logits/py.typed" in names
+    assert sum(".so" in name for name in names) == 1
+
+
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_from_source(models, new, source):
+    new.install(built("*.tar.gz") if source == "sdist" else f"git+file://{ROOT}")
+    new.check(models["llama"])
+
+
+def test_the_wheel_scores_and_serves(models, oracle, new):
+    new.install(built(f"*{TAG}*.whl"))
+    new.check(models["llama"])
+    with serve(models["llama"], program=new.bin / "vllm") as server, Client(server.url) as client:
+        oracle.check_prompt(client.score([tokens(9)], top_k=3)[0], tokens(9), {"top_k": 3})
+
+        light = Environment(new.folder / "light")
+        light.install("-r", ROOT / "requirements-client.txt")
+        light.install("--no-deps", built(f"*{TAG}*.whl"))
+        store = ROOT / "tests/data/store-v1"
+        script = f"""
+import importlib.util
+from vllm_logits import Client, open_store
+assert importlib.util.find_spec("vllm") is None
+print(Client({server.url!r}).score("Hello", top_k=3), open_store({str(store)!r})[0].logits)
+"""
+        printed = light.run(light.bin / "python", "-c", script)
+    assert "top_ids=int32[5, 3]" in printed
+    assert "hidden=float32[13, 16]" in printed
+    assert "100.00%" in light.run(light.bin / "vllm-logits", "compare", store, store)
+
+
+def test_the_dockerfiles_steps_on_the_pinned_versions(models, new):
+    """Outside Docker: the new environment stands for the image's Python."""
+    new.install("-r", ROOT / "requirements-cuda.txt")
+    for step in re.findall(r"^RUN (.+)", (ROOT / "Dockerfile").read_text(), re.M):
+        step = step.replace("/source", str(ROOT)).replace("/wheels", "wheels")
+        new.run("sh", "-c", step.replace(" --system", "").replace("python3", "env/bin/python"))
+    new.check(models["llama"])

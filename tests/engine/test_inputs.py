@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import transformers
 from PIL import Image
-from support.engines import asking, engine, generate
+from support.engines import VLLM, asking, engine, generate
 from support.models import COMMON, tokenizer, tokens
 from support.oracle import Oracle, check_rows
 from vllm.lora.request import LoRARequest
@@ -37,7 +37,9 @@ def adapter(model, folder, targets):
 
 def test_an_adapter_gives_the_adapted_models_logits(models, oracle, tmp_path):
     lora, adapted = adapter(models["llama"], tmp_path, ["q_proj", "v_proj", "down_proj"])
-    with engine(models["llama"], enable_lora=True, max_lora_rank=8) as llm:
+    # Before 0.35, an adapter may reach the head unless the engine names other modules.
+    options = {"lora_target_modules": ["qkv_proj", "down_proj"]} if VLLM < (0, 35) else {}
+    with engine(models["llama"], enable_lora=True, max_lora_rank=8, **options) as llm:
         changed, base = generate(llm, [tokens(20)] * 2, asking(ASK), lora_request=[lora, None])
     adapted.check(changed, ASK)
     oracle.check(base, ASK)
@@ -46,7 +48,8 @@ def test_an_adapter_gives_the_adapted_models_logits(models, oracle, tmp_path):
 
 def test_an_adapted_head_gives_output_rows_and_refuses_prompt_rows(models, oracle, tmp_path):
     lora, adapted = adapter(models["llama"], tmp_path, ["lm_head"])
-    options = {"enable_lora": True, "max_lora_rank": 8, "enable_lora_embedding_modules": True}
+    options = {"enable_lora": True, "max_lora_rank": 8}
+    options |= {"enable_lora_embedding_modules": True} if VLLM >= (0, 35) else {}
     ask = {"output": VIEW}
     with engine(models["llama"], **options) as llm:
         with pytest.raises(

@@ -51,6 +51,7 @@ def test_a_kv_connector_turns_off_cache_reads_for_prompt_rows(models, oracle, tm
 @pytest.mark.parametrize(
     ("path", "value", "part", "cause"),
     [
+        ("use_v2_model_runner", False, "output", "V1 model runner"),
         ("model_config.is_diffusion", True, "output", "diffusion model"),
         ("model_config.is_encoder_decoder", True, "prompt", "encoder-decoder"),
         ("model_config.hf_text_config.kv_source_layer_ids", [1], "prompt", "bounded replay"),

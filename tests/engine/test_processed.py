@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.engines import asking, engine, generate
+from support.engines import VLLM, asking, engine, generate
 from support.models import tokens
 from support.processing import check_processed
 from vllm.sampling_params import StructuredOutputsParams as Grammar
@@ -96,9 +96,13 @@ def test_it_can_be_asked_for_alone(llm):
 
 
 def test_it_is_float32_whatever_the_batch_needs(models):
-    with engine(models["llama"], dtype="bfloat16", masked_token_ids=[7]) as llm:
+    masked = [7] if VLLM >= (0, 35) else []  # which added the option
+    options = {"masked_token_ids": masked} if masked else {}
+    with engine(models["llama"], dtype="bfloat16", **options) as llm:
         [output] = generate(llm, [tokens(5)], asking(ASK))
     raw, processed = output.outputs[0].logits.dense, output.outputs[0].processed_logits.dense
     assert (raw.dtype, processed.dtype) == (torch.bfloat16, torch.float32)
     assert raw.isfinite().all()
-    assert torch.equal(processed, raw.float().index_fill(1, torch.tensor(7), -torch.inf))
+    assert torch.equal(
+        processed, raw.float().index_fill(1, torch.tensor(masked).long(), -torch.inf)
+    )

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import vllm
 
-from vllm_logits.plugin import survey
-from vllm_logits.plugin.seams import SEAMS
+from vllm_logits.plugin import survey, versions
+
+SEAMS = versions.seams()
 
 SCRIPT = """
 import json, sys
@@ -63,7 +64,7 @@ def test_tokens_and_logprobs_equal_those_with_the_plugin_off(models, stock):
 
 def test_without_a_seam_plain_requests_work_and_logits_are_refused(models, stock):
     result = run_script(models["llama"], "unknown")
-    assert "supports vLLM 0.35" in result["asked"]
+    assert "supports vLLM 0.33 to 0.35" in result["asked"]
     assert "lacks RequestOutput.add" in result["asked"]
     assert (result["plain"], result["after"]) == (stock["plain"], stock["after"])
 
@@ -71,7 +72,7 @@ def test_without_a_seam_plain_requests_work_and_logits_are_refused(models, stock
 @pytest.mark.parametrize(
     ("file", "old", "new", "lacking"),
     [
-        ("v1/request.py", "def get_prefix_cache_hit_limit", "def hit_limit", "Request.get_prefix"),
+        ("v1/core/sched/scheduler.py", "def update_from_output", "def update", "Scheduler.update"),
         ("v1/worker/gpu/model_runner.py", "self, req_id: str) -> bool", "self, i)", "_remove_req"),
         ("v1/worker/gpu/input_batch.py", "cu_num_logits", "bounds", "InputBatch.cu_num_logits"),
         ("v1/worker/gpu/async_utils.py", "class AsyncOutput(", "class Pending(", ".AsyncOutput"),

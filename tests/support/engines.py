@@ -11,6 +11,9 @@ import pytest
 from vllm import LLM, SamplingParams
 from vllm.tokenizers import cached_get_tokenizer
 
+from vllm_logits.plugin import versions
+
+VLLM = versions.installed()
 ON_FALLBACK = os.environ.get("LOGITS_DEVICE") == "cpu"
 DEFAULTS = {
     "dtype": "float32",

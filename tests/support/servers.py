@@ -74,11 +74,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, env=None, **options):
+def serve(model, env=None, program=Path(sys.executable).parent / "vllm", **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = DEFAULTS | {"host": "127.0.0.1", "port": port, "served_model_name": NAME} | options
-    command = [Path(sys.executable).parent / "vllm", "serve", model, *flags(options)]
+    command = [program, "serve", model, *flags(options)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command, env=os.environ | (env or {}), stdout=log, stderr=log, start_new_session=True

@@ -78,6 +78,17 @@ def running(args: Any) -> Iterator[Any]:
         llm.llm_engine.engine_core.shutdown()
 
 
+def generate(llm: Any, text: str, ask: dict[str, Any], tokens: int) -> Any:
+    from vllm import SamplingParams
+
+    params = SamplingParams(
+        max_tokens=tokens, temperature=0, ignore_eos=True, extra_args={"logits": ask}
+    )
+    [output] = llm.generate(text, params, use_tqdm=False)
+    _check_finished(output)
+    return output
+
+
 def prompt_logits(
     llm: Any, prompts: Iterable[tuple[list[int], dict[str, Any]]]
 ) -> Iterator[Logits]:
@@ -104,9 +115,13 @@ def prompt_logits(
         if not sizes:
             return
         for output in engine.step():
-            if output.outputs[0].finish_reason == "error":
-                raise RuntimeError(output.outputs[0].stop_reason)
+            _check_finished(output)
             done[output.request_id] = output.prompt_logits
         while (oldest := next(iter(sizes), "")) in done:
             tokens -= sizes.pop(oldest)
             yield done.pop(oldest)
+
+
+def _check_finished(output: Any) -> None:
+    if output.outputs[0].finish_reason == "error":
+        raise RuntimeError(output.outputs[0].stop_reason)

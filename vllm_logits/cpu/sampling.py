@@ -71,6 +71,7 @@ def grammar_mask(
     bitmask_stride: int,
     vocab_size: int,
     MASK_STRIDE: int,
+    **launch: int,
 ) -> None:
     for owner, bitmask in zip(owners.tolist(), bitmasks, strict=True):
         request, position = divmod(owner, MASK_STRIDE)

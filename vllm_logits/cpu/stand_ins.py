@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-import warnings
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -60,21 +60,17 @@ def install() -> dict[str, StandIn]:
     # This replaces torch's streams and events, which the modules below bind when imported.
     import vllm.v1.worker.cpu.shm  # noqa: F401
     from vllm.model_executor.layers import utils
-    from vllm.triton_utils.dispatcher import register_kernels
 
     # On a CPU with AMX, vLLM would hand 16-bit weights to a kernel that the wheel lacks.
     utils.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
 
     stand_ins = {name: StandIn(new, pkgutil.resolve_name(name)) for name, new in _FASTER.items()}
-    functions = {}
     for name, stand_in in stand_ins.items():
         module, path = name.split(":")
         owner, _, attribute = path.rpartition(".")
-        if owner:
-            setattr(pkgutil.resolve_name(f"{module}:{owner}"), attribute, stand_in)
-        else:
-            functions[f"{module}.{attribute}"] = stand_in
-    # Its search of every module for the originals touches deprecated attributes.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        register_kernels(functions)
+        # A function may also have been imported by name into other modules.
+        holders = [m for key, m in list(sys.modules.items()) if key.startswith("vllm.")]
+        for holder in [pkgutil.resolve_name(f"{module}:{owner}")] if owner else holders:
+            if getattr(holder, "__dict__", {}).get(attribute) is stand_in.original:
+                setattr(holder, attribute, stand_in)
     return stand_ins

@@ -6,6 +6,7 @@ import os
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from vllm_logits.memory import available_bytes
+from vllm_logits.plugin import versions
 
 _GIB = 1 << 30
 
@@ -27,8 +28,8 @@ class FallbackWorker(CPUWorker):
             return int(gibibytes) * _GIB
         tokens = self.model_config.max_model_len
         longest_sequence = sum(
-            layer.spec.page_size_bytes * (tokens // layer.spec.block_size + 2)
-            for layer in self.model_runner.get_kv_cache_layer_configs().values()
+            spec.page_size_bytes * (tokens // spec.block_size + 2)
+            for spec in versions.kv_cache_specs(self.model_runner)
         )
         full_batch = longest_sequence * self.scheduler_config.max_num_seqs
         wanted = max(longest_sequence * 3 // 2, min(_GIB, full_batch))

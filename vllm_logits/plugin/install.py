@@ -11,10 +11,10 @@ from typing import Any
 
 import vllm
 
-from vllm_logits.plugin import survey
+from vllm_logits.plugin import survey, versions
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.patching import when_imported, wrap
-from vllm_logits.plugin.seams import ENTRANCES, SEAMS, SUPPORTED_VERSIONS, Seam
+from vllm_logits.plugin.seams import ENTRANCES, Seam
 from vllm_logits.plugin.spec import asks, field_asks
 
 logger = logging.getLogger("vllm.logits")
@@ -22,12 +22,13 @@ logger = logging.getLogger("vllm.logits")
 
 @functools.cache
 def install() -> None:
-    lacking = survey.missing(SEAMS, Path(vllm.__file__).parent)
+    lacking = survey.missing(versions.seams(), Path(vllm.__file__).parent)
     when_imported("vllm.outputs", _declare_results)
     if lacking:
         _refuse_logits(lacking)
     else:
-        for seam in SEAMS:
+        _warn_if_untested()
+        for seam in versions.seams():
             when_imported(seam.module, functools.partial(_wrap_seam, seam))
     _include_in_child_processes()
     _warn_of_bypasses()
@@ -49,7 +50,7 @@ def _wrap_seam(seam: Seam, module: ModuleType) -> None:
 
 def _refuse_logits(lacking: list[str]) -> None:
     message = (
-        f"vllm-logits supports vLLM {SUPPORTED_VERSIONS}, but this vLLM ({vllm.__version__}) lacks "
+        f"vllm-logits supports vLLM {versions.SUPPORTED}, but this vLLM ({vllm.__version__}) lacks "
         f"{', '.join(lacking[:5])}. Only requests that do not ask for logits will work. "
         "Install a supported vLLM, or a newer vllm-logits."
     )
@@ -66,6 +67,14 @@ def _refuse_logits(lacking: list[str]) -> None:
 
     for module, cls, method in ENTRANCES:
         when_imported(module, functools.partial(guard_entrance, cls, method))
+
+
+def _warn_if_untested() -> None:
+    if not versions.OLDEST <= versions.installed() <= versions.NEWEST:
+        logger.warning(
+            f"vllm-logits is tested on vLLM {versions.SUPPORTED}, not {vllm.__version__}. It found "
+            "all that it wraps; check its values with `vllm-logits doctor MODEL`."
+        )
 
 
 def _include_in_child_processes() -> None:

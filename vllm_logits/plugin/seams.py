@@ -1,9 +1,10 @@
-"""Every part of vLLM that the plugin relies on. Nothing is wrapped unless all are found."""
+"""Every part of vLLM that the plugin relies on. Nothing is wrapped unless all are found.
+
+`versions.py` adds the few that differ between releases.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-SUPPORTED_VERSIONS = "0.35.x"
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,17 @@ class Seam:
     uses: str = ""
     adds: Mapping[str, str] = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        names = ", ".join([signature.split()[0] for signature in self.wraps] or ["attributes"])
+        return f"{self.cls or self.module} ({names})"
 
+
+RUNNER = ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner")
 _OPENAI = "vllm.entrypoints.openai"
 _REFUSE_ELSEWHERE = {"to_sampling_params": "http.handlers:refuse_elsewhere"}
 _FLAGS = "stream echo max_tokens prompt_logprobs return_token_ids use_beam_search"
 
-SEAMS = (
+SHARED = (
     # Front: admission
     Seam(
         "vllm.entrypoints.common.offline",
@@ -50,12 +56,7 @@ SEAMS = (
         uses="child_requests",
     ),
     # Core
-    Seam(
-        "vllm.v1.request",
-        "Request",
-        {"get_prefix_cache_hit_limit": "core:limit_cache_hit"},
-        uses="sampling_params client_index",
-    ),
+    Seam("vllm.v1.request", "Request", uses="sampling_params client_index num_tokens"),
     Seam(
         "vllm.v1.core.sched.scheduler",
         "Scheduler",
@@ -69,22 +70,15 @@ SEAMS = (
     ),
     # Worker
     Seam(
-        "vllm.v1.worker.gpu.model_runner",
-        "GPUModelRunner",
+        *RUNNER,
         {
             "add_requests scheduler_output": "worker:add_requests",
             "_remove_request req_id": "worker:remove_request",
             "sample hidden_states input_batch": "worker:sample",
             "sample_tokens": "worker:sample_tokens",
             "_dummy_sampler_run hidden_states": "worker:reserve_workspace",
-            "on_target_weights_replaced": "head:note_new_weights",
         },
         uses="model is_last_pp_rank max_num_tokens",
-    ),
-    Seam(
-        "vllm.v1.worker.gpu.model_states.interface",
-        "ModelState",
-        {"compute_sample_logits": "taps:raw"},
     ),
     Seam(
         "vllm.v1.worker.gpu.sample.sampler",

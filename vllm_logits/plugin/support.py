@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm_logits.params import OptionError
+from vllm_logits.plugin import versions
 from vllm_logits.plugin.spec import Spec
 
 
@@ -16,6 +17,12 @@ def check_request(request: Any) -> None:
 
 
 def check_engine(spec: Spec, params: Any, config: Any) -> None:
+    if versions.uses_older_runner(config):
+        raise OptionError(
+            "logits",
+            "is not available with vLLM's V1 model runner, which this engine's settings select. "
+            "Upgrade vLLM, or start the engine with VLLM_USE_V2_MODEL_RUNNER=1.",
+        )
     if config.model_config.is_diffusion:
         raise OptionError(
             "logits",
@@ -43,8 +50,8 @@ def _why_no_prompt_rows(config: Any) -> str | None:
             "tokens. Start the engine with --no-swa-bounded-replay"
         )
     if (lora := config.lora_config) is not None:
-        targets = lora.target_modules
-        if lora.enable_embedding_modules if targets is None else "lm_head" in " ".join(targets):
+        targets, by_default = lora.target_modules, versions.lora_adapts_head_by_default(lora)
+        if by_default if targets is None else "lm_head" in " ".join(targets):
             return (
                 "while LoRA may adapt lm_head, which vLLM does for generated tokens only. "
                 "Start the engine with LoRA target modules that leave out lm_head"

@@ -60,7 +60,10 @@ class Work:
                 "rows", view_columns(view, row, hidden), len(self.rows), self.group.spans
             )
         dense = self.packets["rows"].tensor("dense")[first : first + count]
-        return dense if Column.of(dense) == row and len(dense) == count else None
+        if Column.of(dense) != row or len(dense) != count:
+            return None
+        dense.view(-1)[::1024].zero_()  # in a product, threads would fault the same pages at once
+        return dense
 
     def write(self, chunk: slice, logits: torch.Tensor | None, hidden: torch.Tensor | None) -> None:
         """Chunks come in order."""

@@ -1,4 +1,4 @@
-"""`dump --server`."""
+"""`dump --server` and `doctor --server`."""
 
 from support.commands import fails, forked, succeeds
 from support.corpora import ENGINE, FLAGS, RECORDS, assert_same_records, write_jsonl
@@ -19,3 +19,15 @@ def test_another_model_and_a_missing_key_are_named(server, guarded, models, tmp_
     flags = ["--server", guarded.url, "--api-key", guarded.key]
     fails(forked(*command, *flags, "--sample", "2"), "is not allowed on this engine")
     assert "48 records" in succeeds(forked(*command, *flags, "--top-k", "2"))
+
+
+def test_the_doctor_checks_a_server(server, stock, models):
+    report = succeeds(forked("doctor", models["llama"], "--server", server.url))
+    assert report.count("ok      parity") == 2
+    for arguments, trouble in (
+        ([models["tied"], "--server", server.url], "TROUBLE parity"),
+        (["--server", stock.url], "Install vllm-logits where the server runs"),
+    ):
+        done = forked("doctor", *arguments)
+        assert done.returncode == 1
+        assert trouble in done.stdout

@@ -1,0 +1,13 @@
+# vLLM's official server image, with the plugin. It takes the same arguments as that image.
+ARG VLLM_VERSION=0.35.0
+
+FROM vllm/vllm-openai:v${VLLM_VERSION} AS build
+# The image already has a C++ compiler, for the kernels that vLLM compiles as it runs.
+COPY . /source
+RUN uv build --wheel --python python3 --out-dir /wheels /source
+
+FROM vllm/vllm-openai:v${VLLM_VERSION}
+COPY --from=build /wheels /wheels
+# Our dependencies are all vLLM's too, and the image's own builds of them must stay.
+RUN uv pip install --system --python python3 --no-deps --compile-bytecode /wheels/*.whl
+RUN vllm-logits doctor

@@ -1,0 +1,61 @@
+"""`vllm-logits doctor`: whether this installation, a model and a server give right logits."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from vllm_logits.cli import engine
+from vllm_logits.cli.terminal import engine_log, fail, printable
+from vllm_logits.doctor import Finding, installation, parity
+
+
+def doctor(
+    context: typer.Context,
+    model: Annotated[
+        str | None, typer.Argument(help="A model to check against transformers.")
+    ] = None,
+    server: Annotated[str | None, typer.Option(metavar="URL", help="A server to check.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's.")
+    ] = None,
+    verbose: engine.Verbose = False,
+) -> None:
+    """Check the installation, and exit with 1 on trouble.
+
+    With MODEL, also check its logits against transformers; flags after it go to vLLM's engine.
+    With --server, check that server instead of the installation.
+    """
+    if model is not None:
+        engine.check_not_a_flag(model)
+    if server is not None and context.args:
+        fail("--server does not take the engine's flags.")
+    if server is not None:
+        with engine_log(verbose):
+            findings = list(parity.of_server(server, api_key, model))
+        healthy = _show(findings)
+    else:
+        healthy = _show(installation.examine())
+        if model is not None:
+            healthy &= _show(_of_engine(model, context.args, verbose))
+    print("\nNo trouble found." if healthy else "\nThere is trouble: see above.")
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _of_engine(model: str, flags: list[str], verbose: bool) -> list[Finding]:
+    engine.announce(model)
+    with engine_log(verbose):
+        args = engine.engine_args(model, flags, max_num_seqs=1, max_model_len=128)
+        with engine.running(args) as llm:
+            output = engine.generate(llm, parity.TEXT, parity.ASK, parity.TOKENS)
+        options = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
+        return [parity.against_transformers(output, model, **options)]
+
+
+def _show(findings: Iterable[Finding]) -> bool:
+    healthy = True
+    for finding in findings:
+        healthy &= finding.fine
+        status = "ok" if finding.fine else "TROUBLE"
+        print(f"{status:<8}{finding.subject:<13}{printable(finding.detail)}", flush=True)
+    return healthy

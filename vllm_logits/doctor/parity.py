@@ -1,0 +1,69 @@
+"""One short request's rows, against transformers or against a server's own logprobs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from vllm_logits.client import Client, ServerError
+from vllm_logits.doctor import Finding
+from vllm_logits.logits import Logits, dtype_name
+
+TEXT = "A kettle left on a low flame will sing long before it boils, and"
+ASK, TOKENS = {"prompt": {"top_k": 8}, "output": {"top_k": 8}}, 4
+
+
+def against_transformers(output: Any, model: str, **options: Any) -> Finding:
+    """`output` is vLLM's or our client's. transformers runs on the CPU, in the rows' dtype."""
+    from transformers import AutoModelForCausalLM
+
+    [choice] = output.outputs
+    rows = Logits.concat([output.prompt_logits[:-1], choice.logits]).arrays()
+    peer = AutoModelForCausalLM.from_pretrained(
+        model, dtype=rows["top_logits"].dtype, attn_implementation="eager", **options
+    )
+    ids = torch.tensor([*output.prompt_token_ids, *choice.token_ids])
+    with torch.no_grad():
+        want = peer(ids[None, :-1]).logits[0].float()
+    pairs = (
+        (rows["top_logits"], want.gather(1, rows["top_ids"].long())),
+        (rows["top_logits"], want.topk(rows["top_ids"].shape[1]).values),
+        (rows["target_logits"], want.gather(1, ids[1:, None])[:, 0]),
+        (rows["logsumexp"], want.logsumexp(1)),
+    )
+    error = torch.stack([(ours - theirs).abs().max() for ours, theirs in pairs]).max()
+    return _judge("transformers", float(error), rows["top_logits"])
+
+
+def of_server(url: str, api_key: str | None, model: str | None) -> Iterator[Finding]:
+    options: dict[str, Any] = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+    try:
+        with Client(url, api_key, max_retries=0, timeout=120) as client:
+            [reply] = client.generate([TEXT], ASK, logprobs=0, **options)
+            chunks = [
+                each for chunk in client.stream(TEXT, ASK, **options) for each in chunk.outputs
+            ]
+    except (ServerError, ValueError) as error:
+        yield Finding("server", str(error), False)
+        return
+    yield Finding("server", f"{reply.response['model']} returns logits")
+    streamed = sum(len(chunk.logits or ()) for chunk in chunks)
+    yield Finding("stream", f"{streamed} rows for {TOKENS} tokens", streamed == TOKENS)
+
+    rows = reply.outputs[0].logits.arrays() if reply.outputs[0].logits else {}
+    stock = torch.tensor(reply.response["choices"][0]["logprobs"]["token_logprobs"])
+    # With logprobs_mode="raw_logits", vLLM's "logprobs" are logits.
+    forms = (rows["target_logits"] - rows["logsumexp"], rows["target_logits"])
+    error_size = min(float((form - stock).abs().max()) for form in forms)
+    yield _judge("its logprobs", error_size, rows["top_logits"])
+    if model is not None:
+        yield against_transformers(reply, model)
+
+
+def _judge(peer: str, error: float, logits: torch.Tensor) -> Finding:
+    """16-bit models drift by several of their last places, from one kernel to another."""
+    limit = (1e-3 if logits.dtype == torch.float32 else 5e-2) * float(logits.abs().max())
+    detail = (
+        f"within {error:.1e} of {peer}, in {dtype_name(logits.dtype)}; the limit is {limit:.1e}"
+    )
+    return Finding("parity", detail, error <= limit)
