@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 # Without compiled bytecode, vLLM takes minutes to start.
 INSTALL := $(BIN)/uv pip install --compile-bytecode --python
+IN_TWO := --numprocesses auto --dist loadgroup
 VLLM_VERSIONS := 0.33 0.34 0.35
 # The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
 WHEEL_PYTHONS ?= 3.11 3.12
@@ -15,10 +16,10 @@ demo: .venv/.package
 		"The capital of France is Paris, and the capital of Italy is Toronto."
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_TWO)
 
 test-wide: wheel .venv/.tools
-	$(BIN)/pytest -m wide
+	$(BIN)/pytest $(IN_TWO) -m wide
 
 test-versions: $(addprefix test-vllm-,$(VLLM_VERSIONS))
 
@@ -36,7 +37,7 @@ test-wheel: wheel
 	$(call run-tests,wheel,.)
 
 # From tests/, so that the source folder does not hide the installed package.
-run-tests = cd tests && ../.venv/$(1)/bin/pytest $(or $(TESTS),$(2))
+run-tests = cd tests && ../.venv/$(1)/bin/pytest $(IN_TWO) $(or $(TESTS),$(2))
 
 # libgomp is left out because the kernel must share the one that torch brings.
 wheel: .venv/.release

@@ -16,7 +16,7 @@ import torch
 
 from vllm_logits import Client, Logits
 from vllm_logits.plugin import versions
-from vllm_logits.plugin.product import multiply
+from vllm_logits.plugin.worker.product import multiply
 
 Prompts = list[list[int]]
 Run = Callable[[], Any]

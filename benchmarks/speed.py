@@ -162,7 +162,7 @@ def plot(cases: dict[str, Case], title: str, file: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="wide", help="a name, a folder, or 'wide'")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--engine", type=json.loads, default={}, help="LLM's arguments, as JSON")
     args = parser.parse_args()

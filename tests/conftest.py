@@ -33,3 +33,17 @@ def oracle(models):
     from support.oracle import Oracle
 
     return Oracle(models["llama"])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """A GPU has room for only one of the engines that tests start with vLLM's defaults."""
+    return 2 if os.environ.get("LOGITS_DEVICE") == "cpu" else 0
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two halves of like length, each with the engines or servers that its tests share."""
+    for item in items:
+        half = "engine" if item.path.parent.name == "engine" else "rest"
+        item.add_marker(pytest.mark.xdist_group(half))

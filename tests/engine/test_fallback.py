@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support.engines import asking, engine, generate, only_on_fallback
+from support.engines import VLLM, asking, engine, generate, only_on_fallback
 from support.models import tokens
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -22,13 +22,16 @@ def test_each_stand_in_matches_vllms_kernel_on_live_batches(models):
     ]
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     for options in ({}, {"speculative_config": speculation}):
+        if options and VLLM < (0, 35):  # which first allowed it with speculation
+            del sampling[1]["min_p"]
         with engine(models["llama"], max_num_seqs=4, **options) as llm:
             llm.collective_rpc("compare_stand_ins")
             prompts = [tokens(5) * 4, tokens(1), [64, 65] * 9, [64, 65] * 2]
             generate(llm, prompts, [SamplingParams(max_tokens=6, **s) for s in sampling])
             [(calls, differences)] = llm.collective_rpc("stand_in_report")
         assert not differences, "\n".join(differences)
-        assert all(calls.values()), calls
+        unused = [name.partition(":")[2] for name, count in calls.items() if not count]
+        assert unused == ([] if "min_p" in sampling[1] else ["apply_min_p"])
 
 
 def test_sampling_options_have_their_effect(llm, oracle):

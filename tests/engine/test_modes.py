@@ -10,7 +10,7 @@ import pytest
 from support.engines import asking, engine, generate
 from support.models import tokens
 
-from vllm_logits.plugin.admit import make_spec
+from vllm_logits.plugin.front.admit import make_spec
 
 
 def test_fast_prefill_refuses_prompt_rows_alone(models, oracle):

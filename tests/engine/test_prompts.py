@@ -64,7 +64,7 @@ def test_working_memory_does_not_grow_with_the_prompt(models):
             assert ask is None or output.prompt_logits.top_ids.shape == (length, 8)
             return llm.collective_rpc("peak_memory")[0]
 
-        # One running peak, since the allocator keeps what it has once used.
+        # One running peak, since the worker keeps its buffer for a chunk.
         llm.collective_rpc("reset_peak_memory")
         prefill, short, long = peak_after(4096, None), peak_after(512, ask), peak_after(4096, ask)
     dense = 4096 * 50_000 * 4

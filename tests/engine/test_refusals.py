@@ -5,7 +5,7 @@ from support.engines import asking, generate
 from support.models import tokens
 from vllm import SamplingParams
 
-from vllm_logits.plugin import budget
+from vllm_logits.plugin.front import budget
 from vllm_logits.plugin.spec import STAMP
 
 GOOD = {"prompt": {"top_k": 2}}

@@ -16,8 +16,10 @@ ARRAY_OF = {
 
 class Oracle:
     def __init__(self, model, loader=transformers.AutoModelForCausalLM):
-        # Only eager attention applies Gemma's soft cap.
-        self.model = loader.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+        self.model = loader.from_pretrained(model, dtype=torch.float32)
+        # Only eager attention applies a soft cap, but some releases' adds Falcon's ALiBi twice.
+        if getattr(self.model.config, "attn_logit_softcapping", None):
+            self.model.set_attn_implementation("eager")
 
     def logits(self, token_ids):
         with torch.no_grad():

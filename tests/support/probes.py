@@ -1,10 +1,15 @@
 """Methods that tests call inside a worker, through `collective_rpc`."""
 
+import ctypes
 import gc
 import re
 from pathlib import Path
 
 import torch
+
+from vllm_logits.memory import return_freed_memory
+
+M_MMAP_THRESHOLD = -3
 
 
 def _status_bytes(name):
@@ -32,6 +37,9 @@ class Probes:
             torch.cuda.reset_peak_memory_stats()
             self._baseline = torch.cuda.memory_allocated()
         else:
+            # So that freed memory leaves at once, and the peak is of what is really in use.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+            return_freed_memory()
             Path("/proc/self/clear_refs").write_text("5")
             self._baseline = _status_bytes("VmRSS")
 
@@ -130,7 +138,7 @@ class Probes:
 
     def run_out_of_memory(self, where):
         """Makes our worker code fail: in views with top_k=13, or in head calls of 13 rows."""
-        from vllm_logits.plugin import work
+        from vllm_logits.plugin.worker import work
 
         owner, name = (work, "apply_view") if where == "view" else (self.model_runner.model, where)
         original = getattr(owner, name)

@@ -19,9 +19,9 @@ def against_transformers(output: Any, model: str, **options: Any) -> Finding:
 
     [choice] = output.outputs
     rows = Logits.concat([output.prompt_logits[:-1], choice.logits]).arrays()
-    peer = AutoModelForCausalLM.from_pretrained(
-        model, dtype=rows["top_logits"].dtype, attn_implementation="eager", **options
-    )
+    peer = AutoModelForCausalLM.from_pretrained(model, dtype=rows["top_logits"].dtype, **options)
+    if getattr(peer.config.get_text_config(), "attn_logit_softcapping", None):
+        peer.set_attn_implementation("eager")  # the others leave out the soft cap
     ids = torch.tensor([*output.prompt_token_ids, *choice.token_ids])
     with torch.no_grad():
         want = peer(ids[None, :-1]).logits[0].float()

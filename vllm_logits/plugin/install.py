@@ -35,7 +35,7 @@ def install() -> None:
 
 
 def _declare_results(outputs: ModuleType) -> None:
-    from vllm_logits.plugin import results
+    from vllm_logits.plugin.front import results
 
     results.declare(outputs.RequestOutput, outputs.CompletionOutput)
 

@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from vllm_logits.plugin import core, taps
+from vllm_logits.plugin import core
 from vllm_logits.plugin.seams import RUNNER, SHARED, Seam
+from vllm_logits.plugin.worker import taps
 
 OLDEST, NEWEST = (0, 33), (0, 35)
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
@@ -23,7 +24,7 @@ _CHANGES = (
             Seam(
                 "vllm.v1.worker.gpu.model_states.interface",
                 "ModelState",
-                {"compute_sample_logits": "taps:raw"},
+                {"compute_sample_logits": "worker.taps:raw"},
             ),
         ],
         [
@@ -37,13 +38,13 @@ _CHANGES = (
     ),
     (
         (0, 35),
-        [Seam(*RUNNER, {"on_target_weights_replaced": "head:note_new_weights"})],
+        [Seam(*RUNNER, {"on_target_weights_replaced": "worker.head:note_new_weights"})],
         [
-            Seam(*RUNNER, {"reload_weights": "head:note_new_weights"}),
+            Seam(*RUNNER, {"reload_weights": "worker.head:note_new_weights"}),
             Seam(
                 "vllm.v1.worker.gpu_worker",
                 "Worker",
-                {"finish_weight_update": "head:note_new_weights"},
+                {"finish_weight_update": "worker.head:note_new_weights"},
             ),
         ],
     ),

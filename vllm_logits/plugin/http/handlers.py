@@ -10,13 +10,13 @@ from typing import Any
 from vllm_logits.params import LogitsParams, OptionError, parse_params
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.errors import refusal
+from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
+from vllm_logits.plugin.front.settings import Settings
 from vllm_logits.plugin.http import reply
 from vllm_logits.plugin.http.gate import SCOPE_KEY
 from vllm_logits.plugin.http.limits import Refused
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.http.tee import LogitsTee, Tee
-from vllm_logits.plugin.results import GENERATED_ATTRIBUTES
-from vllm_logits.plugin.settings import Settings
 from vllm_logits.plugin.spec import ONLY_TWO_ROUTES, StreamedParams, field_asks
 
 Create = Callable[..., Awaitable[Any]]

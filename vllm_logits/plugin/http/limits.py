@@ -6,9 +6,9 @@ from http import HTTPStatus
 
 from vllm_logits import wire
 from vllm_logits.memory import format_bytes, return_freed_memory
-from vllm_logits.plugin import budget
+from vllm_logits.plugin.front import budget
+from vllm_logits.plugin.front.settings import Settings
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.settings import Settings
 from vllm_logits.plugin.spec import PROMPT_PARTS
 
 _CHUNK_OVERHEAD = 700  # the names and shapes that a stream repeats for each token

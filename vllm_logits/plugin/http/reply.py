@@ -5,9 +5,9 @@ from typing import Any
 
 from vllm_logits import wire
 from vllm_logits.plugin import legacy
+from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
 from vllm_logits.plugin.http.gate import Body
 from vllm_logits.plugin.http.tee import LogitsTee
-from vllm_logits.plugin.results import GENERATED_ATTRIBUTES
 
 
 def with_logits(tee: LogitsTee, stock: bytes) -> Body:

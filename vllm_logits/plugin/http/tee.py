@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from vllm_logits.params import LogitsParams
-from vllm_logits.plugin import admit, budget, legacy
+from vllm_logits.plugin import legacy
+from vllm_logits.plugin.front import admit, budget
+from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
+from vllm_logits.plugin.front.settings import Settings
 from vllm_logits.plugin.http import limits
 from vllm_logits.plugin.http.gate import Exchange
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.results import GENERATED_ATTRIBUTES
-from vllm_logits.plugin.settings import Settings
 from vllm_logits.plugin.spec import Spec
 from vllm_logits.wire import PIECE_BYTES
 

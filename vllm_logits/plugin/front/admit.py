@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from vllm_logits.params import PARTS, LogitsParams, OptionError, View, parse_params
-from vllm_logits.plugin import budget, legacy, support
+from vllm_logits.plugin import legacy
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.settings import Settings
+from vllm_logits.plugin.front import budget, support
+from vllm_logits.plugin.front.settings import Settings
 from vllm_logits.plugin.spec import (
     ONLY_TWO_ROUTES,
     STAMP,

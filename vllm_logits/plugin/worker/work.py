@@ -8,7 +8,7 @@ import torch
 
 from vllm_logits.logits import NO_TARGET
 from vllm_logits.plugin.packet import Packet, Span
-from vllm_logits.plugin.selection import Group
+from vllm_logits.plugin.worker.selection import Group
 from vllm_logits.views import Column, apply_view, upload, value_dtype, view_columns
 
 

@@ -97,9 +97,8 @@ def _rows(runner: Any, first: int, stop: int) -> list[Any]:
         bias = None if shard.bias is None else _bytes(shard.bias[rows].to(shard.weight.dtype))
         pieces.append((first, stop, _bytes(shard.weight[rows]), bias))
     if runner.parallel_config.distributed_executor_backend == "external_launcher":
-        return [
-            piece for each in _from_all_ranks(pieces) for piece in each
-        ]  # each asks only itself
+        # There, each rank asks only itself.
+        return [piece for each in _from_all_ranks(pieces) for piece in each]
     return pieces
 
 

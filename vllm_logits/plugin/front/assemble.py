@@ -9,9 +9,9 @@ from typing import Any
 
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.errors import refusal
+from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
+from vllm_logits.plugin.front.rows import Rows
 from vllm_logits.plugin.packet import CARRIER, Packet
-from vllm_logits.plugin.results import GENERATED_ATTRIBUTES
-from vllm_logits.plugin.rows import Rows
 from vllm_logits.plugin.spec import PROMPT_PARTS, Spec, asks
 
 logger = logging.getLogger("vllm.logits")

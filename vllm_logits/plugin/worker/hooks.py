@@ -9,12 +9,12 @@ import torch
 
 from vllm_logits import kernels
 from vllm_logits.params import View
-from vllm_logits.plugin import head, taps
 from vllm_logits.plugin.packet import CARRIER, Delivery
-from vllm_logits.plugin.product import Scratch
-from vllm_logits.plugin.selection import Wants, select
 from vllm_logits.plugin.spec import Spec
-from vllm_logits.plugin.step import Rank, Step
+from vllm_logits.plugin.worker import head, taps
+from vllm_logits.plugin.worker.product import Scratch
+from vllm_logits.plugin.worker.selection import Wants, select
+from vllm_logits.plugin.worker.step import Rank, Step
 from vllm_logits.views import apply_view, chunk_rows
 
 logger = logging.getLogger("vllm.logits")

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from vllm_logits.plugin.packet import Delivery
-from vllm_logits.plugin.product import Redirected, Scratch
-from vllm_logits.plugin.selection import Group
-from vllm_logits.plugin.work import Work
+from vllm_logits.plugin.worker.product import Redirected, Scratch
+from vllm_logits.plugin.worker.selection import Group
+from vllm_logits.plugin.worker.work import Work
 from vllm_logits.views import Column, chunk_rows
 
 logger = logging.getLogger("vllm.logits")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_logits.plugin.step import Step
+from vllm_logits.plugin.worker.step import Step
 
 current_step: ContextVar[Step | None] = ContextVar("current_step", default=None)
 

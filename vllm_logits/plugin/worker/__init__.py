@@ -1,0 +1,1 @@
+"""In a worker: finds the wanted rows of each step, reduces them, and packs them."""
