@@ -65,7 +65,7 @@ format: .venv/.tools
 
 bench: .venv/.tools
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
-	$(BIN)/python benchmarks/speed.py HuggingFaceTB/SmolLM2-135M-Instruct --rounds 3
+	$(BIN)/python benchmarks/speed.py HuggingFaceTB/SmolLM2-135M-Instruct --rounds 2
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/dump.py
 	$(BIN)/python benchmarks/fallback.py

@@ -16,7 +16,8 @@ import torch
 
 from vllm_logits import Client, Logits
 from vllm_logits.plugin import versions
-from vllm_logits.plugin.worker.product import multiply
+from vllm_logits.plugin.worker.product import Scratch, multiply
+from vllm_logits.views import Column
 
 Prompts = list[list[int]]
 Run = Callable[[], Any]
@@ -88,10 +89,10 @@ class Engine(Contestant):
         """Prefill, and our fastest product of the head's shape, into a warm buffer."""
         rows = 256 if DEVICE == "cuda" else 512
         vocab, width = self._config.get_vocab_size(), self._config.get_hidden_size()
-        self._bare = self._bare or [
-            torch.randn(shape, dtype=self._config.dtype, device=DEVICE)
-            for shape in ((rows, width), (vocab, width), (rows, vocab))
-        ]
+        if not self._bare:
+            dtype, shapes = self._config.dtype, ((rows, width), (vocab, width))
+            self._bare = [torch.randn(shape, dtype=dtype, device=DEVICE) for shape in shapes]
+            self._bare.append(Scratch()("out", rows, Column(dtype, (vocab,))).to(DEVICE))
         (hidden, weight, out), prefill = self._bare, self.generate(prompts, {})
 
         def run() -> None:
