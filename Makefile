@@ -7,7 +7,7 @@ IN_TWO := --numprocesses auto --dist loadgroup
 VLLM_VERSIONS := 0.33 0.34 0.35
 # The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
 WHEEL_PYTHONS ?= 3.11 3.12
-PYENV_PATH := $(shell printf '%s:' $(wildcard $(HOME)/.pyenv/versions/3.*/bin))
+PYENV_PATH := $(subst : ,:,$(addsuffix :,$(wildcard $(HOME)/.pyenv/versions/3.*/bin)))
 
 .PHONY: demo test test-wide test-versions test-wheel wheel lint format bench
 
@@ -30,7 +30,7 @@ test-vllm-%: | $(BIN)/uv
 	$(INSTALL) .venv/vllm-$* --override .venv/vllm-$*/override.txt --reinstall-package vllm-logits --group dev .
 	$(call run-tests,vllm-$*,engine served dump test_cli.py test_doctor.py)
 
-test-wheel: wheel
+test-wheel: wheel | $(BIN)/uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/wheel
 	$(INSTALL) .venv/wheel --no-index --no-deps --find-links dist --no-cache --only-binary :all: vllm-logits
 	$(INSTALL) .venv/wheel --requirement pyproject.toml --group dev

@@ -1,6 +1,8 @@
 import datasets
+import pyarrow.parquet
 import pytest
 import torch
+from support.docs import ROOT
 from typer.testing import CliRunner
 
 from vllm_logits import open_store
@@ -36,6 +38,16 @@ def test_the_axolotl_layout_pairs_each_position_with_its_own_logits(store, oracl
         row["target_logprobs"][:-1], want.values.log_softmax(1), rtol=0, atol=1e-4
     )
     assert row["target_mask"].all(1).tolist() == [True] * (len(ids) - 1) + [False]
+
+
+@pytest.mark.parametrize("layout", ["records", "axolotl"])
+def test_format_version_1_is_still_what_it_writes(tmp_path, layout):
+    export(ROOT / "tests/data/store-v1", tmp_path, "--layout", layout)
+    files = (tmp_path / "x.parquet", ROOT / f"tests/data/{layout}-v1.parquet")
+    now, kept = map(pyarrow.parquet.read_table, files)
+    assert now.schema.equals(kept.schema, check_metadata=True)
+    assert now.schema.metadata[b"format_version"] == b"1"
+    assert now["input_ids"] == kept["input_ids"]
 
 
 def test_it_does_not_write_over_the_store(store):
