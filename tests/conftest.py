@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -21,7 +22,7 @@ pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
+def models(tmp_path_factory, preloaded):
     from support.models import TinyModels
 
     return TinyModels(tmp_path_factory.mktemp("models"))
@@ -47,3 +48,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         half = "engine" if item.path.parent.name == "engine" else "rest"
         item.add_marker(pytest.mark.xdist_group(half))
+
+
+@pytest.fixture(scope="session")
+def preloaded():
+    """Imports once what each forked engine would import again. A GPU must stay untouched here.
+
+    Servers and scripts still start from nothing.
+    """
+    # vLLM collects garbage nine times as it starts, which takes seconds over all that we import.
+    os.register_at_fork(after_in_child=gc.freeze)
+    if os.environ.get("LOGITS_DEVICE") == "cpu":
+        importlib.import_module("support.engines")
+        for name in ("cpu.shm", "cpu_worker", "gpu.model_runner"):
+            importlib.import_module(f"vllm.v1.worker.{name}")
+        # vLLM would start a new interpreter to inspect each architecture.
+        registry = importlib.import_module("vllm.model_executor.models.registry")
+        registry._run_in_subprocess = lambda inspect: inspect()
+        importlib.import_module("vllm.model_executor.models.transformers")
