@@ -16,8 +16,7 @@ import torch
 
 from vllm_logits import Client, Logits
 from vllm_logits.plugin import versions
-from vllm_logits.plugin.worker.product import Scratch, multiply
-from vllm_logits.views import Column
+from vllm_logits.plugin.worker.product import multiply
 
 Prompts = list[list[int]]
 Run = Callable[[], Any]
@@ -86,13 +85,13 @@ class Engine(Contestant):
         return self.generate(prompts, {"prompt_logprob_token_ids": tiled})
 
     def floor(self, prompts: Prompts) -> Run:
-        """Prefill, and our fastest product of the head's shape, into a warm buffer."""
+        """Prefill, and a product of the head's shape, into a warm buffer."""
         rows = 256 if DEVICE == "cuda" else 512
         vocab, width = self._config.get_vocab_size(), self._config.get_hidden_size()
-        if not self._bare:
-            dtype, shapes = self._config.dtype, ((rows, width), (vocab, width))
-            self._bare = [torch.randn(shape, dtype=dtype, device=DEVICE) for shape in shapes]
-            self._bare.append(Scratch()("out", rows, Column(dtype, (vocab,))).to(DEVICE))
+        self._bare = self._bare or [
+            torch.randn(shape, dtype=self._config.dtype, device=DEVICE)
+            for shape in ((rows, width), (vocab, width), (rows, vocab))
+        ]
         (hidden, weight, out), prefill = self._bare, self.generate(prompts, {})
 
         def run() -> None:
