@@ -177,7 +177,7 @@ def test_a_bad_record_is_named_or_set_aside(tmp_path, monkeypatch, line, cause):
         ("c.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: the JSON array is cut short"),
         ("c.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2: a comma is missing"),
         ("c.parquet", b"not parquet at all", "cannot be read"),
-        ("c.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cannot be read"),
+        ("c.txt.gz", gzip.compress(b"a\n" * 99, mtime=0)[:-9], "cannot be read"),
     ],
 )
 def test_a_broken_file_is_named(tmp_path, name, content, message):
