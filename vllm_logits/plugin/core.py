@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from vllm_logits.plugin.packet import CARRIER, Delivery, Span
+from vllm_logits.plugin import mailbox
+from vllm_logits.plugin.packet import CARRIER, Bytes, Delivery, Span
 from vllm_logits.plugin.spec import PROMPT_PARTS, Spec
 
 
@@ -31,8 +32,8 @@ def forward(
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
     # Read before the update, which forgets the requests that finish.
-    fronts = {
-        request_id: request.client_index
+    requests = {
+        request_id: request
         for request_id in model_runner_output.req_ids
         if (request := scheduler.requests.get(request_id)) is not None
     }
@@ -44,24 +45,42 @@ def forward(
         outputs.setdefault(front, EngineCoreOutputs()).outputs.insert(0, carrier)
 
     for packet in delivery.packets:
-        # A read-only buffer is a view of an executor's channel, which is about to be reused.
-        buffer = packet.buffer if packet.buffer.flags.writeable else packet.buffer.copy()
-        for front, spans in _delivered(packet.spans, fronts, kept).items():
-            carry(front, dataclasses.replace(packet, spans=spans).header(), buffer)
+        by_front = _delivered(packet.spans, requests, kept)
+        for front, spans in by_front.items():
+            header = dataclasses.replace(packet, spans=spans).header()
+            try:
+                ticket = _post(packet.buffer, requests[spans[0].request_id], len(by_front) == 1)
+            except OSError as error:
+                cause = f"the host had no memory to pass its rows on ({error})"
+                delivery.failures |= {span.request_id: cause for span in spans}
+                continue
+            if ticket is not None:
+                carry(front, header | {"ticket": ticket})
+            elif packet.buffer.flags.writeable:
+                carry(front, header, packet.buffer)
+            else:  # a view of an executor's channel, which is about to be reused
+                carry(front, header, packet.buffer.copy())
     for request_id, cause in delivery.failures.items():
-        if request_id in fronts:
-            carry(fronts[request_id], {"request_id": request_id, "cause": cause})
+        if request_id in requests:
+            carry(requests[request_id].client_index, {"request_id": request_id, "cause": cause})
     return outputs
 
 
+def _post(buffer: Bytes, request: Any, consume: bool) -> str | None:
+    if len(buffer) < mailbox.MIN_BYTES:
+        return None
+    spec = Spec.read(request.sampling_params)
+    return mailbox.post(spec.mailbox, buffer, consume) if spec and spec.mailbox else None
+
+
 def _delivered(
-    spans: list[Span], fronts: dict[str, int], kept: dict[str, int]
+    spans: list[Span], requests: dict[str, Any], kept: dict[str, int]
 ) -> dict[int, list[Span]]:
     """Generated rows follow the tokens that the scheduler kept: no draft or step past the end."""
     by_front = defaultdict(list)
     for span in spans:
         if span.position is None and (count := kept.get(span.request_id, 0)) < span.count:
             span = span._replace(count=count)
-        if span.count and span.request_id in fronts:
-            by_front[fronts[span.request_id]].append(span)
+        if span.count and span.request_id in requests:
+            by_front[requests[span.request_id].client_index].append(span)
     return by_front

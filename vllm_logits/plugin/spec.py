@@ -39,6 +39,7 @@ class Spec:
         dtype: Of the model's logits.
         legacy_part: The part that fills `prompt_logprobs` in the 0.1 layout, if that is wanted.
         stream_prompt: See `StreamedParams`.
+        mailbox: Where the request's front takes large packets.
     """
 
     views: dict[str, View]
@@ -50,6 +51,7 @@ class Spec:
     hidden_dtype: torch.dtype
     legacy_part: str | None = None
     stream_prompt: bool = False
+    mailbox: str | None = None
 
     def positions(self, part: str) -> range:
         """The rows that the part can hold."""

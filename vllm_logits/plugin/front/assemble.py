@@ -3,6 +3,7 @@
 All state hangs on vLLM's own request objects, so it goes when they do.
 """
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from vllm_logits.plugin import legacy
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
 from vllm_logits.plugin.front.rows import Rows
+from vllm_logits.plugin.mailbox import Mailbox
 from vllm_logits.plugin.packet import CARRIER, Packet
 from vllm_logits.plugin.spec import PROMPT_PARTS, Spec, asks
 
@@ -84,6 +86,9 @@ def add_request(
         raise refusal("logits cannot be had for a ready-made EngineCoreRequest. Pass the prompt.")
     add(processor, request, *args, **kw)
     if spec is not None:
+        if not hasattr(processor, "_logits_mailbox"):
+            processor._logits_mailbox = Mailbox()
+        dataclasses.replace(spec, mailbox=processor._logits_mailbox.address).stamp(params)
         states = processor.request_states
         state = states[request.request_id]
         # Children are added in order. Their parent could not hold the rows: after an abort, vLLM
@@ -105,7 +110,7 @@ def process_outputs(
     failures: dict[str, str] = {}
     for output in engine_core_outputs:
         if output.request_id == CARRIER:
-            failures |= _receive(output, states)
+            failures |= _receive(output, processor)
             continue
         stock.append(output)
         assembly = _assembly(states.get(output.request_id))
@@ -143,13 +148,19 @@ def _assembly(state: Any) -> Assembly | None:
     return getattr(state, "_logits", None)
 
 
-def _receive(carrier: Any, states: dict[str, Any]) -> dict[str, str]:
+def _receive(carrier: Any, processor: Any) -> dict[str, str]:
     """Returns the requests that failed, with the cause."""
-    header = carrier.kv_transfer_params
-    if carrier.routed_experts is None:
+    header, buffer = carrier.kv_transfer_params, carrier.routed_experts
+    if "cause" in header:
         return {header["request_id"]: header["cause"]}
-    packet = Packet.from_header(header, carrier.routed_experts)
-    arrays, failures = packet.arrays(), {}
+    if buffer is None:
+        try:
+            buffer = processor._logits_mailbox.collect(header["ticket"])
+        except OSError as error:
+            cause = f"its rows could not be opened ({error}). Check `ulimit -n` and free memory"
+            return {request_id: cause for request_id, *_ in header["spans"]}
+    packet = Packet.from_header(header, buffer)
+    states, arrays, failures = processor.request_states, packet.arrays(), {}
     for span in packet.spans:
         if (assembly := _assembly(state := states.get(span.request_id))) is not None:
             try:
