@@ -64,7 +64,7 @@ format: .venv/.tools
 	$(BIN)/clang-format -i csrc/*
 
 bench: .venv/.tools
-	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
+	$(BIN)/python benchmarks/speed.py --rounds 9 --plot docs/speed.png
 	$(BIN)/python benchmarks/speed.py HuggingFaceTB/SmolLM2-135M-Instruct --rounds 2
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/dump.py

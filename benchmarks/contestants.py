@@ -16,7 +16,8 @@ import torch
 
 from vllm_logits import Client, Logits
 from vllm_logits.plugin import versions
-from vllm_logits.plugin.worker.product import multiply
+from vllm_logits.plugin.worker.product import Scratch, multiply
+from vllm_logits.views import Column
 
 Prompts = list[list[int]]
 Run = Callable[[], Any]
@@ -85,13 +86,13 @@ class Engine(Contestant):
         return self.generate(prompts, {"prompt_logprob_token_ids": tiled})
 
     def floor(self, prompts: Prompts) -> Run:
-        """Prefill, and a product of the head's shape, into a warm buffer."""
+        """Prefill, and a product of the head's shape, into a warm buffer like the worker's own."""
         rows = 256 if DEVICE == "cuda" else 512
         vocab, width = self._config.get_vocab_size(), self._config.get_hidden_size()
-        self._bare = self._bare or [
-            torch.randn(shape, dtype=self._config.dtype, device=DEVICE)
-            for shape in ((rows, width), (vocab, width), (rows, vocab))
-        ]
+        if not self._bare:
+            dtype = self._config.dtype
+            self._bare = [torch.randn(n, width, dtype=dtype, device=DEVICE) for n in (rows, vocab)]
+            self._bare.append(Scratch()("floor", rows, Column(dtype, (vocab,))).to(DEVICE))
         (hidden, weight, out), prefill = self._bare, self.generate(prompts, {})
 
         def run() -> None:

@@ -5,8 +5,9 @@ import gc
 import multiprocessing
 import os
 import re
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -66,19 +67,35 @@ def _inspected(contestant: Any, run: Callable[[], Any]) -> tuple[int, Any, int]:
     contestant.settle()
     gc.collect()
     return_freed_memory()
-    pids = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
-    for pid in pids:
-        Path(f"/proc/{pid}/clear_refs").write_text("5")
     if on_gpu := torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
-
-    def peak() -> int:
-        statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
-        host = 1024 * sum(map(int, re.findall(r"VmHWM:\s+(\d+)", statuses)))
-        return host + (torch.cuda.max_memory_allocated() if on_gpu else 0)
-
-    before, launches, launch = peak(), [], GridExecutor.__call__
+    device_peak = torch.cuda.max_memory_allocated if on_gpu else lambda: 0
+    before, launches, launch = device_peak(), [], GridExecutor.__call__
     GridExecutor.__call__ = lambda self, *a, **kw: launches.append(1) or launch(self, *a, **kw)
-    result = run()
+    with _host_memory() as samples:
+        result = run()
     GridExecutor.__call__ = launch
-    return peak() - before, contestant.excerpt(result), len(launches)
+    growth = max(samples) - samples[0] + device_peak() - before
+    return growth, contestant.excerpt(result), len(launches)
+
+
+@contextlib.contextmanager
+def _host_memory() -> Iterator[list[int]]:
+    """Samples, since processes peak at different times, and files in memory belong to none."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    files = [Path("/proc/meminfo"), *(Path(f"/proc/{each.pid}/status") for each in processes)]
+
+    def sample() -> int:
+        text = "".join(file.read_text() for file in files)
+        return 1024 * sum(map(int, re.findall(r"^(?:Shmem|RssAnon):\s+(\d+)", text, re.MULTILINE)))
+
+    def watch() -> None:
+        while not done.wait(0.001):
+            samples.append(sample())
+
+    samples, done = [sample()], threading.Event()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    yield samples
+    done.set()
+    watcher.join()
+    samples.append(sample())

@@ -138,9 +138,10 @@ def judge(cases: dict[str, Case], ours: Host, dense_bytes: int) -> None:
         print(
             f"\nTop-128 of {length:,} tokens peaks {extra >> 20:,} MiB above prefill alone.", end=""
         )
-    print(
-        f"\nDense peaks at {ours.inspect(*cases['dense'].call)[0] / dense_bytes:.2f} of its result."
-    )
+    for name in ("dense", "dense, multi-process"):
+        share = cases[name].host.inspect(*cases[name].call)[0] / dense_bytes
+        print(f"\nThe peak of {name} is {share:.2f} of its result.", end="")
+    print()
 
 
 def plot(cases: dict[str, Case], title: str, file: str) -> None:
