@@ -15,8 +15,6 @@ def prepare() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    # vLLM wants a NUMA node for each data-parallel rank, unless this is set, even to "off".
-    os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
     if "triton" in sys.modules:
         _interpret_earlier_triton_functions()
     os.register_at_fork(before=_stop_openmp_threads)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -9,9 +10,21 @@ from vllm_logits.memory import available_bytes
 from vllm_logits.plugin import versions
 
 _GIB = 1 << 30
+_SHARE_NODES = "VLLM_CPU_SIM_MULTI_NUMA"
 
 
 class FallbackWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The parent wants a NUMA node for each data-parallel rank, unless this variable is set.
+        # It cannot stay set, since vLLM's own check of the environment does not know it.
+        was_set = _SHARE_NODES in os.environ
+        os.environ.setdefault(_SHARE_NODES, "1")
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            if not was_set:
+                del os.environ[_SHARE_NODES]
+
     def init_device(self) -> None:
         # The parent advises preloading libraries that help only vLLM's compiled CPU kernels.
         logging.getLogger(CPUWorker.__module__).addFilter(_is_relevant)
