@@ -16,8 +16,11 @@ os.environ.update(
     # Engines that start in a new interpreter import `support.probes`.
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
 )
-if not importlib.import_module("torch").cuda.device_count():  # torch reads the above
+torch = importlib.import_module("torch")  # which reads the above
+if not torch.cuda.device_count():
     os.environ.update(LOGITS_DEVICE="cpu", TRITON_INTERPRET="1")
+# After a fork torch rebuilds its thread pool on first use, which fails if two threads race to it.
+os.register_at_fork(after_in_child=lambda: torch._C.set_num_threads(torch.get_num_threads()))
 pytest.register_assert_rewrite("support")
 
 
