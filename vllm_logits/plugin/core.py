@@ -56,10 +56,11 @@ def forward(
                 continue
             if ticket is not None:
                 carry(front, header | {"ticket": ticket})
-            elif packet.buffer.flags.writeable:
-                carry(front, header, packet.buffer)
-            else:  # a view of an executor's channel, which is about to be reused
-                carry(front, header, packet.buffer.copy())
+                continue
+            # A read-only buffer is a view of an executor's channel, which is about to be reused.
+            if not packet.buffer.flags.writeable:
+                packet.buffer = packet.buffer.copy()
+            carry(front, header, packet.buffer)
     for request_id, cause in delivery.failures.items():
         if request_id in requests:
             carry(requests[request_id].client_index, {"request_id": request_id, "cause": cause})

@@ -1,6 +1,6 @@
 """In the front process: files arriving rows under their requests, and puts them on the outputs.
 
-All state hangs on vLLM's own request objects, so it goes when they do.
+All state hangs on vLLM's own objects, so it goes when they do.
 """
 
 import dataclasses
