@@ -4,7 +4,6 @@ import errno
 import gc
 import multiprocessing
 import os
-import re
 import resource
 from pathlib import Path
 
@@ -14,7 +13,8 @@ import pytest
 import torch
 from support.engines import asking, engine, generate, in_own_process
 from support.models import tokens
-from support.oracle import Oracle
+from support.oracle import TOLERANCE, Oracle
+from support.probes import status_bytes
 
 from vllm_logits.plugin import mailbox
 
@@ -51,7 +51,7 @@ def check(models):
 
     def check(output):
         rows, expected = output.prompt_logits, oracle.logits(output.prompt_token_ids)
-        assert (rows.dense - expected).abs().max() <= 1e-4 * expected.abs().max()
+        assert (rows.dense - expected).abs().max() <= TOLERANCE * expected.abs().max()
         assert torch.allclose(rows.logsumexp, rows.dense.logsumexp(1))
         assert rows.target_ids[:-1].tolist() == output.prompt_token_ids[1:]
 
@@ -128,16 +128,13 @@ def test_a_core_out_of_memory_fails_only_the_requests_concerned(wide, check):
 
 @in_own_process
 def test_posting_holds_no_byte_twice_and_tickets_come_in_any_order():
-    def own_memory():
-        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
     box, random = mailbox.Mailbox(), np.random.default_rng(0)
     sent = [random.integers(256, size=size, dtype=np.uint8) for size in (1, 99, (40 << 20) + 3)]
     assert mailbox.post(box.address, sent[0], consume=True) is None  # an engine in this process
     os.getpid = lambda: 0
     copies = [each.copy() for each in sent]
-    before = own_memory()
+    before = status_bytes("RssAnon")
     tickets = [mailbox.post(box.address, each, consume=True) for each in copies]
-    assert before - own_memory() > 35 << 20
+    assert before - status_bytes("RssAnon") > 35 << 20
     for ticket, expected in zip(tickets[::-1], sent[::-1], strict=True):
         assert np.array_equal(box.collect(ticket), expected)

@@ -12,7 +12,7 @@ from vllm_logits.memory import return_freed_memory
 M_MMAP_THRESHOLD = -3
 
 
-def _status_bytes(name):
+def status_bytes(name):
     return int(re.search(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
@@ -41,11 +41,11 @@ class Probes:
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
             return_freed_memory()
             Path("/proc/self/clear_refs").write_text("5")
-            self._baseline = _status_bytes("VmRSS")
+            self._baseline = status_bytes("VmRSS")
 
     def peak_memory(self):
         on_gpu = self.device.type == "cuda"
-        peak = torch.cuda.max_memory_allocated() if on_gpu else _status_bytes("VmHWM")
+        peak = torch.cuda.max_memory_allocated() if on_gpu else status_bytes("VmHWM")
         return peak - self._baseline
 
     def head_rows(self):
