@@ -14,7 +14,8 @@ find_package(OpenMP REQUIRED)
 # NOMINSIZE: nanobind optimises for size by default, which would slow the sweeps.
 # Never add -ffast-math: the kernel relies on infinities and NaN.
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
-  csrc/module.cpp csrc/reduce.cpp csrc/isa.cpp csrc/isa_portable.cpp)
+  csrc/module.cpp csrc/reduce.cpp csrc/gather.cpp csrc/draw.cpp csrc/multiply.cpp
+  csrc/isa.cpp csrc/isa_portable.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 
@@ -27,6 +28,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     "-mavx512f;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION vllm_logits/kernels)
-# These two sit beside the package, where Python finds them as it starts.
-install(FILES startup/vllm_logits.pth startup/_vllm_logits_notice.py DESTINATION .)
+install(TARGETS _native LIBRARY DESTINATION vllm_logits/compute/kernels)

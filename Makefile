@@ -66,7 +66,9 @@ format: .venv/.tools
 bench: .venv/.tools
 	$(BIN)/python benchmarks/speed.py --rounds 9 --plot docs/speed.png
 	$(BIN)/python benchmarks/speed.py HuggingFaceTB/SmolLM2-135M-Instruct --rounds 2
+	$(BIN)/python benchmarks/views.py
 	$(BIN)/python benchmarks/kernel.py
+	$(BIN)/python benchmarks/product.py
 	$(BIN)/python benchmarks/dump.py
 	$(BIN)/python benchmarks/fallback.py
 	$(BIN)/python benchmarks/load.py
@@ -75,7 +77,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/.package: pyproject.toml CMakeLists.txt $(wildcard csrc/* startup/*.p*) | $(BIN)/uv
+.venv/.package: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/uv
 	$(INSTALL) .venv --reinstall-package vllm-logits --editable .
 	touch $@
 

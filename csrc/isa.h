@@ -15,12 +15,7 @@ struct Row {
   int64_t size;
 };
 
-struct Scan {
-  int64_t at_least_target;
-  bool has_nan;
-};
-
-// With d = (x - max) / temperature: the sums of exp(d) and of d * exp(d).
+// With d = (x - max) * scale: the sums of 2^d and of d * 2^d. Both are NaN if any logit is.
 struct Sums {
   double mass;
   double moment;
@@ -38,9 +33,10 @@ struct Sweeps {
   float (*read)(Row row, int64_t id);
   // Cuts the row into runs of `run` logits (a multiple of kBlock) and writes kBlock peaks for
   // each: peak i is the highest of the run's logits i, i + kBlock, i + 2 * kBlock and so on.
-  Scan (*scan)(Row row, float target, int64_t run, float* peaks);
-  // Needs a finite `max` and a row without NaN.
-  Sums (*sum)(Row row, float max, float inverse_temperature, Filter filter);
+  // NaN is passed over. Returns how many logits are at least `target`.
+  int64_t (*scan)(Row row, float target, int64_t run, float* peaks);
+  // Needs a finite `max`. It is bound by arithmetic, so it also prefetches the row at `ahead`.
+  Sums (*sum)(Row row, float max, float scale, Filter filter, const void* ahead);
 };
 
 struct Isa {

@@ -1,26 +1,25 @@
 // Each row is read from memory once and from cache once. The first sweep finds the peak of each of
 // many disjoint groups of logits. At least k logits reach the k-th highest peak, so the second
 // sweep, while it adds up the softmax, keeps only the few that do, and only those are sorted.
-#include "reduce.h"
-
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <functional>
 #include <limits>
 #include <memory>
-#include <new>
 #include <numeric>
 #include <vector>
+
+#include "kernels.h"
+#include "parallel.h"
 
 namespace logits {
 namespace {
 
 constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-constexpr int64_t kPeaksPerTopId = 4;         // leaves about 1.15 k candidates in a shuffled row
-constexpr int64_t kParallelLogits = 1 << 16;  // less work does not repay waking threads
+constexpr int64_t kPeaksPerTopId = 4;  // leaves about 1.15 k candidates in a shuffled row
+constexpr double kLn2 = 0.6931471805599453;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -36,85 +35,99 @@ uint64_t sort_key(float value, int32_t id) {
 // One thread's scratch space, and the work on one row.
 class RowReducer {
  public:
-  RowReducer(const Problem& problem, const Sweeps& sweeps)
-      : p_(problem),
+  RowReducer(const Matrix& logits, const Reduction& reduction, const Sweeps& sweeps)
+      : logits_(logits),
+        out_(reduction),
         sweeps_(sweeps),
-        run_(kBlock *
-             std::max<int64_t>(1, p_.vocab_size / std::max(kBlock, kPeaksPerTopId * p_.top_k))),
-        peaks_(ceil_div(p_.vocab_size, run_) * kBlock),
-        candidates_(p_.top_k ? new int32_t[p_.vocab_size] : nullptr) {}
+        candidates_(out_.top_offsets[logits.num_rows] ? new int32_t[logits.vocab_size] : nullptr) {}
 
-  void operator()(int64_t r) {
-    const Row row{p_.logits + r * p_.row_stride, p_.vocab_size};
-    const int64_t target_id = p_.target_ids[r];
+  // Row `next` is fetched into the cache meanwhile.
+  void operator()(int64_t r, int64_t next) {
+    const Row row{logits_.row(r), logits_.vocab_size};
+    const int64_t target_id = out_.target_ids[r];
+    const int64_t top_k = out_.top_offsets[r + 1] - out_.top_offsets[r];
+    const int64_t run =
+        kBlock * std::max<int64_t>(1, row.size / std::max(kBlock, kPeaksPerTopId * top_k));
+    peaks_.resize(ceil_div(row.size, run) * kBlock);
     const float target =
         0 <= target_id && target_id < row.size ? sweeps_.read(row, target_id) : kNan;
-    const Scan scan = sweeps_.scan(row, target, run_, peaks_.data());
-    const float max = scan.has_nan ? kNan : *std::max_element(peaks_.begin(), peaks_.end());
-    p_.target_logits[r] = target;
-    p_.target_ranks[r] = static_cast<int32_t>(scan.at_least_target);
+    out_.target_logits[r] = target;
+    out_.target_ranks[r] = static_cast<int32_t>(sweeps_.scan(row, target, run, peaks_.data()));
+    const float max = *std::max_element(peaks_.begin(), peaks_.end());
 
-    int64_t num_candidates = row.size;
+    const double temperature = out_.temperatures[r];
+    Sums sums{kNan, kNan, 0};
     if (std::isfinite(max)) {
-      const Filter filter{floor(), p_.top_k, candidates_.get()};
-      const Sums sums = sweeps_.sum(row, max, static_cast<float>(1 / p_.temperature), filter);
-      const double log_mass = std::log(sums.mass);
-      p_.logsumexp[r] = static_cast<float>(max / p_.temperature + log_mass);
-      p_.entropy[r] = static_cast<float>(log_mass - sums.moment / sums.mass);
-      num_candidates = sums.num_candidates;
-    } else {  // NaN, +inf or nothing but -inf: the row has no softmax
-      p_.logsumexp[r] = max;
-      p_.entropy[r] = kNan;
-      if (p_.top_k) std::iota(candidates_.get(), candidates_.get() + row.size, 0);
+      const Filter filter{floor(top_k), top_k, top_k ? candidates_.get() : nullptr};
+      const float scale = static_cast<float>(1 / (kLn2 * temperature));
+      sums = sweeps_.sum(row, max, scale, filter, logits_.row(next));
     }
-    if (p_.top_k) write_top_ids(row, num_candidates, p_.top_ids + r * p_.top_k);
+    if (std::isnan(sums.mass)) {  // NaN, +inf or nothing but -inf: the row has no softmax
+      out_.logsumexp[r] = std::isfinite(max) || has_nan(row) ? kNan : max;
+      out_.entropy[r] = kNan;
+      sums.num_candidates = row.size;
+      if (top_k) std::iota(candidates_.get(), candidates_.get() + row.size, 0);
+    } else {
+      const double log_mass = std::log(sums.mass);
+      out_.logsumexp[r] = static_cast<float>(max / temperature + log_mass);
+      out_.entropy[r] = static_cast<float>(log_mass - kLn2 * sums.moment / sums.mass);
+    }
+    if (top_k) write_top(r, sums.num_candidates, top_k);
   }
 
  private:
   // A value that at least top_k logits reach. There are never fewer peaks than that.
-  float floor() {
-    if (!p_.top_k) return kInf;
-    const auto kth = peaks_.begin() + (p_.top_k - 1);
+  float floor(int64_t top_k) {
+    if (!top_k) return kInf;
+    const auto kth = peaks_.begin() + (top_k - 1);
     std::nth_element(peaks_.begin(), kth, peaks_.end(), std::greater<>());
     return *kth;
   }
 
-  void write_top_ids(Row row, int64_t num_candidates, int32_t* out) {
+  bool has_nan(Row row) const {
+    for (int64_t id = 0; id < row.size; ++id) {
+      if (std::isnan(sweeps_.read(row, id))) return true;
+    }
+    return false;
+  }
+
+  void write_top(int64_t r, int64_t num_candidates, int64_t top_k) {
+    const Row row{logits_.row(r), logits_.vocab_size};
     keys_.resize(num_candidates);
     for (int64_t i = 0; i < num_candidates; ++i) {
       keys_[i] = sort_key(sweeps_.read(row, candidates_[i]), candidates_[i]);
     }
-    const auto end = keys_.begin() + p_.top_k;
+    const auto end = keys_.begin() + top_k;
     std::nth_element(keys_.begin(), end, keys_.end(), std::greater<>());
     std::sort(keys_.begin(), end, std::greater<>());
-    std::transform(keys_.begin(), end, out,
-                   [](uint64_t key) { return static_cast<int32_t>(~key); });
+    const int64_t size = logits_.item_size();
+    for (int64_t i = 0, at = out_.top_offsets[r]; i < top_k; ++i, ++at) {
+      out_.top_ids[at] = static_cast<int32_t>(~keys_[i]);
+      std::memcpy(out_.top_logits + at * size, logits_.row(r) + out_.top_ids[at] * size, size);
+    }
   }
 
-  const Problem& p_;
+  const Matrix& logits_;
+  const Reduction& out_;
   const Sweeps& sweeps_;
-  const int64_t run_;
-  std::vector<float> peaks_;
   const std::unique_ptr<int32_t[]> candidates_;
+  std::vector<float> peaks_;
   std::vector<uint64_t> keys_;
 };
 
 }  // namespace
 
-void reduce(const Problem& problem, const Sweeps& sweeps, int max_threads) {
-  // Fewer threads than torch uses would make OpenMP shrink and regrow the pool that we share.
-  const bool is_large =
-      problem.num_rows > 1 && problem.num_rows * problem.vocab_size >= kParallelLogits;
-  std::atomic<int64_t> next_row{0};
-  std::atomic<bool> out_of_memory{false};
-#pragma omp parallel num_threads(max_threads) if (is_large)
-  try {
-    RowReducer reduce_row(problem, sweeps);
-    for (int64_t r; (r = next_row++) < problem.num_rows;) reduce_row(r);
-  } catch (const std::bad_alloc&) {  // an exception may not leave a parallel region
-    out_of_memory = true;
-  }
-  if (out_of_memory) throw std::bad_alloc();
+void reduce(const Matrix& logits, const Reduction& reduction, const Isa& isa, int threads) {
+  in_parallel(logits.num_rows, logits.num_rows * logits.vocab_size, threads, [&](Tasks& rows) {
+    RowReducer reduce_row(logits, reduction, isa.by_dtype[static_cast<int>(logits.dtype)]);
+    // Taking a row ahead would leave threads idle if there are only a few rows for each.
+    const bool looks_ahead = logits.num_rows >= 8 * threads;
+    for (int64_t r = rows.take(); r >= 0;) {
+      const int64_t next = looks_ahead ? rows.take() : -1;
+      reduce_row(r, next < 0 ? r : next);
+      r = looks_ahead ? next : rows.take();
+    }
+  });
 }
 
 }  // namespace logits

@@ -1,4 +1,5 @@
 // The two sweeps, written once over a vector type V that each isa_*.cpp supplies.
+// V::max(a, b) gives b if either is NaN.
 //
 // Everything here has internal linkage and uses no library template. Otherwise the linker could
 // hand the portable path a copy of a function that was compiled for AVX-512.
@@ -44,24 +45,22 @@ class Blocks {
   T tail_[kBlock];
 };
 
-// exp(d) underflows float32 below this, and counts as zero.
-constexpr float kUnderflow = -87.0f;
+constexpr float kUnderflow = -127;
 
-// exp(d) for kUnderflow <= d <= 0: with d = n ln 2 + r, a Taylor series in r, times 2^n.
+// 2^d for kUnderflow <= d <= 0, within 2e-7. It is exactly 1 at 0, and exactly 0 at kUnderflow.
+// With d = n + r, it is a minimax polynomial in r, times a float whose exponent bits are n + 127.
 template <class V>
-inline typename V::F exp_nonpositive(typename V::F d) {
+inline typename V::F exp2_nonpositive(typename V::F d) {
   using F = typename V::F;
-  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves n in the low bits
-  const F biased = d * 1.44269504f + kRounder;
-  const F n = biased - kRounder;
-  const F r = (d - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts keeps r exact
-  F series = r * (1.0f / 720) + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
+  constexpr float kRounder = 12582912.0f + 127;  // 1.5 * 2^23 leaves an integer in the low bits
+  const F biased = d + kRounder;
+  const F r = d - (biased - kRounder);
+  F series = r * 0.00132647273f + 0.00967151277f;
+  series = series * r + 0.0555073374f;
+  series = series * r + 0.240222421f;
+  series = series * r + 0.693146978f;
   series = series * r + 1.0f;
-  series = series * r + 1.0f;
-  return (F)((typename V::U)series + ((typename V::U)biased << 23));
+  return series * (F)((typename V::U)biased << 23);
 }
 
 template <class V, class T>
@@ -71,11 +70,11 @@ float read(Row row, int64_t id) {
 }
 
 template <class V, class T>
-Scan scan(Row row, float target, int64_t run, float* peaks) {
+int64_t scan(Row row, float target, int64_t run, float* peaks) {
   using F = typename V::F;
   constexpr int kVectors = kBlock / V::kLanes;
   const Blocks<T> blocks(row);
-  typename V::I negated_count{}, nan{};  // a comparison gives -1 where it holds
+  typename V::I negated_count{};  // a comparison gives -1 where it holds
   for (int64_t first = 0; first < row.size; first += run, peaks += kBlock) {
     F peak[kVectors];
     for (F& p : peak) p = F{} - kInf;
@@ -85,22 +84,17 @@ Scan scan(Row row, float target, int64_t run, float* peaks) {
         const F x = V::load(block + v * V::kLanes);
         peak[v] = V::max(x, peak[v]);
         negated_count += x >= target;
-        nan |= x != x;
       }
     }
     __builtin_memcpy(peaks, peak, sizeof peak);
   }
-  Scan found{0, false};
-  for (int lane = 0; lane < V::kLanes; ++lane) {
-    found.at_least_target -= negated_count[lane];
-    found.has_nan |= nan[lane] != 0;
-  }
-  if (target == -kInf) found.at_least_target -= (kBlock - row.size % kBlock) % kBlock;
-  return found;
+  int64_t count = 0;
+  for (int lane = 0; lane < V::kLanes; ++lane) count -= negated_count[lane];
+  return target == -kInf ? count - (kBlock - row.size % kBlock) % kBlock : count;
 }
 
 template <class V, class T>
-Sums sum(Row row, float max, float inverse_temperature, Filter filter) {
+Sums sum(Row row, float max, float scale, Filter filter, const void* ahead) {
   using F = typename V::F;
   // Lanes add up in float32 for 32 steps at most, then move to float64.
   constexpr int64_t kRun = 32 * V::kLanes;
@@ -112,14 +106,22 @@ Sums sum(Row row, float max, float inverse_temperature, Filter filter) {
     F mass{}, moment{};
     for (int64_t id = first; id < first + kRun && id < row.size; id += kBlock) {
       const T* block = blocks.at(id);
-      uint64_t hits = 0;
+      for (int64_t i = 0; i < kBlock; i += 64 / sizeof(T)) {
+        __builtin_prefetch(static_cast<const T*>(ahead) + id + i, 0, 1);
+      }
+      F peak = F{} - kInf;
       for (int lane = 0; lane < kBlock; lane += V::kLanes) {
         const F x = V::load(block + lane);
-        const F d = V::max((x - max) * inverse_temperature, F{} + kUnderflow);
-        const F e = d > kUnderflow ? exp_nonpositive<V>(d) : F{};
+        const F d = V::max(F{} + kUnderflow, (x - max) * scale);
+        const F e = exp2_nonpositive<V>(d);
         mass += e;
         moment += e * d;
-        hits |= V::at_least(x, floor) << lane;
+        peak = V::max(x, peak);
+      }
+      if (!V::at_least(peak, floor)) continue;
+      uint64_t hits = 0;
+      for (int lane = 0; lane < kBlock; lane += V::kLanes) {
+        hits |= V::at_least(V::load(block + lane), floor) << lane;
       }
       for (; hits; hits &= hits - 1) {
         const int64_t hit = id + __builtin_ctzll(hits);

@@ -10,17 +10,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_logits import kernels
-from vllm_logits.kernels import cuda, native, reference
+from vllm_logits.compute.kernels import cuda, native, reduce_alike, reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-PATHS = {
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
+REDUCERS = {
     name: ("cpu", functools.partial(native.reduce, instruction_set=name))
     for name in native.instruction_sets()
 }
-PATHS["torch"] = ("cpu", reference.reduce)
-PATHS["triton"] = ("cuda" if torch.cuda.is_available() else "cpu", cuda.reduce)
+REDUCERS |= {"torch": ("cpu", reference.reduce), "triton": (GPU, cuda.reduce)}
 if torch.cuda.is_available():
-    PATHS["torch on cuda"] = ("cuda", reference.reduce)
+    REDUCERS["torch on cuda"] = ("cuda", reference.reduce)
+PATHS = {
+    name: (device, functools.partial(reduce_alike, reduce))
+    for name, (device, reduce) in REDUCERS.items()
+}
+IN_FLOAT64 = functools.partial(reference.reduce, precision=torch.float64)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # numpy's, on NaN
 every_path = pytest.mark.parametrize("path", PATHS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -42,7 +47,7 @@ def assert_exact(actual, expected):
 def check(path, logits, targets, top_k, temperature=1.0):
     device, kernel = PATHS[path]
     got = kernel(logits.to(device), targets.to(device), top_k, temperature)
-    want = reference.reduce(logits, targets, top_k, temperature, torch.float64)
+    want = reduce_alike(IN_FLOAT64, logits, targets, top_k, temperature)
     assert got.arrays().keys() == want.arrays().keys()
     for name, expected in want.arrays().items():
         if name in ("logsumexp", "entropy"):
@@ -97,7 +102,7 @@ def test_each_path_matches_the_reference_in_float64(path, dtype, data):
 @given(data=st.data())
 def test_the_reference_matches_the_textbook(dtype, data):
     logits, targets, top_k, temperature = data.draw(problems(dtype))
-    got = reference.reduce(logits, targets, top_k, temperature, torch.float64)
+    got = reduce_alike(IN_FLOAT64, logits, targets, top_k, temperature)
     scaled = logits.double() / temperature
     torch.testing.assert_close(got.logsumexp, scaled.logsumexp(1), equal_nan=True)
     entropy = torch.special.entr(scaled.softmax(1)).sum(1)

@@ -1,13 +1,18 @@
+import dataclasses
 import pickle
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from support.models import tokenizer
 from support.oracle import assert_same
+from support.views import view_of
 
 from vllm_logits import Logits, View
-from vllm_logits.views import Column, apply_view, view_columns
+from vllm_logits.request import columns as layout
+from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.spec import ViewSpec
 
 VIEW = View(dense=True, top_k=2, gather=[3, 0], temperature=0.5, dtype="bfloat16")
 
@@ -16,13 +21,13 @@ VIEW = View(dense=True, top_k=2, gather=[3, 0], temperature=0.5, dtype="bfloat16
 def rows():
     logits = torch.arange(20.0).view(4, 5) % 7
     logits[1, 2] = -torch.inf
-    arrays = apply_view(VIEW, logits, torch.tensor([1, 2, 0, -100]))
-    return Logits(start=10, vocab_size=5, temperature=0.5, **arrays)
+    return view_of(logits, torch.tensor([1, 2, 0, -100]), VIEW, start=10)
 
 
 def test_a_views_arrays_are_known_before_it_is_applied(rows):
     columns = {name: (a.dtype, a.shape[1:]) for name, a in rows.arrays().items()}
-    assert columns == view_columns(VIEW, Column(torch.float32, (5,)), Column(torch.float32, (2,)))
+    head = HeadShape(Column(torch.float32, (2,)), Column(torch.float32, (5,)))
+    assert columns == layout.columns(ViewSpec.of(VIEW, range(4), 5).wanted, head)
 
 
 def test_slices_know_their_position_and_join_again(rows):
@@ -35,6 +40,75 @@ def test_slices_know_their_position_and_join_again(rows):
     assert_same(Logits.concat(rows), rows)
     with pytest.raises(ValueError, match="consecutive"):
         rows[::2]
+
+
+@pytest.fixture
+def gapped(rows):
+    return Logits.concat([rows[:1], rows[2:]])
+
+
+def test_positions_follow_the_rows_through_every_operation(rows, gapped, tmp_path):
+    assert (rows.positions.tolist(), rows.positions.dtype) == ([10, 11, 12, 13], torch.int64)
+    gapped.save(tmp_path / "rows")
+    copies = [Logits.load(tmp_path / "rows"), pickle.loads(pickle.dumps(gapped))]
+    for each in (gapped, gapped.to("cpu"), Logits.concat(gapped), *copies):
+        assert (each.start, each.positions.tolist()) == (10, [10, 12, 13])
+    assert_same(gapped[1:], rows[2:])
+    assert (gapped[-1].start, gapped[3:].start, len(gapped[3:].positions)) == (13, 14, 0)
+    assert dataclasses.replace(gapped, start=0).positions.tolist() == [0, 2, 3]
+
+
+def test_only_a_file_with_positions_is_of_version_2(rows, gapped, tmp_path):
+    for each, version in ((rows, "1"), (gapped, "2")):
+        each.save(tmp_path / "rows")
+        with safetensors.safe_open(tmp_path / "rows", "pt") as file:
+            assert file.metadata()["format_version"] == version
+    assert_same(
+        Logits.load(Path(__file__).parent / "data/logits-v2.safetensors"), gapped, atol=1e-6
+    )
+
+
+def test_log_probabilities_are_at_the_views_temperature(rows):
+    want = (rows.dense.float() / 0.5).log_softmax(1)
+    torch.testing.assert_close(rows.top_logprobs, want.gather(1, rows.top_ids.long()))
+    torch.testing.assert_close(rows.gathered_logprobs, want[:, [3, 0]])
+    torch.testing.assert_close(rows.target_logprobs[:3], want[range(3), [1, 2, 0]])
+    assert rows.target_logprobs[3].isnan()
+    bare = Logits(vocab_size=5, hidden=torch.ones(1, 2))
+    assert bare.target_logprobs is bare.top_logprobs is bare.gathered_logprobs is None
+
+
+def test_a_rounded_logit_never_has_a_probability_above_one():
+    rows = view_of(torch.tensor([[30.2, 0]]), None, View(top_k=1, dtype="bfloat16"))
+    assert rows.top_logits.item() > rows.logsumexp.item()
+    assert rows.top_logprobs.item() == 0
+
+
+def test_a_dtype_casts_logits_and_never_ids_or_statistics():
+    view = View(dense=True, top_k=1, gather=[1], sample=1, max_pool=True, hidden=True)
+    rows = view_of(100 * torch.eye(8000)[7042:7043], torch.tensor([7042]), view)
+    like = torch.ones(1).bfloat16()
+    for cast in (rows.to(like.dtype), rows.to("cpu", like.dtype), rows.to(like)):
+        changed = {
+            name for name, a in cast.arrays().items() if a.dtype != getattr(rows, name).dtype
+        }
+        assert changed == {"dense", "top_logits", "gathered", "pooled", "hidden"}
+        assert cast.top_ids.item() == cast.sample_ids.item() == cast.target_ids.item() == 7042
+    with pytest.raises(ValueError, match="dtype must be a floating-point dtype"):
+        rows.to(torch.int32)
+
+
+def test_to_pandas(gapped):
+    table = gapped.to_pandas(tokenizer())
+    assert table.position.tolist() == [10, 12, 13]
+    assert (table.token[:2].tolist(), table.token.isna().tolist()[2]) == (['"', "!"], True)
+    assert table.logprob[:2].tolist() == gapped.target_logprobs[:2].tolist()
+    assert table["rank"].tolist() == gapped.target_ranks.tolist()
+    assert table.entropy.tolist() == gapped.entropy.tolist()
+    assert (table.top_ids[0], table.top_tokens[0]) == ([4, 3], ["%", "$"])
+    assert table.top_logprobs[0] == gapped.top_logprobs[0].tolist()
+    assert list(Logits(vocab_size=5, hidden=torch.ones(1, 2)).to_pandas()) == ["position"]
+    assert gapped[:0].to_pandas(tokenizer()).shape == (0, 9)
 
 
 def test_a_pooled_row_follows_its_rows(rows):
@@ -97,7 +171,7 @@ def test_a_failed_save_names_the_file(rows, tmp_path):
     ("metadata", "message"),
     [
         (None, "not written by Logits.save"),
-        ({"format": "vllm-logits/logits", "format_version": "2"}, "version is 2; upgrade"),
+        ({"format": "vllm-logits/logits", "format_version": "3"}, "version is 3; upgrade"),
         ({"format": "vllm-logits/logits", "format_version": "1"}, "damaged"),
     ],
 )

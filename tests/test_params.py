@@ -1,3 +1,6 @@
+import dataclasses
+import json
+import pickle
 import re
 
 import numpy as np
@@ -5,7 +8,7 @@ import pytest
 import torch
 
 from vllm_logits import LogitsParams, View
-from vllm_logits.params import parse_params, view_options
+from vllm_logits.request.options import parse_params, view_options
 
 
 def test_the_dict_and_the_typed_form_are_the_same_thing():
@@ -13,6 +16,23 @@ def test_the_dict_and_the_typed_form_are_the_same_thing():
     loose = {"top_k": np.int64(5), "gather": np.array([2, 1]), "dtype": torch.bfloat16}
     assert parse_params({"prompt": loose | {"start": None}, "output": {}}) == typed
     assert View(**view_options(typed.prompt)) == typed.prompt
+
+
+@pytest.mark.parametrize("ids", [[2, 1], [[2, 1], [0, -1]]])
+def test_a_view_is_a_plain_value_that_later_changes_to_its_arguments_leave_alone(ids):
+    given = np.array(ids)
+    view = View(gather=given, spans=torch.tensor([[0, 1], [1, 2]]))
+    given[:] = 9
+    assert np.array(view.gather).tolist() == ids
+    assert view.spans == ((0, 1), (1, 2))
+    twins = [
+        View(**json.loads(json.dumps(view_options(view)))),
+        View(**vars(view)),
+        View(**dataclasses.asdict(view)),
+        dataclasses.replace(view),
+        pickle.loads(pickle.dumps(view)),
+    ]
+    assert {view, *twins} == {view}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +55,34 @@ def test_the_dict_and_the_typed_form_are_the_same_thing():
         ({"prompt": {"gather": "12"}}, "logits.prompt.gather must be a list"),
         ({"prompt": {"gather": [1, -2]}}, "logits.prompt.gather[1] must be a token id"),
         ({"prompt": {"gather": [[1], [2, 3]]}}, "logits.prompt.gather[0] must be a token id"),
+        (
+            {"prompt": {"gather": [[1, 2], [3]]}},
+            "that of list 1 is 1. Pad the shorter lists with -1",
+        ),
+        ({"prompt": {"gather": [[1], 2]}}, "logits.prompt.gather[1] must be a list of token ids"),
+        ({"prompt": {"gather": [1, [2]]}}, "logits.prompt.gather[1] must be a token id"),
+        ({"prompt": {"gather": [[1], [-2]]}}, "logits.prompt.gather[1][0] must be a token id"),
+        ({"prompt": {"gather": [[1], [True]]}}, "logits.prompt.gather[1][0] must be a token id"),
+        ({"prompt": {"gather": [1, -1]}}, "logits.prompt.gather[1] must be a token id"),
+        ({"prompt": {"gather": [[]]}}, "logits.prompt.gather[0] must be a list of one or more"),
+        ({"prompt": {"gather": torch.ones(2, 2).bfloat16()}}, "gather[0][0] must be a token id"),
+        ({"prompt": {"gather": np.ones((1, 1, 1), int)}}, "gather[0][0] must be a token id"),
+        ({"prompt": {"gather": np.array([2**40])}}, "logits.prompt.gather holds the id 1099"),
+        ({"prompt": {"gather": {"dtype": "int32"}}}, "logits.prompt.gather must be a list, or {"),
+        ({"prompt": {"gather": range(10**12)}}, "gather asks for 1,000,000,000,000 ids a row"),
+        ({"prompt": {"sample": 2**20 + 1}}, "sample asks for 1,048,577 ids a row; the limit is"),
+        ({"output": {"gather": [[1]]}}, "logits.output.gather takes a list for each row only in"),
+        ({"output": {"spans": [[0, 1]]}}, "logits.output.spans applies to the prompt only"),
+        ({"prompt": {"spans": [[0, 1]], "start": 1}}, "logits.prompt.spans takes the place of"),
+        ({"prompt": {"spans": []}}, "logits.prompt.spans must be a list of one or more"),
+        ({"prompt": {"spans": [2, 5]}}, "logits.prompt.spans[0] must be a pair [first, stop]"),
+        ({"prompt": {"spans": [[3, 3]]}}, "logits.prompt.spans[0] must be a pair [first, stop]"),
+        ({"prompt": {"spans": [[-2, 3]]}}, "logits.prompt.spans[0] must be a pair [first, stop]"),
+        ({"prompt": {"spans": [[0, 1.5]]}}, "logits.prompt.spans[0][1] must be a position"),
+        ({"prompt": {"spans": [[0, 3], [2, 4]]}}, "logits.prompt.spans[1] begins at 2, but the"),
+        ({"prompt": {"spans": [[4, 5], [0, 1]]}}, "logits.prompt.spans[1] begins at 0, but the"),
+        ({"prompt": {"temperature": True}}, "logits.prompt.temperature must be a number"),
+        ({"prompt": {"temperature": 10**400}}, "logits.prompt.temperature must be a number"),
         ({"prompt": {"start": 1.5}}, "logits.prompt.start must be an integer"),
         ({"output": {"start": 1}}, "logits.output.start applies to the prompt only"),
         ({"output": {"temperature": 0}}, "logits.output.temperature must be a number from"),

@@ -14,6 +14,8 @@ every_release = pytest.mark.parametrize("release", surface.RELEASES)
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # Other tests open these. A released file is never written again.
 FILES = {
+    "logits-v2.safetensors": "08d98ac3e39ccadc",
+    "reply-v2.safetensors": "175f2f151e537c14",
     "axolotl-v1.parquet": "98a03d0a9029492a",
     "head-v1.safetensors": "b7aa331fcc72e48b",
     "logits-v1.safetensors": "329a2e1740074890",

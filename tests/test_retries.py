@@ -32,7 +32,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 json.dumps({"error": {"message": "busy"}}).encode(), step, {"Retry-After": 0.2}
             )
         elif isinstance(step, bytes):
-            self.answer(step)
+            self.answer(
+                step, headers={"Content-Type": "text/event-stream"} if b"data:" in step else {}
+            )
         elif step == "cut":
             self.answer(JSON[:10], headers={"Content-Length": len(JSON)})
         elif step == "ok":

@@ -7,11 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.views import view_of
 
 from vllm_logits import Logits, View
 from vllm_logits import transforms as T
-from vllm_logits.kernels import sampling
-from vllm_logits.views import apply_view
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 V = 12
@@ -33,9 +32,7 @@ def rows(draw, masked=(0, 0, 0.4, 0.9)):
 
 def result(logits, targets=None, **options):
     targets = torch.full((len(logits),), 5) if targets is None else targets
-    positions = torch.arange(len(logits), device=logits.device)
-    arrays = apply_view(view := View(**options), logits, targets.to(logits.device), None, positions)
-    return Logits(vocab_size=logits.shape[1], temperature=view.temperature, **arrays)
+    return view_of(logits, targets.to(logits.device), View(**options))
 
 
 def probabilities(row, temperature=1.0, kept=range(V)):
@@ -239,17 +236,16 @@ def test_a_row_with_nothing_allowed_has_no_probability_and_no_draws():
 def test_draws_reach_every_allowed_token_and_no_other(vocab):
     logits = torch.zeros(2, vocab, device=DEVICE)
     logits[1, :-1] = -math.inf
-    zeros = torch.zeros(2, dtype=torch.int64, device=DEVICE)
-    ids = sampling.draw(logits, 30_000, 1.0, zeros, zeros)
+    ids = view_of(logits, None, View(sample=30_000, seed=0)).sample_ids
     assert ids[0].unique().tolist() == list(range(vocab))
     assert ids[1].unique().tolist() == [vocab - 1]
 
 
 def test_rounding_changes_few_draws():
     torch.manual_seed(0)
-    logits, seeds = torch.randn(4, 50_000) * 2, torch.arange(4)
+    logits = torch.randn(4, 50_000) * 2
     pair = (logits, logits + 1e-3 * torch.randn_like(logits))
-    first, second = (sampling.draw(each, 1000, 1.0, seeds, seeds) for each in pair)
+    first, second = (view_of(each, None, View(sample=1000, seed=0)).sample_ids for each in pair)
     assert (first != second).float().mean() < 0.01
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from vllm_logits.kernels import cuda
+from vllm_logits.compute.kernels import cuda
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
@@ -22,7 +22,7 @@ def test_they_compile(architecture, problems, tmp_path):
     command = [sys.executable, "-m", "support.compiling", architecture, json.dumps(problems)]
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     built = list(map(json.loads, subprocess.check_output(command, env=env).splitlines()))
-    assert {each["kernel"] for each in built} == {"sweep", "finish", "select"}
+    assert {each["kernel"] for each in built} == {"sweep", "finish", "select", "pick", "descend"}
     assert {each["target"] for each in built} == {architecture}
     if problems is USUAL:
         assert not any(each["stack"] for each in built), "registers spilled"
@@ -54,6 +54,6 @@ def test_a_mismatch_gives_way_to_torch_with_a_warning(unchecked, monkeypatch, ar
 
 
 def test_so_does_a_missing_triton(unchecked, monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm_logits.kernels.triton_kernels", None)
+    monkeypatch.setitem(sys.modules, "vllm_logits.compute.kernels.triton_kernels", None)
     with pytest.warns(RuntimeWarning, match="ModuleNotFoundError"):
         assert not cuda.trusted(DEVICE, torch.float32, 300, 5)

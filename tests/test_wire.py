@@ -74,3 +74,25 @@ def test_a_binary_reply_of_format_version_1_opens():
     data = Path(__file__).parent / "data"
     reply = decode((data / "reply-v1.safetensors").read_bytes(), "binary")
     assert_same(reply["choices"][0]["logits"], Logits.load(data / "logits-v1.safetensors"))
+
+
+@pytest.mark.parametrize("encoding", ["base64", "json", "binary"])
+def test_positions_come_back(encoding):
+    data = Path(__file__).parent / "data"
+    rows = Logits.load(data / "logits-v2.safetensors").to(torch.float32)
+    reply = decode(encode({"choices": [{"logits": rows}]}, encoding), encoding)
+    assert_same(reply["choices"][0]["logits"], rows)
+
+
+def test_a_binary_reply_of_format_version_2_opens():
+    data = Path(__file__).parent / "data"
+    reply = decode((data / "reply-v2.safetensors").read_bytes(), "binary")
+    assert_same(reply["choices"][0]["logits"], Logits.load(data / "logits-v2.safetensors"))
+
+
+def test_a_small_array_does_not_keep_a_large_reply_alive():
+    rows = Logits(vocab_size=300_000, dense=torch.ones(1, 300_000), entropy=torch.ones(1))
+    body = bytearray(encode({"choices": [{"logits": rows}]}, "binary"))
+    decoded = wire.decode_binary(memoryview(body))["choices"][0]["logits"]
+    body[:] = bytes(len(body))
+    assert (decoded.dense.sum(), decoded.entropy.sum()) == (0, 1)

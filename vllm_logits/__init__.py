@@ -4,13 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from vllm_logits import kernels, transforms
-from vllm_logits.head import Head
 from vllm_logits.logits import Logits
-from vllm_logits.params import LogitsParams, View
-from vllm_logits.store import open_store
+from vllm_logits.outputs import from_output
 
+# These load on first use, so that the kernels and the transforms need torch alone.
+_LAZY = {
+    "client": ("AsyncClient", "Client", "ServerError", "from_openai"),
+    "head": ("Head",),
+    "request.options": ("LogitsParams", "View"),
+    "store": ("open_store",),
+}
 if TYPE_CHECKING:
     from vllm_logits.client import AsyncClient, Client, ServerError, from_openai
+    from vllm_logits.head import Head
+    from vllm_logits.request.options import LogitsParams, View
+    from vllm_logits.store import open_store
+else:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AsyncClient",
@@ -21,19 +40,13 @@ __all__ = [
     "ServerError",
     "View",
     "from_openai",
+    "from_output",
     "kernels",
     "open_store",
     "register",
     "transforms",
 ]
 __version__ = "0.2.0"
-
-
-def __getattr__(name: str) -> Any:
-    """The clients load on first use, so that the kernels need no HTTP library."""
-    if name in __all__:
-        return getattr(importlib.import_module("vllm_logits.client"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def register() -> None:

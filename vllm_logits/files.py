@@ -27,7 +27,7 @@ class Format:
     writer: str
 
     def save(self, path: FilePath, tensors: Tensors, metadata: dict[str, str]) -> None:
-        """The file appears whole or not at all."""
+        """The file appears whole or not at all. `metadata` may name an older `format_version`."""
         import safetensors.torch  # here and below, so that the kernels need torch alone
 
         metadata = {"format": self.name, "format_version": str(self.version)} | metadata

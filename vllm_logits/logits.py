@@ -5,15 +5,24 @@ import functools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_logits.checks import refuse
 from vllm_logits.files import FilePath, Format, compact
+
+if TYPE_CHECKING:
+    import pandas
 
 NO_TARGET = -100
 HEAD_ID_TAG = "_vllm_logits_head_id"
-_FORMAT = Format("vllm-logits/logits", 1, "Logits.save")
+_FORMAT = Format("vllm-logits/logits", 2, "Logits.save")
+_VALUES = ("dense", "top_logits", "gathered", "pooled", "hidden")
+
+# None if it was not asked for. With Any in place of None, type checkers do not make a caller test
+# for that before each use of an array that it knows it asked for.
+Array = torch.Tensor | Any
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -43,29 +52,56 @@ class Logits:
     vocab_size: int
     temperature: float = 1.0
     head_id: str | None = None
-    dense: torch.Tensor | None = None
-    top_ids: torch.Tensor | None = None
-    top_logits: torch.Tensor | None = None
-    gathered: torch.Tensor | None = None
-    sample_ids: torch.Tensor | None = None
-    pooled: torch.Tensor | None = None
-    hidden: torch.Tensor | None = None
-    target_ids: torch.Tensor | None = None
-    target_logits: torch.Tensor | None = None
-    target_ranks: torch.Tensor | None = None
-    logsumexp: torch.Tensor | None = None
-    entropy: torch.Tensor | None = None
+    dense: Array = None
+    top_ids: Array = None
+    top_logits: Array = None
+    gathered: Array = None
+    sample_ids: Array = None
+    pooled: Array = None
+    hidden: Array = None
+    target_ids: Array = None
+    target_logits: Array = None
+    target_ranks: Array = None
+    logsumexp: Array = None
+    entropy: Array = None
+    # `positions - start`, kept only if the rows are not consecutive.
+    _offsets: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         rows = {name: tuple(array.shape[:1]) for name, array in self._by_row().items()}
+        if self._offsets is not None:
+            rows["positions"] = tuple(self._offsets.shape)
         if len(set(rows.values())) > 1 or () in rows.values():
             raise ValueError(f"Every array needs the same number of rows, but they have {rows}.")
         if self.hidden is not None and self.head_id is not None:
             # So that a `Head` can tell another model's states even from `result.hidden` alone.
             setattr(self.hidden, HEAD_ID_TAG, self.head_id)
 
+    @property
+    def positions(self) -> torch.Tensor:
+        """`[R]` int64, each row's position in the prompt or among the generated tokens."""
+        device = next((array.device for array in self.arrays().values()), None)
+        if self._offsets is None:
+            return torch.arange(self.start, self.start + len(self), device=device)
+        return self.start + self._offsets.to(device)
+
+    @property
+    def target_logprobs(self) -> Array:
+        """`[R]` float32, at the view's temperature; NaN where there is no target."""
+        return self._logprobs(self.target_logits)
+
+    @property
+    def top_logprobs(self) -> Array:
+        """`[R, K]` float32, of `top_ids`, at the view's temperature."""
+        return self._logprobs(self.top_logits)
+
+    @property
+    def gathered_logprobs(self) -> Array:
+        """`[R, N]` float32, of the ids asked for, at the view's temperature."""
+        return self._logprobs(self.gathered)
+
     def arrays(self) -> dict[str, torch.Tensor]:
-        """The arrays that are present, by name."""
+        """The arrays that were computed, by name. The properties follow from these."""
         return {name: array for name in ARRAY_NAMES if (array := getattr(self, name)) is not None}
 
     def __len__(self) -> int:
@@ -81,7 +117,7 @@ class Logits:
         return f"Logits({', '.join(shown)})"
 
     def __getitem__(self, rows: int | slice) -> "Logits":
-        """Consecutive rows, sharing memory with these. An integer gives a one-row result."""
+        """Adjacent rows, sharing memory with these. An integer gives a one-row result."""
         if not isinstance(rows, slice):
             if not -len(self) <= operator.index(rows) < len(self):
                 raise IndexError(f"Row {rows} is outside these {len(self)} rows.")
@@ -92,7 +128,11 @@ class Logits:
         arrays: dict[str, Any] = {name: array[rows] for name, array in self._by_row().items()}
         if self.pooled is not None and stop - first < len(self):
             arrays["pooled"] = torch.full_like(self.pooled, -torch.inf) if stop <= first else None
-        return self._with(arrays, self.start + first)
+        if self._offsets is None:
+            return dataclasses.replace(self, start=self.start + first, **arrays)
+        positions = self._host_positions()
+        after = int(positions[first]) if first < len(self) else int(positions[-1]) + 1
+        return dataclasses.replace(self, **placed_at(positions[rows], after), **arrays)
 
     @staticmethod
     def concat(pieces: Iterable["Logits"]) -> "Logits":
@@ -108,21 +148,77 @@ class Logits:
                     f"Pieces of different views cannot be joined: piece {index} is {piece!r}, "
                     f"but the first is {first!r}."
                 )
-        joined = {name: torch.cat([getattr(p, name) for p in pieces]) for name in first._by_row()}
+        joined: dict[str, Any] = {
+            name: torch.cat([getattr(p, name) for p in pieces]) for name in first._by_row()
+        }
         if first.pooled is not None:
             joined["pooled"] = functools.reduce(
                 torch.maximum, (p.arrays()["pooled"] for p in pieces)
             )
-        return first._with(joined, first.start)
+        positions = torch.cat([piece._host_positions() for piece in pieces])
+        return dataclasses.replace(first, **placed_at(positions, first.start), **joined)
 
-    def to(self, device: torch.device | str) -> "Logits":
-        """The same rows, on another device."""
-        return self._with({name: a.to(device) for name, a in self.arrays().items()}, self.start)
+    def to(
+        self,
+        device: torch.device | str | int | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "Logits":
+        """The same rows on another device, or in another dtype, which may also come first.
+
+        A dtype casts logits and hidden states. Ids and statistics keep their own.
+        """
+        if isinstance(device, torch.Tensor):  # as `Tensor.to` takes it
+            device, dtype = device.device, device.dtype if device.is_floating_point() else None
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        if dtype is not None and not getattr(dtype, "is_floating_point", False):
+            refuse("dtype", "a floating-point dtype, such as torch.bfloat16", dtype)
+        moved: dict[str, Any] = {
+            name: array.to(device, dtype if name in _VALUES else None)
+            for name, array in self.arrays().items()
+        }
+        return dataclasses.replace(self, **moved)
+
+    def to_pandas(self, tokenizer: Any = None) -> "pandas.DataFrame":
+        """A row for each position: its target's id, log-probability and rank, and its best tokens.
+
+        With a tokenizer, `token` and `top_tokens` spell the ids out.
+        """
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError("to_pandas needs pandas. Install it: pip install pandas.") from error
+
+        def spelled(ids: torch.Tensor | None) -> Any:
+            if ids is None or tokenizer is None:
+                return None
+            # A model's head may have more rows than its tokenizer has tokens.
+            known = [i for i in ids.unique().tolist() if 0 <= i < len(tokenizer)]
+            text = {i: tokenizer.decode([i]) for i in known}.get
+            return [list(map(text, x)) if ids.ndim == 2 else text(x) for x in ids.tolist()]
+
+        columns = {
+            "position": self.positions,
+            "token_id": self.target_ids,
+            "token": spelled(self.target_ids),
+            "logprob": self.target_logprobs,
+            "rank": self.target_ranks,
+            "entropy": self.entropy,
+            "top_ids": self.top_ids,
+            "top_tokens": spelled(self.top_ids),
+            "top_logprobs": self.top_logprobs,
+        }
+        for name, column in columns.items():
+            if isinstance(column, torch.Tensor):
+                columns[name] = column.numpy(force=True) if column.ndim == 1 else column.tolist()
+        return pandas.DataFrame({name: x for name, x in columns.items() if x is not None})
 
     def save(self, path: FilePath) -> None:
         """Write one safetensors file. It appears whole or not at all."""
         metadata = {name: str(value) for name, value in self.description().items()}
-        _FORMAT.save(path, self.arrays(), metadata)
+        if self._offsets is None:  # version 2 only adds `positions`
+            metadata["format_version"] = "1"
+        _FORMAT.save(path, stored_arrays(self), metadata)
 
     @classmethod
     def load(cls, path: FilePath) -> "Logits":
@@ -149,29 +245,51 @@ class Logits:
     def _by_row(self) -> dict[str, torch.Tensor]:
         return {name: array for name, array in self.arrays().items() if name != "pooled"}
 
-    def _with(self, arrays: dict[str, Any], start: int) -> "Logits":
-        return dataclasses.replace(self, start=start, **arrays)
+    def _host_positions(self) -> torch.Tensor:
+        return self.start + (torch.arange(len(self)) if self._offsets is None else self._offsets)
+
+    def _logprobs(self, logits: torch.Tensor | None) -> torch.Tensor | None:
+        if logits is None or self.logsumexp is None:
+            return None
+        logsumexp = self.logsumexp if logits.ndim == 1 else self.logsumexp[:, None]
+        # A logit that was rounded up to 16 bits may lie above the logsumexp.
+        return (logits.float() / self.temperature - logsumexp).clamp(max=0).float()
 
     def _kind(self) -> object:
         columns = [(name, a.dtype, a.shape[1:]) for name, a in self.arrays().items()]
         return self.vocab_size, self.temperature, self.head_id, columns
 
 
-ARRAY_NAMES = tuple(
-    field.name for field in dataclasses.fields(Logits) if field.type == torch.Tensor | None
-)
+ARRAY_NAMES = tuple(field.name for field in dataclasses.fields(Logits) if field.type == Array)
+STORED_NAMES = (*ARRAY_NAMES, "positions")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def placed_at(positions: torch.Tensor, start_if_empty: int) -> dict[str, Any]:
+    """The arguments that give a `Logits` these positions."""
+    start = int(positions[0]) if len(positions) else start_if_empty
+    return {
+        "start": start,
+        "_offsets": None if (positions.diff() == 1).all() else positions - start,
+    }
+
+
+def stored_arrays(rows: Logits) -> dict[str, torch.Tensor]:
+    """What a file or a reply holds. It has `positions` only if `start` does not imply them."""
+    return rows.arrays() | ({} if rows._offsets is None else {"positions": rows.positions})
+
+
 def described(description: dict[str, Any], arrays: dict[str, Any]) -> Logits:
-    """The inverse of `Logits.description` and `Logits.arrays`. The numbers may be text."""
+    """The inverse of `Logits.description` and `stored_arrays`. The numbers may be text."""
+    fields: dict[str, Any] = {"start": int(description["start"])} | arrays
+    if "positions" in fields:
+        fields |= placed_at(fields.pop("positions"), fields["start"])
     return Logits(
-        start=int(description["start"]),
         vocab_size=int(description["vocab_size"]),
         temperature=float(description["temperature"]),
         head_id=description.get("head_id"),
-        **arrays,
+        **fields,
     )

@@ -37,6 +37,11 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def may_share(array_bytes: int, buffer_bytes: int) -> bool:
+    """Whether a result may stay in a larger buffer, all of which it then keeps alive."""
+    return buffer_bytes <= 2 * array_bytes + (1 << 19)
+
+
 def format_bytes(count: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if count < 1024:

@@ -14,21 +14,23 @@ import orjson
 import pybase64
 import torch
 
+from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.files import SAFETENSORS_DTYPES
-from vllm_logits.logits import ARRAY_NAMES, Logits, described, dtype_name
-from vllm_logits.params import VALUE_DTYPES
+from vllm_logits.logits import STORED_NAMES, Logits, described, dtype_name, stored_arrays
+from vllm_logits.memory import may_share
+from vllm_logits.outputs import ATTRIBUTES
 
-# Where each part sits in a reply.
-FIELDS = {"prompt": "prompt_logits", "output": "logits", "processed": "processed_logits"}
 PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without padding
 
-_FORMAT = {"format": "vllm-logits/reply", "format_version": "1"}
+_FORMAT = "vllm-logits/reply"
+_VERSIONS = ("1", "2")  # the second only adds `positions`
 _DTYPES = VALUE_DTYPES | {"int32": torch.int32, "int64": torch.int64}
 # Nested lists do not say what type they had. All but these are read as float32.
 _INTEGER_ARRAYS = {
     "top_ids": np.int32,
     "sample_ids": np.int32,
     "target_ids": np.int64,
+    "positions": np.int64,
     "target_ranks": np.int32,
 }
 
@@ -49,7 +51,7 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
     for result, text in zip(results, texts, strict=True):
         if isinstance(result, Logits):
             yield _dumps(result.description())[:-1]
-            for name, array in result.arrays().items():
+            for name, array in stored_arrays(result).items():
                 yield f',"{name}":'.encode()
                 yield from encode_array(array)
             yield b"}"
@@ -63,12 +65,14 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
     arrays = [
         (f"{prefix}{field}.{name}", array)
         for prefix, holder, field in _places(reply)
-        for name, array in holder[field].arrays().items()
+        for name, array in stored_arrays(holder[field]).items()
     ]
     arrays.sort(key=lambda item: -item[1].itemsize)  # which leaves each one aligned
     codes = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
     response = _dumps(reply, Logits.description).decode()
-    entries: dict[str, Any] = {"__metadata__": _FORMAT | {"response": response}}
+    version = _VERSIONS[any(name.endswith(".positions") for name, _ in arrays)]
+    metadata = {"format": _FORMAT, "format_version": version, "response": response}
+    entries: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, array in arrays:
         offsets = [end, end := end + array.nbytes]
@@ -92,22 +96,24 @@ def decode_json(reply: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode_result(result: dict[str, Any]) -> Logits:
-    arrays = {name: _decode_array(name, result[name]) for name in ARRAY_NAMES if name in result}
+    arrays = {name: _decode_array(name, result[name]) for name in STORED_NAMES if name in result}
     return described(result, arrays)
 
 
 def decode_binary(body: memoryview) -> dict[str, Any]:
-    """The reply, with `Logits` in it that share the memory of the writable `body`."""
+    """The reply, with `Logits` in it. An array that is most of the writable `body` stays there."""
     header_end = 8 + int.from_bytes(body[:8], "little")
     entries, data = orjson.loads(body[8:header_end]), body[header_end:]
-    if (version := entries["__metadata__"]["format_version"]) != _FORMAT["format_version"]:
+    if (version := entries["__metadata__"]["format_version"]) not in _VERSIONS:
         raise ValueError(f"the reply's format version is {version}; upgrade vllm-logits")
     reply = orjson.loads(entries["__metadata__"]["response"])
     for prefix, holder, field in _places(reply):
         arrays = {}
-        for name in ARRAY_NAMES:
+        for name in STORED_NAMES:
             if entry := entries.get(f"{prefix}{field}.{name}"):
                 raw = data[slice(*entry["data_offsets"])]
+                if not may_share(len(raw), len(body)):
+                    raw = np.array(raw).data
                 arrays[name] = _tensor(raw, SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
         holder[field] = described(holder[field], arrays)
     return reply
@@ -124,7 +130,7 @@ def _places(reply: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each result's path, the object that holds it, and its field there."""
     choices = ((f"choices.{i}.", choice) for i, choice in enumerate(reply.get("choices") or ()))
     for prefix, holder in (("", reply), *choices):
-        for field in FIELDS.values():
+        for field in ATTRIBUTES.values():
             if holder.get(field) is not None:
                 yield prefix, holder, field
 

@@ -19,7 +19,7 @@ from vllm_logits.dump.blocks import Cutter
 from vllm_logits.dump.corpus import Corpus
 from vllm_logits.dump.examples import Encoder, columns_of
 from vllm_logits.dump.formats import InputError
-from vllm_logits.views import Column
+from vllm_logits.request.columns import Column
 
 WORDS = tokenizer()
 ROWS = [["a", 'café, "quoted"; 日本'], ["007", "two\nlines"], ["c", " padded\u2028\x0c "]]

@@ -106,6 +106,23 @@ def test_streaming_input_is_refused(streams):
         streams.collect(pieces(), asking(ASK, output_kind=Kind.DELTA))
 
 
+def test_a_stream_of_hidden_states_fails_if_the_head_changes(streams):
+    async def change_midway():
+        params = asking({"output": {"hidden": True}}, output_kind=Kind.DELTA, max_tokens=200)
+        async for output in streams.llm.generate({"prompt_token_ids": PROMPT}, params, "changed"):
+            if not heads:
+                await streams.llm.collective_rpc("load_head", args=(2,))
+            heads.add(output.outputs[0].logits.head_id)
+
+    heads = set()
+    try:
+        with pytest.raises(Exception, match="head's weights changed"):
+            streams.run(change_midway())
+    finally:
+        streams.probe("load_head", 0.5)
+    assert len(heads) == 1
+
+
 def test_a_failure_in_the_worker_raises_for_that_request_alone(streams, oracle):
     async def both():
         asks = ({"output": {"top_k": 13}}, ASK)

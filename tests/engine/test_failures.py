@@ -6,6 +6,9 @@ import pytest
 from support.engines import asking, engine, generate, in_own_process
 from support.models import tokens
 
+from vllm_logits import from_output
+from vllm_logits.plugin import carrier
+
 FINE = {"prompt": {"dense": True}, "output": {"top_k": 2}}
 
 
@@ -28,6 +31,33 @@ def test_running_out_of_memory_in_the_worker(models, oracle):
             oracle.check(fine, FINE)
             assert plain.outputs[0].token_ids == fine.outputs[0].token_ids
         assert llm.collective_rpc("live_objects") == [[]]
+
+
+@pytest.mark.parametrize("part", ["prompt", "output", "processed"])
+@pytest.mark.parametrize("where", ["rows", "table", "results"])
+def test_any_allocation_may_fail(llm, oracle, where, part):
+    llm.collective_rpc("fail_to_allocate", args=(where,))
+    failed, plain = generate(llm, [tokens(5)] * 2, [asking({part: {}}), asking(None)])
+    assert (failed.outputs[0].finish_reason, plain.outputs[0].finish_reason) == ("error", "length")
+    with pytest.raises(RuntimeError, match=f"{part} rows raised OutOfMemoryError"):
+        from_output(failed)
+    oracle.check(generate(llm, [tokens(5)], asking(FINE))[0], FINE)
+
+
+@pytest.mark.parametrize("damage", ["header", "buffer"])
+def test_a_packet_that_the_front_cannot_read(llm, oracle, monkeypatch, damage):
+    def receive_damaged(output, receive=carrier.receive):
+        if damage == "header":
+            output.kv_transfer_params["header"] = b"?"
+        else:
+            output.routed_experts = output.routed_experts[:3]
+        return receive(output)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(carrier, "receive", receive_damaged)
+        failed, plain = generate(llm, [tokens(5)] * 2, [asking({"prompt": {}}), asking(None)])
+    assert (failed.outputs[0].finish_reason, plain.outputs[0].finish_reason) == ("error", "length")
+    oracle.check(generate(llm, [tokens(5)], asking(FINE))[0], FINE)
 
 
 @pytest.mark.parametrize("part", ["prompt", "output"])

@@ -19,7 +19,7 @@ from support.probes import status_bytes
 from vllm_logits.plugin import mailbox
 
 DENSE = {"prompt": {"dense": True}, "output": {"dense": True}}
-OTHER = {"prompt": {"dense": True, "top_k": 2}}  # and so in another packet
+OTHER = {"prompt": {"dense": True, "top_k": 2}}
 
 
 def mapped_files():
@@ -91,7 +91,7 @@ def test_a_result_is_private_memory(wide):
 
 
 def test_a_front_out_of_reach_gets_its_rows_by_the_socket(wide, check, monkeypatch):
-    box = wide.llm_engine.output_processor._logits_mailbox
+    box = mailbox.own()
     monkeypatch.setattr(box, "address", "vllm-logits-on-another-host")
     [output] = generate(wide, [tokens(200)], asking(DENSE))
     assert mapped_files() == 0
@@ -100,7 +100,7 @@ def test_a_front_out_of_reach_gets_its_rows_by_the_socket(wide, check, monkeypat
 
 def test_a_front_out_of_descriptors_fails_only_the_requests_concerned(wide, check):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    collect = (box := wide.llm_engine.output_processor._logits_mailbox).collect
+    collect = (box := mailbox.own()).collect
 
     def starved(ticket):
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
@@ -124,6 +124,12 @@ def test_a_core_out_of_memory_fails_only_the_requests_concerned(wide, check):
     assert failed.outputs[0].finish_reason == "error"
     assert "no memory to pass its rows on" in failed.outputs[0].stop_reason
     check(fine)
+    check(generate(wide, [tokens(200)], asking(DENSE))[0])
+    assert not [
+        file
+        for file in Path("/proc/self/fd").iterdir()
+        if "memfd:vllm-logits" in str(file.resolve())
+    ]
 
 
 @in_own_process

@@ -10,7 +10,7 @@ import pytest
 from support.engines import asking, engine, generate
 from support.models import tokens
 
-from vllm_logits.plugin.front.admit import make_spec
+from vllm_logits.plugin.admit import make_spec
 
 
 def test_fast_prefill_refuses_prompt_rows_alone(models, oracle):
@@ -98,14 +98,8 @@ def test_allowed_views_hold_offline_and_cannot_be_sidestepped(models):
         )
 
 
-@pytest.mark.parametrize(
-    ("env", "warning"),
-    [
-        ({"VLLM_PLUGINS": "other"}, "VLLM_PLUGINS='other' leaves out vllm-logits"),
-        ({"VLLM_USE_RUST_FRONTEND": "1"}, "The Rust front end bypasses vllm-logits"),
-    ],
-)
-def test_a_bypass_is_announced_as_vllm_loads_its_plugins(env, warning):
+def test_the_rust_front_end_is_announced_as_vllm_loads_its_plugins():
+    env, warning = {"VLLM_USE_RUST_FRONTEND": "1"}, "The Rust front end bypasses vllm-logits"
     code = "from vllm.plugins import load_general_plugins; load_general_plugins()"
     done = subprocess.run(
         [sys.executable, "-c", code],

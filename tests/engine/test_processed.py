@@ -86,6 +86,19 @@ def test_the_fused_sampler_leaves_out_top_k_and_top_p_and_we_do_not(llm):
         check_processed(output, own)
 
 
+def test_a_model_state_with_its_own_product(models, oracle):
+    """As MiniMax-M3's, which overrides `compute_sample_logits` and may never call its parent's."""
+    with engine(models["llama"]) as llm:
+        llm.collective_rpc("override_sample_logits")
+        [output] = generate(llm, [tokens(20)], params := sampling(STAGES["top-k"]))
+        oracle.check(output, ASK)
+        check_processed(output, params)
+
+        llm.collective_rpc("hide_the_samplers_logits")
+        [failed] = generate(llm, [tokens(20)], params)
+    assert "sampler does not show the logits" in failed.outputs[0].stop_reason
+
+
 def test_it_can_be_asked_for_alone(llm):
     [both] = generate(llm, [tokens(5)], sampling(STAGES["top-p"]))
     [alone] = generate(llm, [tokens(5)], sampling(STAGES["top-p"], {"processed": {"dense": True}}))

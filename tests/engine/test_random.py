@@ -7,7 +7,7 @@ import random
 import pytest
 from support.engines import asking
 from support.models import VOCAB, tokens
-from support.oracle import check_rows
+from support.oracle import check_rows, prompt_positions
 from support.probes import live_objects
 from support.processing import check_processed
 from support.streams import async_engine
@@ -38,10 +38,18 @@ def random_request(rng):
     prompt = rng.choice(PREFIXES) + tokens(rng.randint(1, 40), rng.randrange(1000))
     views = {"dense": [True], "top_k": [1, 8, VOCAB], "gather": [[3], [9, 0, 263]]}
     views |= {"temperature": [0.5, 2], "sample": [4], "max_pool": [True], "hidden": [True]}
+    views["temperature"].append(rng.uniform(0.2, 3))
     parts = [part for part in ("prompt", "output", "processed") if rng.random() < 0.6]
     ask = {part: some_of(rng, views, 0.4) for part in parts}
     if "prompt" in ask and rng.random() < 0.5:
         ask["prompt"]["start"] = rng.randrange(-len(prompt), len(prompt))
+    elif "prompt" in ask and rng.random() < 0.6:
+        pairs = min(rng.randint(1, 4), (len(prompt) + 1) // 2)
+        bounds = sorted(rng.sample(range(len(prompt) + 1), 2 * pairs))
+        ask["prompt"]["spans"] = [bounds[i : i + 2] for i in range(0, len(bounds), 2)]
+    if "prompt" in ask and rng.random() < 0.3:
+        rows, width = prompt_positions(ask["prompt"], len(prompt)), rng.randint(1, 4)
+        ask["prompt"]["gather"] = [rng.choices(range(-1, VOCAB), k=width) for _ in rows]
     if "processed" in ask:  # which is checked against the raw rows
         ask["processed"].pop("hidden", None)
         ask["output"] = ask.get("output", {}) | {"dense": True}
@@ -90,8 +98,13 @@ async def run_and_check(streams, oracle, seed, seen):
         and not any(c.token_ids for c in whole.outputs if not c.index)
     ):
         rows, whole.prompt_logits = whole.prompt_logits, None  # prefill may have been cut short
-        held = slice(rows.start, rows.start + len(rows))
-        check_rows(rows, oracle.logits(prompt)[held], [*prompt[1:], -100][held], ask["prompt"])
+        view = dict(ask["prompt"])
+        held = prompt_positions(view, len(prompt))[: len(rows)]
+        if isinstance(view.get("gather", [0])[0], list):
+            view["gather"] = view["gather"][: len(rows)]
+        assert rows.positions.tolist() == held
+        targets = [[*prompt[1:], -100][position] for position in held]
+        check_rows(rows, oracle.logits(prompt)[held], targets, view)
         ask = {part: view for part, view in ask.items() if part != "prompt"}
     oracle.check(whole, ask)
     if "processed" in ask:

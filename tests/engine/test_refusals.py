@@ -5,8 +5,8 @@ from support.engines import asking, generate
 from support.models import tokens
 from vllm import SamplingParams
 
-from vllm_logits.plugin.front import budget
-from vllm_logits.plugin.spec import STAMP
+from vllm_logits.request import cost
+from vllm_logits.request.spec import STAMP
 
 GOOD = {"prompt": {"top_k": 2}}
 
@@ -19,6 +19,14 @@ GOOD = {"prompt": {"top_k": 2}}
         ({"output": {"gather": [1, 264]}}, r"logits\.output\.gather holds the id 264"),
         ({"output": {"gather": [2**70]}}, r"logits\.output\.gather holds the id"),
         ({"prompt": {"start": 5}}, r"logits\.prompt\.start is 5, .* end at 4\. Lower"),
+        (
+            {"prompt": {"gather": [[1]] * 4}},
+            r"logits\.prompt\.gather has 4 lists .* returns 5 rows",
+        ),
+        ({"prompt": {"gather": [[264]] * 5}}, r"logits\.prompt\.gather holds the id 264"),
+        ({"prompt": {"spans": [[3, 6]]}}, r"logits\.prompt\.spans reaches 6, .* has 5 tokens"),
+        ({"prompt": {"spans": [[3, 2**70]]}}, r"logits\.prompt\.spans reaches"),
+        ({"output": {"sample": 16_000_000}}, r"logits\.output\.sample .* limit is 1,048,576"),
         ({"in_prompt_logprobs": True}, "needs prompt_logprobs"),
         ("dense", "logits must be a mapping"),
     ],
@@ -41,7 +49,7 @@ def test_a_request_larger_than_the_host(llm):
 
 
 def test_a_call_is_measured_as_a_whole(llm, monkeypatch):
-    monkeypatch.setattr(budget, "available_bytes", lambda: 40 << 20)
+    monkeypatch.setattr(cost, "available_bytes", lambda: 40 << 20)
     params = asking({"prompt": {"dense": True}}, max_tokens=1)
     message = r"prompt\.dense needs 60\.4 MiB \(60,000 rows x 264 x float32\).* 40 MiB free.* fewer"
     with pytest.raises(ValueError, match=message):

@@ -104,7 +104,8 @@ def test_registering_twice_wraps_once():
 def test_the_package_imports_no_vllm_and_its_kernels_need_only_torch():
     check = """
 import sys, torch
-absent = ["vllm", "vllm_logits.kernels._native", "safetensors", "httpx2", "orjson", "psutil"]
+absent = ["vllm", "vllm_logits.compute.kernels._native", "safetensors", "httpx2", "orjson"]
+absent += ["psutil", "pydantic", "msgspec", "pybase64"]
 sys.modules.update(dict.fromkeys(absent))
 from vllm_logits import kernels
 assert kernels.reduce(torch.eye(2), None, 1).top_ids.tolist() == [[0], [1]]

@@ -7,7 +7,7 @@ from support.models import VOCAB, tokens
 from support.oracle import assert_same
 
 from vllm_logits import Head
-from vllm_logits.plugin.packet import Packet
+from vllm_logits.plugin import carrier
 
 HIDDEN = {"prompt": {"hidden": True}}
 
@@ -29,9 +29,9 @@ def test_pooling_across_steps_and_across_chunks(llm, unchunked, oracle, view):
 
 
 def test_a_pooled_prompt_costs_one_row_of_traffic(unchunked, monkeypatch):
-    sizes, from_header = [], Packet.from_header
+    sizes, receive = [], carrier.receive
     monkeypatch.setattr(
-        Packet, "from_header", lambda h, b: sizes.append(b.size) or from_header(h, b)
+        carrier, "receive", lambda each: sizes.append(each.routed_experts.size) or receive(each)
     )
     generate(unchunked, [tokens(200)], asking({"prompt": {"max_pool": True}}))
     statistics = 200 * 24
@@ -68,6 +68,20 @@ def test_draws_depend_on_the_seed_and_the_position_alone(llm, unchunked):
     assert torch.equal(draws(llm, sample=4), alone[:, :4])
     assert (draws(llm, seed=6) != alone).float().mean() > 0.5
     assert not torch.equal(draws(llm, seed=None), draws(llm, seed=None))
+
+
+def test_each_choice_has_random_numbers_of_its_own_that_the_seed_fixes(llm):
+    def draws(n):
+        """`top_k=1` gives every choice the same tokens, and so the same rows."""
+        params = asking({"output": {"sample": 64, "seed": 5}}, n=n, temperature=1, top_k=1)
+        return [
+            choice.logits.sample_ids for choice in generate(llm, [tokens(9)], params)[0].outputs
+        ]
+
+    three = draws(3)
+    torch.testing.assert_close(draws(3), three)
+    torch.testing.assert_close(draws(1), three[:1])
+    assert all((three[i] != three[i - 1]).float().mean() > 0.5 for i in range(3))
 
 
 def test_hidden_states_alone_skip_the_head(llm, oracle):

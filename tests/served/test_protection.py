@@ -1,14 +1,11 @@
 """Limits, keys, hidden reasoning, and readers that stall or leave."""
 
-import contextlib
-import json
-import socket
 import time
 
 import httpx2
 import pytest
 from support.models import tokens
-from support.servers import NAME, wait_until
+from support.servers import NAME, unread, wait_until
 
 from vllm_logits import Client
 
@@ -19,21 +16,6 @@ LARGE = {"prompt": tokens(200), "max_tokens": 1, "logits": DENSE}  # 51 MiB in b
 
 def refusals(server, reason):
     return server.metric(f'vllm_logits_refusals_total{{reason="{reason}"}}')
-
-
-@contextlib.contextmanager
-def unread(server, body):
-    """Sends a request, and reads no more than the first byte of its reply."""
-    content = json.dumps(body).encode()
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {server.key}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
-    )
-    with socket.socket() as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.connect(("127.0.0.1", server.port))
-        connection.sendall(head.encode() + content)
-        yield connection
 
 
 @pytest.mark.parametrize("stream", [False, True])

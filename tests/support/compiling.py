@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels as `cuda.reduce` launches them, and prints a line of JSON for each.
+"""Compiles the Triton kernels as `cuda` launches them, and prints a line of JSON for each.
 
 This runs as a script, since Triton either interprets or compiles for the life of a process.
 """
@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from vllm_logits.kernels import cuda, triton_kernels
+from vllm_logits.compute.kernels import cuda, reduce_alike, triton_kernels
+from vllm_logits.compute.kernels.layout import Ragged
 
 
 class Compiler:
@@ -49,8 +50,11 @@ class Compiler:
 
 
 if __name__ == "__main__":
-    for name in ("sweep", "finish", "select"):
+    for name in ("sweep", "finish", "select", "pick", "descend"):
         setattr(triton_kernels, name, Compiler(getattr(triton_kernels, name), int(sys.argv[1])))
     for dtype, vocab_size, top_k in json.loads(sys.argv[2]):
         logits = torch.zeros(1, vocab_size, dtype=getattr(torch, dtype))
-        cuda.reduce(logits, torch.zeros(1, dtype=torch.int64), top_k, 1.0)
+        zero, one = torch.zeros(1, dtype=torch.int64), Ragged.uniform(1, 1, logits.device)
+        reduce_alike(cuda.reduce, logits, zero, top_k, 1.0)
+        cuda.gather(logits, zero.int(), zero, one)
+        cuda.draw(logits.float(), zero, zero, one)

@@ -26,11 +26,11 @@ class Oracle:
             return self.model(torch.tensor([token_ids])).logits[0]
 
     def check_prompt(self, got, token_ids, view):
-        start = view.get("start", 0)
-        start = max(0, len(token_ids) + start) if start < 0 else start
-        assert got.start == start
-        self._check_hidden(got, self.logits(token_ids)[start:])
-        check_rows(got, self.logits(token_ids)[start:], [*token_ids[1:], -100][start:], view)
+        positions = prompt_positions(view, len(token_ids))
+        assert (got.start, got.positions.tolist()) == (positions[0], positions)
+        want, targets = self.logits(token_ids)[positions], [*token_ids[1:], -100]
+        self._check_hidden(got, want)
+        check_rows(got, want, [targets[position] for position in positions], view)
 
     def generated(self, prompt_ids, token_ids):
         """The raw logits behind each generated token."""
@@ -62,6 +62,12 @@ class Oracle:
             assert (choice.processed_logits is not None) == ("processed" in ask)
 
 
+def prompt_positions(view, length):
+    if "spans" in view:
+        return [position for first, stop in view["spans"] for position in range(first, stop)]
+    return list(range(length))[view.get("start", 0) :]
+
+
 def check_rows(got, want, targets, view):
     """Checks every array of `got` against the dense logits `want`."""
     assert (len(got), got.vocab_size) == tuple(want.shape)
@@ -86,8 +92,8 @@ def check_rows(got, want, targets, view):
         close(got.top_logits, want.gather(1, got.top_ids.long()))
         assert got.top_ids.sort().values.diff().all()
     if "gather" in view:
-        close(got.gathered, want[:, view["gather"]])
-
+        ids = torch.as_tensor(view["gather"]).long().expand(len(want), -1)
+        close(got.gathered, want.gather(1, ids.clamp(min=0)).where(ids >= 0, -torch.inf))
     if "max_pool" in view:
         close(got.pooled, want.amax(0))
     if "sample" in view:
@@ -111,4 +117,5 @@ def check_rows(got, want, targets, view):
 def assert_same(a, b, atol=0.0):
     """Two results are equal, or equal within `atol` in their floating-point arrays."""
     assert (a.start, a.vocab_size, a.temperature) == (b.start, b.vocab_size, b.temperature)
+    assert torch.equal(a.positions, b.positions)
     torch.testing.assert_close(a.arrays(), b.arrays(), rtol=0, atol=atol, equal_nan=True)

@@ -1,13 +1,24 @@
 """Methods that tests call inside a worker, through `collective_rpc`."""
 
 import ctypes
+import functools
 import gc
 import re
 from pathlib import Path
 
 import torch
 
+from vllm_logits.compute import results, views
+from vllm_logits.compute.results import Results
 from vllm_logits.memory import return_freed_memory
+from vllm_logits.plugin import batch_rows
+from vllm_logits.plugin.assemble import SequenceRows
+from vllm_logits.plugin.batch_rows import BatchRows
+from vllm_logits.plugin.carrier import Packet, StepPackets
+from vllm_logits.plugin.row_buffer import RowBuffer
+from vllm_logits.plugin.selection import AskingRequest, SelectedRows
+from vllm_logits.plugin.taps import Taps
+from vllm_logits.request.spec import Spec
 
 M_MMAP_THRESHOLD = -3
 
@@ -20,16 +31,15 @@ def live_objects():
     """The plugin's per-request and per-step objects that are alive in this process."""
     gc.unfreeze()
     gc.collect()
-    kinds = ("Wants", "Group", "Step", "Work", "Packet", "Delivery", "Assembly", "Rows", "Spec")
-    types = [type(each) for each in gc.get_objects()]
-    ours = (t for t in types if str(t.__module__).startswith("vllm_logits.plugin"))
-    return [t.__name__ for t in ours if t.__name__ in kinds]
+    kinds = (AskingRequest, SelectedRows, BatchRows, Taps, Results, StepPackets, Packet, Spec)
+    kinds += (SequenceRows, RowBuffer)
+    return [type(each).__name__ for each in gc.get_objects() if type(each) in kinds]
 
 
 class Probes:
     def drop_scratch(self):
         if state := getattr(self.model_runner, "_logits", None):
-            state.scratch.buffers.clear()
+            state.workspace.buffers.clear()
 
     def reset_peak_memory(self):
         self.drop_scratch()
@@ -65,8 +75,8 @@ class Probes:
     def held_requests(self):
         """The requests that the plugin holds state for, and those that vLLM does."""
         state = self.model_runner._logits
-        assert state.delivery is None
-        return sorted(state.wanted), sorted(self.model_runner.req_states.req_id_to_index)
+        assert state.packets is None
+        return sorted(state.requests), sorted(self.model_runner.req_states.req_id_to_index)
 
     def compare_stand_ins(self):
         """From now on, run each of the fallback's kernels beside the interpreted original."""
@@ -137,18 +147,55 @@ class Probes:
         return calls
 
     def run_out_of_memory(self, where):
-        """Makes our worker code fail: in views with top_k=13, or in head calls of 13 rows."""
-        from vllm_logits.plugin.worker import work
+        """Makes our worker code fail: in chunks with a top_k of 13, or head calls of 13 or 22 rows.
 
-        owner, name = (work, "apply_view") if where == "view" else (self.model_runner.model, where)
+        22 is a prompt of 13 tokens in one chunk with another of 9.
+        """
+        owner, name = (
+            (views, "apply_views") if where == "view" else (self.model_runner.model, where)
+        )
         original = getattr(owner, name)
 
         def failing(first, *args):
-            if (first.top_k if where == "view" else len(first)) == 13:
+            if 13 in first.top.counts if where == "view" else len(first) in (13, 22):
                 raise torch.OutOfMemoryError("out of memory (simulated)")
             return original(first, *args)
 
         setattr(owner, name, failing)
+
+    def fail_to_allocate(self, where):
+        """In the next step with rows, a copy to the device or the buffer for results fails."""
+        owner, name = {"rows": (batch_rows, "upload"), "table": (views, "upload")}.get(
+            where, (results, "host_buffer")
+        )
+        original = getattr(owner, name)
+
+        def failing(*args):
+            raise torch.OutOfMemoryError("out of memory (simulated)")
+
+        def once(*args):
+            setattr(owner, name, failing)
+            try:
+                return type(runner).sample(runner, *args)
+            finally:
+                if runner._logits.packets:
+                    del runner.sample
+                setattr(owner, name, original)
+
+        runner = self.model_runner
+        runner.sample = once
+
+    def override_sample_logits(self):
+        def own_product(self, hidden):
+            return hidden @ weight.T
+
+        state = self.model_runner.model_state
+        weight = self.model_runner.model.lm_head.weight[: self.model_config.get_vocab_size()]
+        state.__class__ = type("Own", (type(state),), {"compute_sample_logits": own_product})
+
+    def hide_the_samplers_logits(self):
+        sampler = self.model_runner.sampler
+        sampler._sample_random = functools.partial(sampler._sample_random.__wrapped__, sampler)
 
     def load_head(self, factor):
         """Changes the head as RL trainers do, through the model's own loader."""

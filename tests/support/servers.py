@@ -62,6 +62,11 @@ class Server:
         lines = re.findall(rf"^{re.escape(series)}\S* (\S+)$", self.http.get("/metrics").text, re.M)
         return sum(map(float, lines))
 
+    def memory(self):
+        """What the API server holds: its anonymous memory, and the files in memory that it maps."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.M)))
+
     def is_idle(self):
         return not self.metric("vllm_logits_inflight") + self.metric("vllm:num_requests_running")
 
@@ -95,3 +100,18 @@ def serve(model, env=None, program=Path(sys.executable).parent / "vllm", **optio
                 process.wait(15)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def unread(server, body):
+    """Sends a request, and reads no more than the first byte of its reply."""
+    content = json.dumps(body).encode()
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {server.key}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
+    )
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", server.port))
+        connection.sendall(head.encode() + content)
+        yield connection

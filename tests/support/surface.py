@@ -19,7 +19,7 @@ import vllm_logits
 from support.models import tokens
 from vllm_logits import Head, Logits, cli, store
 from vllm_logits.client.replies import Choice, Reply
-from vllm_logits.plugin.front.settings import Settings
+from vllm_logits.request.settings import Settings
 
 DATA = Path(__file__).parents[1] / "data"
 RELEASES = {file.stem: file for file in sorted((DATA / "releases").glob("*.json"))}

@@ -9,13 +9,14 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine, scorers
 from vllm_logits.cli.terminal import engine_log, fail, printable, reporting
 from vllm_logits.dump import formats, job
 from vllm_logits.dump.corpus import Corpus
 from vllm_logits.dump.examples import columns_of
 from vllm_logits.dump.writer import Writer
-from vllm_logits.params import OptionError, View
+from vllm_logits.request.options import View
 
 _view = functools.partial(Option, rich_help_panel="What to keep of each row")
 _input = functools.partial(Option, rich_help_panel="Input")

@@ -15,7 +15,7 @@ from vllm_logits.dump.server import Server
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head
 from vllm_logits.logits import dtype_name
-from vllm_logits.params import View
+from vllm_logits.request.options import View
 from vllm_logits.store import manifest
 
 

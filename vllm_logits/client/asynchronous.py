@@ -9,20 +9,13 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from vllm_logits import wire
+from vllm_logits.checks import check_count, is_integer, refuse
 from vllm_logits.client.errors import NO_PLUGIN, ServerError
 from vllm_logits.client.replies import Reply
 from vllm_logits.client.transport import Transport
 from vllm_logits.logits import Logits
-from vllm_logits.params import (
-    PARTS,
-    LogitsParams,
-    check_count,
-    is_integer,
-    parse_params,
-    refuse,
-    view_options,
-)
+from vllm_logits.outputs import ATTRIBUTES
+from vllm_logits.request.options import PARTS, LogitsParams, parse_params, view_options
 
 Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
 Prompts = Prompt | Iterable[Prompt]
@@ -136,7 +129,7 @@ class AsyncClient:
                     break
                 yield reply
         if awaited:
-            raise ServerError(NO_PLUGIN.format(field=wire.FIELDS[min(awaited)]))
+            raise ServerError(NO_PLUGIN.format(field=ATTRIBUTES[min(awaited)]))
 
     async def _map(self, call: Callable[[Any], Awaitable[_T]], prompts: Prompts) -> list[_T]:
         items = _as_list(prompts)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_logits import wire
+from vllm_logits.checks import refuse
 from vllm_logits.client.errors import NO_PLUGIN, ServerError
 from vllm_logits.logits import Logits
-from vllm_logits.params import refuse
+from vllm_logits.outputs import ATTRIBUTES
 
 
 @dataclass(kw_only=True)
@@ -50,7 +51,7 @@ class Reply:
         """The parts that it has rows, or an empty result, for."""
         holders = (self.response, *self.response["choices"])
         return {
-            p for p, name in wire.FIELDS.items() if any(h.get(name) is not None for h in holders)
+            p for p, name in ATTRIBUTES.items() if any(h.get(name) is not None for h in holders)
         }
 
 
@@ -63,8 +64,8 @@ def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logi
         part: "prompt", "output" or "processed". It may be left out if only one was asked for.
         choice: The index of the choice.
     """
-    if part is not None and part not in wire.FIELDS:
-        refuse("part", f"one of {', '.join(wire.FIELDS)}", part)
+    if part is not None and part not in ATTRIBUTES:
+        refuse("part", f"one of {', '.join(ATTRIBUTES)}", part)
     is_one = isinstance(response, Mapping) or hasattr(response, "choices")
     chunks: Iterable[Any] = [response] if is_one else response
     found: dict[str, list[Logits]] = {}
@@ -73,13 +74,13 @@ def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logi
         own = [each for each in _get(chunk, "choices") or () if _get(each, "index") == choice]
         has_choice |= bool(own)
         for holder in (chunk, *own):
-            for name, place in wire.FIELDS.items():
+            for name, place in ATTRIBUTES.items():
                 if part in (None, name) and (result := _get(holder, place)) is not None:
                     found.setdefault(name, []).append(wire.decode_result(result))
     if not has_choice:
         raise ValueError(f"The response has no choice {choice}. A stream can be read only once.")
     if not found:
-        place = wire.FIELDS[part or "output"]
+        place = ATTRIBUTES[part or "output"]
         raise ServerError(
             f'{NO_PLUGIN.format(field=place)} Or ask, with extra_body={{"logits": ...}}.'
         )

@@ -11,9 +11,9 @@ import numpy as np
 import orjson
 
 from vllm_logits import wire
+from vllm_logits.checks import refuse
 from vllm_logits.client import errors
 from vllm_logits.client.errors import ServerError
-from vllm_logits.params import refuse
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 _BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ConnectTimeout)
@@ -112,23 +112,20 @@ async def _writable_body(response: httpx2.Response) -> memoryview:
 
 
 async def _chunks(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
-    # Lines are cut as bytes: a text reader would also cut at a U+2028 inside the model's output.
-    line: list[bytes] = []
-    async for piece in response.aiter_bytes():
-        *ends, rest = piece.split(b"\n")
-        for end in ends:
-            field, _, data = b"".join([*line, end]).partition(b":")
-            line.clear()
-            if field != b"data":
-                continue
-            if len(data) < 16 and data.strip() == b"[DONE]":
+    try:
+        # A chunk holds at least one whole row, so the default limit of 1 MiB is too low.
+        async for event in httpx2.EventSource(response, max_event_size=None):
+            if event.data == "[DONE]":
                 return
             with _decoding():
-                chunk = wire.decode_json(orjson.loads(data))
+                chunk = wire.decode_json(orjson.loads(event.data))
             if "error" in chunk:
                 raise errors.from_reply(None, chunk)
             yield chunk
-        line.append(rest)
+    except httpx2.SSEError as cause:
+        raise ServerError(
+            f"The server's reply is no stream ({cause}) Check that base_url is a vLLM server."
+        ) from cause
     raise httpx2.RemoteProtocolError("the stream ended early")
 
 

@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
 from vllm_logits.cpu import attention
-from vllm_logits.cpu.platform import refuse
+from vllm_logits.cpu.errors import refuse
 
 
 class TorchBackend(AttentionBackend):

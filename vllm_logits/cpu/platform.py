@@ -1,18 +1,12 @@
 """The fallback as vLLM sees it: its defaults, and the features that it refuses."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_logits.cpu import operators
-
-
-def refuse(feature: str, way_out: str = "") -> NoReturn:
-    raise ValueError(
-        f"The CPU fallback (LOGITS_DEVICE=cpu) does not support {feature}. "
-        f"{way_out or 'Use a GPU'}, or one of vLLM's own CPU builds."
-    )
+from vllm_logits.cpu.errors import refuse
 
 
 class FallbackPlatform(CpuPlatform):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from vllm_logits.compute.kernels import cuda, native
 from vllm_logits.doctor import Finding
-from vllm_logits.kernels import cuda, native
 from vllm_logits.plugin import survey, versions
 
 

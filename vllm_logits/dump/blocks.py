@@ -8,8 +8,9 @@ from typing import Any
 
 from vllm_logits.dump.examples import BadRecord, Encoder, Example
 from vllm_logits.dump.formats import InputError, Item
+from vllm_logits.request.columns import Column, HeadShape, row_bytes
+from vllm_logits.request.spec import ViewSpec
 from vllm_logits.store import StoreError
-from vllm_logits.views import Column, view_columns
 
 _MAX_ITEMS = 1 << 14  # bounds a shard's header, and the rejects that wait for it
 
@@ -42,13 +43,14 @@ class Cutter:
         self, first: int, encoder: Encoder, row: Column, hidden: Column, size: float, skip: bool
     ) -> Iterator[Block]:
         """A block ends once its rows reach `size` bytes. `row` and `hidden` give their width."""
-        row_bytes = sum(c.row_bytes for c in view_columns(encoder.view, row, hidden).values())
-        record_bytes = row.row_bytes * encoder.view.max_pool
+        wanted = ViewSpec.of(encoder.view, range(0), encoder.vocab_size).wanted
+        sizes = dict(row_bytes(wanted, HeadShape(hidden, row)))
+        record_bytes, each_row = sizes.pop("pooled", 0), sum(sizes.values())
         block, filled = Block(first), 0
         for item in self._items:
             try:
                 block.examples.append(example := encoder(item, self._count))
-                filled += (example.stop - example.start) * row_bytes + record_bytes
+                filled += (example.stop - example.start) * each_row + record_bytes
                 filled += example.token_ids.nbytes
             except BadRecord as error:
                 if not skip:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_logits.checks import is_integer
 from vllm_logits.dump.formats import MAX_RECORD_CHARS, TOO_LONG, Item, normal_name
 from vllm_logits.logits import Logits
-from vllm_logits.params import View, is_integer, view_options
+from vllm_logits.request.options import View, view_options
 
 _USUAL_COLUMNS = (["text"], ["messages"], ["input_ids"], ["prompt", "completion"])
 _MAX_ID_CHARS = 1000

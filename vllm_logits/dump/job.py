@@ -15,9 +15,10 @@ from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.teacher import Teacher
 from vllm_logits.dump.writer import Writer
 from vllm_logits.memory import format_bytes
-from vllm_logits.params import View, view_options
+from vllm_logits.request.columns import Column
+from vllm_logits.request.options import View, view_options
+from vllm_logits.request.spec import ViewSpec
 from vllm_logits.store import manifest
-from vllm_logits.views import Column, check_vocabulary
 
 # Scores the blocks into the folder, commits each in order, and reports each example.
 Run = Callable[[Iterator[Block], Path, Commit, Callable[[Example], None]], None]
@@ -37,7 +38,7 @@ def dump(
     writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, terminal: TextIO
 ) -> str:
     """Returns the summary. `run` is called only if there is work left."""
-    check_vocabulary(options.view, teacher.vocab_size)
+    ViewSpec.of(options.view, range(0), teacher.vocab_size)  # which checks it
     max_tokens = teacher.max_model_len - 1  # vLLM always generates one
     writer.begin(_settings(teacher, options, max_tokens), corpus.describe())
     if writer.manifest["complete"]:

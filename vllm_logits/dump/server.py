@@ -14,7 +14,7 @@ from vllm_logits.dump.examples import Example
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
-from vllm_logits.params import View
+from vllm_logits.request.options import View
 
 _IN_FLIGHT = 64
 

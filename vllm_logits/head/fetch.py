@@ -1,11 +1,11 @@
 """Gets a head from an engine's workers. Only numbers, strings and bytes cross."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from vllm_logits.head.head import Head
-from vllm_logits.params import VALUE_DTYPES
+from vllm_logits.checks import VALUE_DTYPES
 
 _BLOCK_BYTES = 16 << 20
 # Of a row's largest logit: a few roundings in that dtype, or TF32 in place of float32.
@@ -13,7 +13,8 @@ _TOLERANCE = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _WAY_OUT = "Ask for dense, top_k or sample rows instead of hidden states."
 
 
-def head_of(llm: Any) -> Head:
+def describe(llm: Any) -> dict[str, Any]:
+    """The head's id, shape, dtypes, soft cap and scale."""
     if not hasattr(llm, "llm_engine"):
         raise TypeError(
             f"Head.from_llm takes a vllm.LLM, not {type(llm).__name__}. For a server or an "
@@ -21,14 +22,7 @@ def head_of(llm: Any) -> Head:
         )
     if llm.llm_engine.is_sleeping():
         raise ValueError("The engine is asleep, and its weights are away. Call wake_up first.")
-    facts = _agreed(_ask(llm, "describe"))
-    cached = getattr(llm, "_logits_head", None)
-    if cached is None or cached.id != facts["id"]:
-        llm._logits_head = None  # the old weights can go before the new ones come
-        head = _download(llm, facts)
-        _probe(llm, head)
-        llm._logits_head = head
-    return llm._logits_head
+    return _agreed(_ask(llm, "describe"))
 
 
 def _ask(llm: Any, question: str, *args: Any) -> list[Any]:
@@ -53,7 +47,8 @@ def _agreed(answers: list[dict[str, Any]]) -> dict[str, Any]:
     return answers[0]
 
 
-def _download(llm: Any, facts: dict[str, Any]) -> Head:
+def download(llm: Any, facts: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The weight and the bias."""
     dtype, (vocab_size, width) = VALUE_DTYPES[facts["dtype"]], facts["shape"]
     weight = torch.zeros(vocab_size, width, dtype=dtype)
     bias = torch.zeros(vocab_size, dtype=dtype) if facts["has_bias"] else None
@@ -64,20 +59,17 @@ def _download(llm: Any, facts: dict[str, Any]) -> Head:
                 weight[start:stop] = _tensor(weight_bytes, dtype).view(-1, width)
                 if bias is not None:
                     bias[start:stop] = _tensor(bias_bytes, dtype)
-    head = Head(weight, bias, facts["soft_cap"], facts["scale"])
-    if head.id != facts["id"]:
-        raise ValueError("The engine's weights changed while its head was being read. Try again.")
-    return head.to(VALUE_DTYPES[facts["head_dtype"]])
+    return weight, bias
 
 
-def _probe(llm: Any, head: Head) -> None:
+def probe(llm: Any, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor) -> None:
     """Rows of very different sizes show a norm or a cap that we have not accounted for."""
-    hidden = torch.randn(4, head.hidden_size, generator=torch.Generator().manual_seed(0))
-    typical = head.weight[:: max(1, head.vocab_size // 256)].float().norm(dim=1).mean()
+    hidden = torch.randn(4, weight.shape[1], generator=torch.Generator().manual_seed(0))
+    typical = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).mean()
     hidden *= torch.tensor([0.3, 1, 4, 30])[:, None] / typical.clamp(min=1e-2)
     hidden = hidden.bfloat16().half().float()  # exact in every dtype
     want = head(hidden).float()
-    slack = _TOLERANCE[head.weight.dtype] * want.abs().amax(1, keepdim=True)
+    slack = _TOLERANCE[weight.dtype] * want.abs().amax(1, keepdim=True)
     answers = _ask(llm, "apply", hidden.tolist())
     engines = [_tensor(answer, torch.float32).view(len(hidden), -1) for answer in answers]
     if not engines or not all(

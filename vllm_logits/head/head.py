@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from vllm_logits import fingerprint
+from vllm_logits.checks import VALUE_DTYPES, refuse
 from vllm_logits.files import FilePath, Format
-from vllm_logits.logits import HEAD_ID_TAG, NO_TARGET, Logits, dtype_name
-from vllm_logits.params import VALUE_DTYPES, OptionError, parse_view, refuse
-from vllm_logits.views import apply_view, check_vocabulary, chunk_rows, fix_seed, value_dtype
+from vllm_logits.head import fetch, rebuild
+from vllm_logits.logits import HEAD_ID_TAG, Logits, dtype_name
+from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.options import parse_view
 
 _FORMAT = Format("vllm-logits/head", 1, "Head.save")
 
@@ -46,9 +48,19 @@ class Head:
 
         The same object comes back until the engine's weights change.
         """
-        from vllm_logits.head import fetch
-
-        return fetch.head_of(llm)
+        facts = fetch.describe(llm)
+        cached = getattr(llm, "_logits_head", None)
+        if cached is None or cached.id != facts["id"]:
+            llm._logits_head = cached = None  # the old weights can go before the new ones come
+            head = Head(*fetch.download(llm, facts), facts["soft_cap"], facts["scale"])
+            if head.id != facts["id"]:
+                raise ValueError(
+                    "The engine's weights changed while its head was being read. Try again."
+                )
+            head = head.to(VALUE_DTYPES[facts["head_dtype"]])
+            fetch.probe(llm, head, head.weight)
+            llm._logits_head = head
+        return llm._logits_head
 
     def __call__(self, hidden: torch.Tensor | Logits) -> torch.Tensor:
         """Dense logits, `[..., V]`, from `[..., H]` hidden states or a result that has them."""
@@ -61,42 +73,13 @@ class Head:
     @torch.no_grad()
     def view(self, result: Logits, **options: Any) -> Logits:
         """What the engine would return for these `View` options, a chunk of rows at a time."""
-        view = fix_seed(parse_view(options, "view"))
+        view = parse_view(options, "view")
         if not isinstance(result, Logits):
             refuse("result", "a Logits with hidden states", type(result))
-        if view.start:
-            raise OptionError("view.start", "does not apply here. Slice the result instead.")
-        check_vocabulary(view, self.vocab_size)
-        hidden, device = self._own(result), self.weight.device
-        targets = result.target_ids
-        if targets is None:
-            targets = torch.full((len(hidden),), NO_TARGET)
-        whole: dict[str, Any] = {}
-        size = chunk_rows(self.vocab_size)
-        for first in range(0, len(hidden) or 1, size):
-            states, rows = hidden[first : first + size], slice(first, first + size)
-            positions = torch.arange(len(states), device=device) + result.start + first
-            logits = self(states)
-            piece = apply_view(view, logits, targets[rows].to(device), states, positions)
-            for name, array in piece.items():
-                if name not in whole:
-                    whole[name] = torch.empty((len(hidden), *array.shape[1:]), dtype=array.dtype)
-                whole[name][rows] = array
-            if view.max_pool:
-                pooled = (
-                    logits.amax(0)
-                    if len(logits)
-                    else logits.new_full([self.vocab_size], -torch.inf)
-                )
-                pooled = pooled.to("cpu", value_dtype(view, logits.dtype))
-                whole["pooled"] = pooled.maximum(whole.get("pooled", pooled))
-        return Logits(
-            start=result.start,
-            vocab_size=self.vocab_size,
-            temperature=view.temperature,
-            head_id=self.id if view.hidden else None,
-            **whole,
+        shape = HeadShape(
+            Column.of(self._own(result)), Column(self.weight.dtype, (self.vocab_size,))
         )
+        return rebuild.apply(view, result, self, shape, self.weight.device, self.id)
 
     def to(self, *args: Any, **kwargs: Any) -> "Head":
         """The same head on another device or in another dtype, as `torch.Tensor.to` takes them."""

@@ -12,10 +12,10 @@ from typing import Any
 import vllm
 
 from vllm_logits.plugin import survey, versions
+from vllm_logits.plugin.admit import asks, field_asks
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.patching import when_imported, wrap
 from vllm_logits.plugin.seams import ENTRANCES, Seam
-from vllm_logits.plugin.spec import asks, field_asks
 
 logger = logging.getLogger("vllm.logits")
 
@@ -23,7 +23,7 @@ logger = logging.getLogger("vllm.logits")
 @functools.cache
 def install() -> None:
     lacking = survey.missing(versions.seams(), Path(vllm.__file__).parent)
-    when_imported("vllm.outputs", _declare_results)
+    when_imported("vllm.outputs", _declare_attributes)
     if lacking:
         _refuse_logits(lacking)
     else:
@@ -34,10 +34,10 @@ def install() -> None:
     _warn_of_bypasses()
 
 
-def _declare_results(outputs: ModuleType) -> None:
-    from vllm_logits.plugin.front import results
+def _declare_attributes(outputs: ModuleType) -> None:
+    from vllm_logits.plugin import attributes
 
-    results.declare(outputs.RequestOutput, outputs.CompletionOutput)
+    attributes.declare(outputs.RequestOutput, outputs.CompletionOutput)
 
 
 def _wrap_seam(seam: Seam, module: ModuleType) -> None:

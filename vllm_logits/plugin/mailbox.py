@@ -6,17 +6,20 @@ name, so it is not bounded by /dev/shm, and it goes with its last holder however
 
 import contextlib
 import ctypes
+import functools
 import io
 import mmap
 import os
 import secrets
 import socket
 import struct
+import threading
 import weakref
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vllm_logits.plugin.packet import Bytes
+Bytes = NDArray[np.uint8]
 
 # Below this malloc gives the socket memory that it has used before, which beats fresh pages.
 MIN_BYTES = 32 << 20
@@ -41,6 +44,7 @@ class Mailbox:
         self.address: str | None = None
         self._early: dict[str, io.FileIO] = {}  # several cores' files and tickets may cross
         self._given_up: set[str] = set()
+        self._lock = threading.Lock()  # a process may run engines on several threads
         with contextlib.suppress(OSError):
             self._listener = socket.socket(socket.AF_UNIX)
             weakref.finalize(self, self._listener.close)
@@ -51,14 +55,22 @@ class Mailbox:
 
     def collect(self, ticket: str) -> Bytes:
         """The posted bytes. They behave as the process's own memory: writes stay private."""
-        try:
-            while ticket not in self._early:
-                self._receive()
-        except OSError:
-            self._given_up.add(ticket)
-            raise
-        with self._early.pop(ticket) as file:
-            return _mapped(file.fileno())
+        with self._lock:
+            try:
+                while ticket not in self._early:
+                    self._receive()
+            except OSError:
+                self._given_up.add(ticket)
+                raise
+            finally:
+                self._close_abandoned()
+            with self._early.pop(ticket) as file:
+                return _mapped(file.fileno())
+
+    def _close_abandoned(self) -> None:
+        """A core that fails to fill a file empties it, and sends no ticket for it."""
+        for ticket in [t for t, file in self._early.items() if not os.fstat(file.fileno()).st_size]:
+            self._early.pop(ticket).close()
 
     def _receive(self) -> None:
         with self._listener.accept()[0] as sender:
@@ -71,6 +83,16 @@ class Mailbox:
             else:
                 os.set_inheritable(descriptor, False)
                 self._early[label.hex()] = io.FileIO(descriptor)
+
+
+def own() -> Mailbox:
+    """This process's mailbox."""
+    return _mailbox_of(os.getpid())
+
+
+@functools.cache
+def _mailbox_of(pid: int) -> Mailbox:
+    return Mailbox()
 
 
 def post(address: str, buffer: Bytes, consume: bool) -> str | None:
@@ -100,8 +122,8 @@ def post(address: str, buffer: Bytes, consume: bool) -> str | None:
             return None
         try:
             _fill(file, buffer, consume and buffer.flags.owndata)
-        except OSError:
-            file.truncate(0)
+        except BaseException:
+            file.truncate(0)  # which frees its memory, and tells the front to close it
             raise
     return ticket.hex()
 

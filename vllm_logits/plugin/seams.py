@@ -38,21 +38,21 @@ SHARED = (
     Seam(
         "vllm.entrypoints.common.offline",
         "OfflineInferenceMixin",
-        {"_render_and_add_requests prompts params": "front.admit:admit_call"},
+        {"_render_and_add_requests prompts params": "admit:admit_call"},
     ),
     Seam(
         "vllm.v1.engine.input_processor",
         "InputProcessor",
         {
-            "__init__ vllm_config": "front.admit:check_settings",
-            "process_inputs request_id prompt params": "front.admit:admit_request",
+            "__init__ vllm_config": "admit:check_settings",
+            "process_inputs request_id prompt params": "admit:admit_request",
         },
         uses="vllm_config renderer",
     ),
     Seam(
         "vllm.v1.engine.parallel_sampling",
         "ParentRequest",
-        {"get_child_info index": "front.admit:child_params"},
+        {"get_child_info index": "admit:child_params"},
         uses="child_requests",
     ),
     # Core
@@ -60,7 +60,7 @@ SHARED = (
     Seam(
         "vllm.v1.core.sched.scheduler",
         "Scheduler",
-        {"update_from_output scheduler_output model_runner_output": "core:forward"},
+        {"update_from_output scheduler_output model_runner_output": "carrier:forward"},
         uses="requests",
     ),
     Seam(
@@ -72,11 +72,11 @@ SHARED = (
     Seam(
         *RUNNER,
         {
-            "add_requests scheduler_output": "worker.hooks:add_requests",
-            "_remove_request req_id": "worker.hooks:remove_request",
-            "sample hidden_states input_batch": "worker.hooks:sample",
-            "sample_tokens": "worker.hooks:sample_tokens",
-            "_dummy_sampler_run hidden_states": "worker.hooks:reserve_workspace",
+            "add_requests scheduler_output": "capture:add_requests",
+            "_remove_request req_id": "capture:remove_request",
+            "sample hidden_states input_batch": "capture:sample",
+            "sample_tokens": "capture:sample_tokens",
+            "_dummy_sampler_run hidden_states": "capture:reserve_workspace",
         },
         uses="model is_last_pp_rank max_num_tokens",
     ),
@@ -85,15 +85,15 @@ SHARED = (
         "Sampler",
         {
             "_sample_random processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p "
-            "has_topp_only_rows use_fused_sampler": "worker.taps:drawn"
+            "has_topp_only_rows use_fused_sampler": "taps:drawn"
         },
     ),
     Seam(
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
         "RejectionSampler",
-        {"_verify": "worker.taps:verified"},
+        {"_verify": "taps:verified"},
     ),
-    Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "worker.hooks:attach"}),
+    Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "carrier:attach"}),
     Seam(
         "vllm.v1.worker.gpu.input_batch",
         "InputBatch",
@@ -109,12 +109,12 @@ SHARED = (
     Seam("vllm.v1.outputs", "ModelRunnerOutput", uses="prompt_token_id_logprobs_dict"),
     # Worker: the head
     Seam(
-        "vllm.v1.worker.worker_base", "WorkerBase", adds={"vllm_logits_head": "worker.head:answer"}
+        "vllm.v1.worker.worker_base", "WorkerBase", adds={"vllm_logits_head": "head_reader:answer"}
     ),
     Seam(
         "vllm.model_executor.layers.vocab_parallel_embedding",
         "VocabParallelEmbedding",
-        {"weight_loader": "worker.head:note_new_weights"},
+        {"weight_loader": "head_reader:note_new_weights"},
         uses="shard_indices",
     ),
     Seam(
@@ -127,8 +127,8 @@ SHARED = (
         "vllm.v1.engine.output_processor",
         "OutputProcessor",
         {
-            "add_request request": "front.assemble:add_request",
-            "process_outputs engine_core_outputs": "front.assemble:process_outputs",
+            "add_request request": "assemble:add_request",
+            "process_outputs engine_core_outputs": "assemble:process_outputs",
         },
         uses="request_states",
     ),
@@ -136,15 +136,17 @@ SHARED = (
         "vllm.v1.engine.output_processor",
         "RequestState",
         {
-            "_new_completion_output": "front.assemble:attach_generated",
-            "make_request_output": "front.assemble:attach_prompt",
+            "_new_completion_output": "assemble:attach_generated",
+            "make_request_output": "assemble:attach_prompt",
         },
         uses="parent_req request_index queue external_req_id",
     ),
-    Seam("vllm.outputs", "RequestOutput", {"add next_output aggregate": "front.results:merge"}),
+    Seam("vllm.outputs", "RequestOutput", {"add next_output aggregate": "attributes:merge"}),
     # HTTP
     Seam(
-        "vllm.entrypoints.launchers.app", "", {"init_entrypoints_middleware": "http.gate:add_gate"}
+        "vllm.entrypoints.launchers.app",
+        "",
+        {"init_entrypoints_middleware": "http.middleware:add_middleware"},
     ),
     Seam(
         "vllm.entrypoints.serve.middleware.authenticate",

@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from vllm_logits.plugin import core
 from vllm_logits.plugin.seams import RUNNER, SHARED, Seam
-from vllm_logits.plugin.worker import taps
+from vllm_logits.plugin.selection import limit_cache_hit
 
 OLDEST, NEWEST = (0, 33), (0, 35)
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
@@ -19,13 +18,16 @@ _CHANGES = (
         (0, 34),
         [
             Seam(
-                "vllm.v1.request", "Request", {"get_prefix_cache_hit_limit": "core:limit_cache_hit"}
+                "vllm.v1.request",
+                "Request",
+                {"get_prefix_cache_hit_limit": "selection:limit_cache_hit"},
             ),
             Seam(
                 "vllm.v1.worker.gpu.model_states.interface",
                 "ModelState",
-                {"compute_sample_logits": "worker.taps:raw"},
+                uses="compute_sample_logits",
             ),
+            Seam(*RUNNER, uses="model_state"),
         ],
         [
             Seam(
@@ -33,18 +35,17 @@ _CHANGES = (
                 "KVCacheManager",
                 {"get_computed_blocks request max_cache_hit_length": "versions:limit_lookup"},
             ),
-            Seam(*RUNNER, {"sample": "versions:tap_the_model"}),
         ],
     ),
     (
         (0, 35),
-        [Seam(*RUNNER, {"on_target_weights_replaced": "worker.head:note_new_weights"})],
+        [Seam(*RUNNER, {"on_target_weights_replaced": "head_reader:note_new_weights"})],
         [
-            Seam(*RUNNER, {"reload_weights": "worker.head:note_new_weights"}),
+            Seam(*RUNNER, {"reload_weights": "head_reader:note_new_weights"}),
             Seam(
                 "vllm.v1.worker.gpu_worker",
                 "Worker",
-                {"finish_weight_update": "worker.head:note_new_weights"},
+                {"finish_weight_update": "head_reader:note_new_weights"},
             ),
         ],
     ),
@@ -59,7 +60,6 @@ def installed() -> tuple[int, ...]:
 
 
 def seams() -> list[Seam]:
-    """In the order of wrapping, so a release's own wrappers are inside the shared ones."""
     own = (newer if installed() >= since else older for since, newer, older in _CHANGES)
     return [*(seam for each in own for seam in each), *SHARED]
 
@@ -69,19 +69,14 @@ def limit_lookup(
 ) -> Any:
     """Before 0.34, a request has no limit of its own on its cache hit."""
     usual = request.num_tokens - 1 if max_cache_hit_length is None else max_cache_hit_length
-    return lookup(manager, request, core.limit_cache_hit(lambda _: usual, request))
+    return lookup(manager, request, limit_cache_hit(lambda _: usual, request))
 
 
-def tap_the_model(sample: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Before 0.34, `sample` calls the model's `compute_logits` itself."""
-    if taps.current_step.get() is None:
-        return sample(runner, *args, **kwargs)
-    compute = runner.model.compute_logits
-    runner.model.compute_logits = functools.partial(taps.raw, compute)
-    try:
-        return sample(runner, *args, **kwargs)
-    finally:
-        runner.model.compute_logits = compute
+def sample_logits_method(runner: Any) -> tuple[Any, str]:
+    """The object and the method from which the runner's `sample` gets its raw logits."""
+    if installed() < (0, 34):
+        return runner.model, "compute_logits"
+    return runner.model_state, "compute_sample_logits"
 
 
 def uses_older_runner(config: Any) -> bool:

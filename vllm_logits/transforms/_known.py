@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from vllm_logits.checks import check_temperature, refuse
 from vllm_logits.logits import Logits
-from vllm_logits.params import check_temperature, refuse
 
 Source = torch.Tensor | Logits
 Ids = torch.Tensor | Sequence[int]

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_logits.checks import check_count, check_temperature, refuse
 from vllm_logits.logits import NO_TARGET, Logits
-from vllm_logits.params import check_count, check_temperature, refuse
 from vllm_logits.transforms._known import (
     Ids,
     Known,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_logits.params import check_count, refuse
+from vllm_logits.checks import check_count, refuse
 from vllm_logits.transforms._known import (
     Ids,
     Known,

@@ -47,7 +47,7 @@ def distillation_loss(student_logits: torch.Tensor, teacher: Logits) -> torch.Te
     if student_logits.shape != (shape := (len(teacher), teacher.vocab_size)):
         raise ValueError(
             f"The student's logits have shape {list(student_logits.shape)}, but the teacher has "
-            f"{list(shape)}. Give the student's rows from position {teacher.start} on, over the "
+            f"{list(shape)}. Give the student's rows at the teacher's `positions`, over the "
             "same vocabulary."
         )
     teacher = teacher.to(student_logits.device)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_logits.checks import check_count, refuse
 from vllm_logits.logits import Logits
-from vllm_logits.params import check_count, refuse
 from vllm_logits.transforms._known import Ids, Known, Source, id_mask
 
 

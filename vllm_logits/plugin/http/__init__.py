@@ -2,5 +2,5 @@
 
 vLLM's own handlers do all that they always do, and we add to their replies:
 
-gate (ASGI) -> handlers -> tee (between a handler and the engine) -> reply or stream -> gate
+handlers -> tee (between a handler and the engine) -> reply or stream -> middleware (ASGI)
 """

@@ -1,23 +1,23 @@
 """Reads `"logits"` from a request, and runs vLLM's handler with a tee in place of the engine."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
-from vllm_logits.params import LogitsParams, OptionError, parse_params
+from vllm_logits.checks import OptionError
+from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
+from vllm_logits.plugin.admit import ONLY_TWO_ROUTES, field_asks
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
-from vllm_logits.plugin.front.settings import Settings
 from vllm_logits.plugin.http import reply
-from vllm_logits.plugin.http.gate import SCOPE_KEY
 from vllm_logits.plugin.http.limits import Refused
 from vllm_logits.plugin.http.metrics import metrics
+from vllm_logits.plugin.http.middleware import SCOPE_KEY
 from vllm_logits.plugin.http.tee import LogitsTee, Tee
-from vllm_logits.plugin.spec import ONLY_TWO_ROUTES, StreamedParams, field_asks
+from vllm_logits.request.options import LogitsParams, parse_params
+from vllm_logits.request.settings import Settings
 
 Create = Callable[..., Awaitable[Any]]
 
@@ -29,7 +29,7 @@ async def serve(create: Create, handler: Any, request: Any, raw_request: Any = N
     wants_ids = request.return_token_ids or (
         settings.always_return_token_ids and ".openai." in type(handler).__module__
     )
-    asks = field_asks(request) or _legacy_by_default(request)
+    asks = field_asks(request) or legacy.is_default_for(request)
     if not (asks or wants_ids):
         return await create(handler, request, raw_request)
 
@@ -61,22 +61,22 @@ async def _with_logits(
     create: Create, handler: Any, request: Any, raw_request: Any, settings: Settings
 ) -> Any:
     try:
-        if raw_request is None or (exchange := raw_request.scope.get(SCOPE_KEY)) is None:
+        if raw_request is None or (writer := raw_request.scope.get(SCOPE_KEY)) is None:
             raise OptionError("logits", ONLY_TWO_ROUTES)
         _check_api_key(raw_request)
         ask = _take_ask(handler, request)
         tee = handler.engine_client = LogitsTee(
             handler.engine_client,
-            exchange,
-            StreamedParams(**vars(ask)) if request.stream else ask,
+            writer,
+            ask,
             is_chat=_is_chat(request),
             streamed=bool(request.stream),
             score_only=_allow_zero_tokens(request),
         )
-        exchange.begin(tee.encoding, settings.stall_timeout_seconds)
+        writer.begin(tee.encoding, settings.stall_timeout_seconds)
         response = await create(handler, request, raw_request)
         if hasattr(response, "choices"):
-            exchange.rewrite = functools.partial(reply.with_logits, tee)
+            writer.rewrite = functools.partial(reply.with_logits, tee)
         elif not hasattr(response, "error"):
             tee.admit()  # now, since a stream that has started can no longer have a status
         return response
@@ -96,22 +96,13 @@ async def _with_logits(
 
 def _take_ask(handler: Any, request: Any) -> LogitsParams:
     given = request.model_extra.pop("logits", None)
-    if _legacy_by_default(request):
-        ask = LogitsParams() if given is None else parse_params(given, allow_empty=True)
-        ask = dataclasses.replace(ask, in_prompt_logprobs=True)
-    else:
-        ask = parse_params(given)
+    ask = parse_params({} if given is None else given, allow_empty=legacy.is_default_for(request))
     if request.use_beam_search:
         raise OptionError("logits", "is not available with beam search. Sample with n instead.")
     if request.stream and ask.encoding == "binary":
         raise OptionError("logits.encoding", "cannot be binary in a stream. Use base64 or json.")
-    if ask.in_prompt_logprobs and (request.stream or ask.encoding == "binary"):
-        raise OptionError(
-            "logits.in_prompt_logprobs",
-            "(or LOGITS_IN_PROMPT_LOGPROBS) needs a JSON reply that is not streamed. "
-            'Ask for {"prompt": {"dense": true}} instead.',
-        )
-    for part in GENERATED_ATTRIBUTES:
+    ask = legacy.for_http(ask, request)
+    for part in GENERATED:
         if getattr(ask, part) is not None and _hides_reasoning(handler, request):
             raise OptionError(
                 f"logits.{part}",
@@ -143,13 +134,6 @@ def _allow_zero_tokens(request: Any) -> bool:
         return False
     setattr(request, name, 1)
     return True
-
-
-def _legacy_by_default(request: Any) -> bool:
-    applies = request.prompt_logprobs is not None and not (
-        request.stream or request.use_beam_search
-    )
-    return applies and legacy.is_default()
 
 
 def _hides_reasoning(handler: Any, request: Any) -> bool:

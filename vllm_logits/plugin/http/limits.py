@@ -1,18 +1,20 @@
 """The limits on one reply's size, and on all replies in flight."""
 
 import asyncio
+import gc
 import math
 from http import HTTPStatus
 
 from vllm_logits import wire
 from vllm_logits.memory import format_bytes, return_freed_memory
-from vllm_logits.plugin.front import budget
-from vllm_logits.plugin.front.settings import Settings
+from vllm_logits.plugin import admit
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.spec import PROMPT_PARTS
+from vllm_logits.request import cost
+from vllm_logits.request.columns import columns
+from vllm_logits.request.settings import Settings
 
 _CHUNK_OVERHEAD = 700  # the names and shapes that a stream repeats for each token
-_TRIM_AFTER_BYTES, _IDLE_SECONDS = 32 << 20, 1.0
+_TRIM_AFTER_BYTES, _IDLE_SECONDS, _CLOSING_SECONDS = 32 << 20, 1.0, 0.1
 
 
 class Refused(Exception):
@@ -23,7 +25,7 @@ class Refused(Exception):
         self.status, self.reason = status, reason
 
 
-class InFlight:
+class InflightBudget:
     """The bytes promised to requests whose replies are not out yet, in this server process."""
 
     def __init__(self) -> None:
@@ -56,32 +58,31 @@ class InFlight:
         """Not sooner: a busy server reuses the memory, and fresh pages are slow."""
         if not self._reserved and self._untrimmed == untrimmed:
             self._untrimmed = 0
-            asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
+            # Starlette leaves the last chunk of an abandoned stream in a reference cycle, with a
+            # generator that the event loop then has to close.
+            gc.collect()
+            loop = asyncio.get_running_loop()
+            loop.call_later(_CLOSING_SECONDS, loop.run_in_executor, None, return_freed_memory)
 
 
-def worst_case(
-    asked: budget.Asked, settings: Settings, encoding: str, streamed: bool, prompt_copies: int
-) -> int:
+def worst_case(asked: cost.Asked, settings: Settings, encoding: str, prompt_copies: int) -> int:
     """The most that the results can take on the wire. Refuses more than a request may have."""
     arrays, size = [], 0
-    for cost in budget.costs(asked):
-        if cost.part in PROMPT_PARTS:
-            cost = cost._replace(rows=cost.rows * prompt_copies)
-        arrays.append(cost)
-        size += wire.most_bytes(
-            cost.column.dtype, cost.rows * math.prod(cost.column.shape), encoding
-        )
+    for array in admit.costs(asked):
+        if array.of_prompt:
+            array = array._replace(rows=array.rows * prompt_copies)
+        arrays.append(array)
+        values = array.rows * math.prod(array.column.shape)
+        size += wire.most_bytes(array.column.dtype, values, array.encoding or encoding)
     for spec, n in asked:
-        if spec.legacy_part:
-            values = prompt_copies * spec.prompt_len * (spec.vocab_size + 1)
-            size += wire.most_bytes(spec.dtype, values, "json")
-        for part in spec.views.keys() - PROMPT_PARTS if streamed else ():
-            pooled = spec.pooled(part)  # each chunk has its own
-            extra = wire.most_bytes(pooled.dtype, spec.vocab_size, encoding) if pooled else 0
-            size += n * spec.max_tokens * (_CHUNK_OVERHEAD + extra)
+        for part in spec.parts.values():
+            if part.source != "prompt" and spec.destination == "stream":
+                pooled = columns(part.view.wanted, part.head).get("pooled")  # in each chunk
+                extra = wire.most_bytes(pooled.dtype, pooled.shape[0], encoding) if pooled else 0
+                size += n * part.view.num_rows * (_CHUNK_OVERHEAD + extra)
     for name in ("max_request_bytes", "max_inflight_bytes"):
         if size > (limit := getattr(settings, name)):
-            cause = budget.too_large(
+            cause = cost.too_large(
                 arrays,
                 f"the whole reply can reach {format_bytes(size)} as {encoding}, and the limit is "
                 f"{format_bytes(limit)}",

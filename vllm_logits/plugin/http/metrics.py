@@ -4,7 +4,7 @@ import functools
 
 from prometheus_client import Counter, Gauge
 
-from vllm_logits.params import ENCODINGS, PARTS
+from vllm_logits.request.options import ENCODINGS, PARTS
 
 _REASONS = ("invalid", "too_large", "busy", "unauthorized", "stalled")
 

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from vllm_logits import wire
+from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
-from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
-from vllm_logits.plugin.http.gate import Body
+from vllm_logits.plugin.http.middleware import Body
 from vllm_logits.plugin.http.tee import LogitsTee
 
 
@@ -14,22 +14,21 @@ def with_logits(tee: LogitsTee, stock: bytes) -> Body:
     """vLLM lists each prompt's choices in turn."""
     reply = json.loads(stock)
     choices = iter(reply["choices"])
-    for index, output in enumerate(tee.outputs):
+    for output in tee.outputs:
         for completion in output.outputs:
             choice = next(choices)
             choice |= generated_fields(completion)
             holder = reply if tee.is_chat else choice
             if output.prompt_logits is not None:
                 holder["prompt_logits"] = output.prompt_logits
-            if index in tee.legacy_tables:
-                legacy.first_entry(holder["prompt_logprobs"])["logprob"] = tee.legacy_tables[index]
+            legacy.add_to_reply(holder, output)
     if tee.encoding == "binary":
         return Body("application/octet-stream", *wire.encode_binary(reply))
     return Body("application/json", None, wire.encode_json(reply, tee.encoding))
 
 
 def generated_fields(completion: Any) -> dict[str, Any]:
-    fields = {wire.FIELDS[part]: getattr(completion, a) for part, a in GENERATED_ATTRIBUTES.items()}
+    fields = {name: getattr(completion, name) for name in GENERATED.values()}
     return {field: rows for field, rows in fields.items() if rows is not None}
 
 

@@ -72,7 +72,7 @@ class _Stream:
     async def frames(self, stock: Callable[[Any], Frames], results: Any) -> Frames:
         # A task of its own, since prompt rows go out while vLLM's generator has nothing to say.
         pump = asyncio.create_task(self._pump(stock, results))
-        self._tee.exchange.cleanup.callback(pump.cancel)
+        self._tee.writer.cleanup.callback(pump.cancel)
         while (frame := await self._ready.get()) is not None:
             if isinstance(frame, Exception):
                 raise frame
@@ -85,6 +85,11 @@ class _Stream:
                     self._held.append(frame)
             for last in (*self._held, None):
                 await self._ready.put(last)
+        except asyncio.CancelledError:
+            # The reader has gone. If the task ended with this exception, it would keep the frames
+            # and their rows until a garbage collection, which an idle server never runs.
+            while not self._ready.empty():
+                self._ready.get_nowait()
         except Exception as error:
             await self._ready.put(error)
 
@@ -92,13 +97,13 @@ class _Stream:
         async for item in results:
             prompt, output = (0, item) if self._tee.is_chat else item
             if output.prompt_logits is not None:
-                await self._send_prompt(prompt * self._n, output.prompt_logits)
-                output.prompt_logits = None
+                await self._send_prompt(prompt * self._n, output)
             if output.outputs:
                 yield item
                 await self._send_generated(prompt * self._n, output.outputs)
 
-    async def _send_prompt(self, first_choice: int, rows: Logits) -> None:
+    async def _send_prompt(self, first_choice: int, output: Any) -> None:
+        rows, output.prompt_logits = output.prompt_logits, None  # vLLM's generators keep `output`
         at_once = max(1, _PROMPT_CHUNK_BYTES * len(rows) // max(1, _size(rows)))
         if rows.pooled is not None:  # which a slice would lose
             at_once = max(1, len(rows))

@@ -4,17 +4,14 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-import torch
-
-from vllm_logits.params import LogitsParams
-from vllm_logits.plugin import legacy
-from vllm_logits.plugin.front import admit, budget
-from vllm_logits.plugin.front.results import GENERATED_ATTRIBUTES
-from vllm_logits.plugin.front.settings import Settings
+from vllm_logits.outputs import GENERATED
+from vllm_logits.plugin import admit
 from vllm_logits.plugin.http import limits
-from vllm_logits.plugin.http.gate import Exchange
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.spec import Spec
+from vllm_logits.plugin.http.middleware import ReplyWriter
+from vllm_logits.request.options import LogitsParams
+from vllm_logits.request.settings import Settings
+from vllm_logits.request.spec import Destination, Spec
 from vllm_logits.wire import PIECE_BYTES
 
 
@@ -52,16 +49,12 @@ class Tee:
 
 
 class LogitsTee(Tee):
-    """Also asks for logits, within the server's limits.
-
-    Attributes:
-        legacy_tables: By prompt, the tensors that belong in `prompt_logprobs`.
-    """
+    """Also asks for logits, within the server's limits."""
 
     def __init__(
         self,
         engine: Any,
-        exchange: Exchange,
+        writer: ReplyWriter,
         ask: LogitsParams,
         *,
         is_chat: bool,
@@ -69,22 +62,23 @@ class LogitsTee(Tee):
         score_only: bool,
     ) -> None:
         super().__init__(engine)
-        self.exchange, self.ask, self.is_chat = exchange, ask, is_chat
+        self.writer, self.ask, self.is_chat = writer, ask, is_chat
         self.encoding = ask.encoding or "base64"
-        self.legacy_tables: dict[int, torch.Tensor] = {}
-        self._streamed, self._score_only = streamed, score_only
+        self._destination: Destination = "stream" if streamed else "reply"
+        self._score_only = score_only
         self._prompts: list[Any] = []
         self._asked: list[tuple[Spec, int]] = []
         self._admitted = False
-        exchange.cleanup.callback(self._forget)
+        writer.cleanup.callback(self._forget)
 
     def generate(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         config = self._engine.vllm_config
-        params.extra_args = {**(params.extra_args or {}), "logits": self.ask}
         self._prompts.append(prompt)
         with admit.refusing(self._engine.renderer, self._prompts):
-            self._asked.append((admit.spec_for(prompt, params, config), params.n))
-        return super().generate(prompt, params, *args, **kwargs)
+            length = admit.prompt_length(prompt)
+            spec = admit.make_spec(params, length, config, self.ask, self._destination)
+        self._asked.append((spec, params.n))
+        return super().generate(prompt, admit.with_spec(params, spec), *args, **kwargs)
 
     def admit(self) -> None:
         if self._admitted:
@@ -92,36 +86,29 @@ class LogitsTee(Tee):
         config = self._engine.vllm_config
         settings, copies = Settings.of(config), 1 if self.is_chat else self._asked[0][1]
         with admit.refusing(self._engine.renderer, self._prompts):
-            size = limits.worst_case(self._asked, settings, self.encoding, self._streamed, copies)
-            self.exchange.in_flight.reserve(size, settings)
-            self.exchange.cleanup.callback(self.exchange.in_flight.release, size)
-            budget.check_host_memory(self._asked, config)
-        self.exchange.is_large = size > PIECE_BYTES
+            size = limits.worst_case(self._asked, settings, self.encoding, copies)
+            self.writer.budget.reserve(size, settings)
+            self.writer.cleanup.callback(self.writer.budget.release, size)
+            admit.check_host_memory(self._asked, config)
+        self.writer.is_large = size > PIECE_BYTES
         self._admitted = True
 
     def _see(self, index: int, output: Any) -> None:
-        entry = legacy.first_entry(output.prompt_logprobs) if self.ask.in_prompt_logprobs else None
-        if entry is not None:  # vLLM's handler expects a number there
-            self.legacy_tables[index] = entry.logprob
-            entry.logprob = entry.logprob[0, -1].item()
-            if self.ask.prompt is None:  # the table holds the same rows
-                output.prompt_logits = None
         if output.prompt_logits is not None:
             metrics().rows.labels("prompt").inc(len(output.prompt_logits))
         for choice in output.outputs:
             if self._score_only:
                 _drop_tokens(choice)
-            for part in GENERATED_ATTRIBUTES:
+            for part in GENERATED:
                 if getattr(self.ask, part) is not None:
                     metrics().rows.labels(part).inc(len(choice.token_ids))
-        if not self._streamed:
+        if self._destination == "reply":
             super()._see(index, output)
 
     def _forget(self) -> None:
         """Frees the rows at once, even if a reference cycle keeps the request's frames."""
         for output in filter(None, self.outputs):
-            output.prompt_logits, output.outputs = None, []
-        self.legacy_tables.clear()
+            vars(output).clear()
 
 
 def _drop_tokens(choice: Any) -> None:
@@ -131,6 +118,6 @@ def _drop_tokens(choice: Any) -> None:
         choice.logprobs = choice.logprobs[:0]
     if choice.finish_reason == "stop":
         choice.finish_reason, choice.stop_reason = "length", None
-    for name in GENERATED_ATTRIBUTES.values():
+    for name in GENERATED.values():
         if (rows := getattr(choice, name)) is not None:
             setattr(choice, name, rows[:0])

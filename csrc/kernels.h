@@ -1,0 +1,56 @@
+// The CPU kernels. vllm_logits/compute/kernels/reference.py defines their results.
+//
+// A ragged array is flat, and row r of it runs from offsets[r] to offsets[r + 1].
+#pragma once
+
+#include "isa.h"
+
+namespace logits {
+
+struct Matrix {
+  const char* data;
+  DType dtype;
+  int64_t num_rows;
+  int64_t vocab_size;
+  int64_t row_stride;  // in bytes
+
+  int64_t item_size() const { return dtype == DType::kFloat32 ? 4 : 2; }
+  const char* row(int64_t r) const { return data + r * row_stride; }
+};
+
+struct Reduction {
+  const int64_t* target_ids;  // an id outside the vocabulary means no target
+  const float* temperatures;
+  const int64_t* top_offsets;
+
+  int32_t* top_ids;  // ragged
+  char* top_logits;  // ragged, in the logits' dtype
+  float* target_logits;
+  int32_t* target_ranks;
+  float* logsumexp;
+  float* entropy;
+};
+
+void reduce(const Matrix& logits, const Reduction& reduction, const Isa& isa, int threads);
+
+// Row r's ids begin at ids[id_starts[r]]. An id outside the vocabulary gives -inf.
+void gather(const Matrix& logits, const int32_t* ids, const int64_t* id_starts,
+            const int64_t* offsets, char* gathered, int threads);
+
+// `masses` is float32: each row is proportional to its probabilities.
+void draw(const Matrix& masses, const int64_t* seeds, const int64_t* positions,
+          const int64_t* offsets, int32_t* ids, int threads);
+
+// Two functions of the MKL that torch has loaded.
+struct Mkl {
+  void (*sgemm)(const char*, const char*, const int*, const int*, const int*, const float*,
+                const float*, const int*, const float*, const int*, const float*, float*,
+                const int*);
+  int (*set_local_threads)(int);
+};
+
+// out [rows, vocab_size] = hidden [rows, width] * weight [vocab_size, width]^T + bias, if not null.
+void multiply(const Mkl& mkl, const float* hidden, const float* weight, const float* bias,
+              float* out, int rows, int vocab_size, int width, int threads);
+
+}  // namespace logits

@@ -1,0 +1,110 @@
+"""What a step costs does not grow with the number of different views, or beyond its results."""
+
+import gc
+import os
+
+import psutil
+import pytest
+import torch
+from support.engines import asking, engine, generate, in_own_process, only_on_fallback
+from support.models import VOCAB, tokens
+from support.operations import Counting
+
+from vllm_logits.memory import return_freed_memory
+from vllm_logits.request import arrays
+
+
+def own_view(i, **more):
+    ids = [(7 * i + j) % VOCAB for j in range(1 + i % 5)]
+    return {"gather": ids, "top_k": 1 + i % 7, "temperature": 0.5 + i / 100} | more
+
+
+@in_own_process
+def test_the_operations_of_a_step(models, oracle):
+    """Counts the whole of the runner's `sample`, in which all our work on the device is done."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+    def counting(*args):
+        with Counting() as operations:
+            result = sample(*args)
+        steps.append(operations.count)
+        return result
+
+    def operations(asks):
+        """Of the step that prefills all 128 requests, and of one that decodes them."""
+        steps.clear()
+        llm.reset_prefix_cache()
+        outputs = generate(llm, [tokens(2)] * 128, [asking(ask, max_tokens=2) for ask in asks])
+        for output, ask in zip(outputs[::9], asks[::9], strict=True):
+            oracle.check(output, ask or {})
+        return torch.tensor(steps)
+
+    def mix(different, **more):
+        views = (own_view(i % different, **more) for i in range(128))
+        return [{"prompt": view | {"max_pool": True}, "output": view} for view in views]
+
+    steps = []
+    with engine(models["llama"], max_num_seqs=128, max_num_batched_tokens=256) as llm:
+        runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
+        sample, runner.sample = runner.sample, counting
+        plain, few, many = operations([None] * 128), operations(mix(4)), operations(mix(128))
+        sampling = operations([{"output": own_view(i, sample=1 + i, seed=i)} for i in range(128)])
+        without = operations([{"output": own_view(i)} for i in range(128)])
+    print(plain, few, many, without, sampling)
+    assert len(plain) == 2
+    assert (plain < few).all()
+    assert few.tolist() == many.tolist()
+    assert ((without < sampling) & (sampling <= without + 60)).all()
+
+
+def test_ids_that_prompts_share_are_checked_once(llm, monkeypatch):
+    checks, read = [], arrays._read_ids
+    monkeypatch.setattr(arrays, "_read_ids", lambda ids: checks.append(1) or read(ids))
+    ask = {"prompt": {"gather": list(range(VOCAB))}}
+    outputs = generate(llm, [tokens(1)] * 20, [asking(ask, max_tokens=1) for _ in range(20)])
+    assert (len(checks), outputs[-1].prompt_logits.gathered.shape) == (1, (1, VOCAB))
+
+
+@pytest.fixture(scope="module")
+def wide(models):
+    with engine(models["wide"], max_num_seqs=64, max_num_batched_tokens=512) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    ("view", "array"),
+    [({"sample": 2**20}, "sample_ids"), ({"gather": [5] * 2**20}, "gathered")],
+    ids=["sample", "gather"],
+)
+def test_working_memory_at_the_limit_is_in_proportion_to_the_result(wide, view, array):
+    generate(wide, [tokens(7)], asking({"prompt": view}, max_tokens=1))
+    wide.collective_rpc("reset_peak_memory")
+    [output] = generate(wide, [tokens(7)], asking({"prompt": view}, max_tokens=1))
+    result, chunk = getattr(output.prompt_logits, array).nbytes, 7 * 50_000 * 4
+    assert result == 28 << 20
+    assert result <= wide.collective_rpc("peak_memory")[0] <= 3 * result + chunk
+
+
+def held_bytes():
+    gc.collect()
+    return_freed_memory()
+    return psutil.Process().memory_info().rss
+
+
+@only_on_fallback
+@pytest.mark.parametrize(
+    ("length", "count", "array"), [(8, 60, "dense"), (8, 60, "entropy"), (200, 2, "entropy")]
+)
+def test_what_is_kept_of_a_batch_holds_none_of_the_rest(wide, length, count, array):
+    def keep_one():
+        params = asking({"prompt": {"dense": True}}, max_tokens=1)
+        outputs = generate(wide, [tokens(length, seed) for seed in range(count)], params)
+        kept.append(getattr(outputs[-1].prompt_logits, array))
+        generate(wide, [tokens(1)], asking(None))  # vLLM holds its last outputs until the next
+
+    kept = []
+    for _ in range(3):
+        keep_one()
+    size, before = kept[0].nbytes, held_bytes()
+    kept.clear()
+    assert before - held_bytes() <= 3 * (2 * size + (1 << 20))

@@ -1,0 +1,224 @@
+"""The chunk loop, on mixes of views, with each backend's kernels. It needs no engine."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vllm_logits import View
+from vllm_logits.compute import chunks, kernels, plan, views
+from vllm_logits.compute.device import Workspace
+from vllm_logits.compute.kernels import cuda, native, reference
+from vllm_logits.compute.kernels.layout import Ragged, offsets_of
+from vllm_logits.compute.results import as_rows
+from vllm_logits.request.columns import Column, HeadShape, columns
+from vllm_logits.request.spec import ViewSpec
+
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
+BACKENDS = {"native": (native, "cpu"), "torch": (reference, GPU), "triton": (cuda, GPU)}
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+
+class Given:
+    """A source whose logits are given. A row's position is its number within its segment."""
+
+    is_collective = pins_results = False
+
+    def __init__(self, logits, counts):
+        self.all, self.device, self.calls = logits, logits.device, []
+        self.hidden_column = Column(logits.dtype, (1,))
+        self._positions = torch.cat([torch.arange(count) for count in counts]).to(self.device)
+
+    def logits(self, rows, destination):
+        self.calls.append(rows.stop - rows.start)
+        return self.all[rows].clone()
+
+    def hidden(self, rows):
+        return self.all[rows, :1]
+
+    def target_ids(self, rows):
+        return self._positions[rows] % self.all.shape[1]
+
+    def positions(self, rows):
+        return self._positions[rows]
+
+
+def segment(view, logits, pools_each_row=False):
+    shape = HeadShape(Column(logits.dtype, (1,)), Column.of(logits))
+    spec = ViewSpec.of(View(**view), range(len(logits)), logits.shape[1])
+    return plan.Segment(spec, shape, 0, len(logits), pools_each_row)
+
+
+def computed(logits_of, is_collective=False):
+    """Maps each segment to its arrays, or to its error. Also returns the head's calls."""
+    found, calls = {}, []
+    for segments in plan.passes(logits_of):
+        source = Given(torch.cat([logits_of[s] for s in segments]), [s.count for s in segments])
+        source.is_collective, errors = is_collective, {}
+        results = chunks.compute(segments, source, Workspace(), errors.__setitem__)
+        for i, each in enumerate(segments):
+            found[each] = errors.get(i) or {
+                name: as_rows(
+                    results.buffer[results.offsets[i][name] :][: each.rows_of(name) * c.row_bytes],
+                    c,
+                )
+                for name, c in columns(each.view.wanted, results.head).items()
+            }
+        calls += source.calls
+    return found, calls
+
+
+def textbook(view, logits, pools_each_row):
+    """One view alone, in the plainest torch."""
+    dtype = getattr(torch, view["dtype"]) if "dtype" in view else logits.dtype
+    rows, temperature = torch.arange(len(logits)), view.get("temperature", 1)
+    want = {"target_ids": rows % logits.shape[1]}
+    if "hidden" in view:
+        want["hidden"] = logits[:, :1].to(dtype)
+    if not View(**view).needs_head:
+        return want
+    target, scaled = logits[rows, want["target_ids"]], logits.double() / temperature
+    want["target_logits"] = target.float()
+    want["target_ranks"] = (logits >= target[:, None]).sum(1).int()
+    want["logsumexp"] = scaled.logsumexp(1).float()
+    want["entropy"] = torch.special.entr(scaled.softmax(1)).sum(1).float()
+    if "dense" in view:
+        want["dense"] = logits.to(dtype)
+    if "top_k" in view:
+        values, ids = (x[:, : view["top_k"]] for x in logits.sort(descending=True, stable=True))
+        want |= {"top_ids": ids.int(), "top_logits": values.to(dtype)}
+    if "gather" in view:
+        ids = torch.tensor(view["gather"]).expand(len(logits), -1)
+        want["gathered"] = logits.gather(1, ids.clamp(min=0)).where(ids >= 0, -math.inf).to(dtype)
+    if "max_pool" in view:
+        want["pooled"] = (logits if pools_each_row else logits.amax(0, keepdim=True)).to(dtype)
+    if "sample" in view:
+        masses = ((logits - logits.amax(1, keepdim=True).float()) / temperature).exp()
+        layout = Ragged.uniform(len(logits), view["sample"], logits.device)
+        ids = reference.draw(masses, torch.full_like(rows, view["seed"]), rows, layout)
+        want["sample_ids"] = ids.view(len(logits), -1)
+    return want
+
+
+@st.composite
+def mixes(draw):
+    vocab, dtype = (
+        draw(st.integers(1, 70)),
+        draw(st.sampled_from(["float32", "bfloat16", "float16"])),
+    )
+    generator, mix = torch.Generator().manual_seed(draw(st.integers(0, 1000))), []
+    for rows in draw(st.lists(st.integers(1, 5), min_size=1, max_size=5)):
+        width = draw(st.integers(1, 4))
+        options = {
+            "dense": st.just(True),
+            "top_k": st.integers(1, vocab),
+            "gather": st.sampled_from(
+                [
+                    torch.randint(vocab, (width,), generator=generator).tolist(),
+                    torch.randint(-1, vocab, (rows, width), generator=generator).tolist(),
+                ]
+            ),
+            "sample": st.integers(1, 70),
+            "max_pool": st.just(True),
+            "hidden": st.just(True),
+            "temperature": st.sampled_from([0.3, 2.0]),
+            "dtype": st.sampled_from(["float32", "bfloat16", "float16"]),
+        }
+        view = draw(st.fixed_dictionaries({}, optional=options))
+        if "sample" in view:
+            view["seed"] = draw(st.integers(-(2**63), 2**63 - 1))
+        logits = 3 * torch.randn(rows, vocab, generator=generator)
+        logits[:, 1:][torch.rand(rows, vocab - 1, generator=generator) < 0.1] = -math.inf
+        mix.append((view, logits.to(getattr(torch, dtype)), draw(st.booleans())))
+    return mix
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_each_view_of_a_mix_is_what_it_would_be_alone(name, monkeypatch):
+    backend, device = BACKENDS[name]
+    monkeypatch.setattr(kernels, "backend_for", lambda *_: backend)
+    examples = 25 if name == "triton" and device == "cpu" else 200
+
+    @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    @given(mixes(), st.sampled_from([3, 256]), st.sampled_from([500, 1 << 20]))
+    def check(mix, chunk_rows, own_buffer):
+        monkeypatch.setattr(plan, "_CHUNK_ROWS", chunk_rows)
+        monkeypatch.setattr(plan, "OWN_BUFFER_BYTES", own_buffer)
+        segments = {segment(*each): each for each in mix}
+        found, calls = computed({s: logits.to(device) for s, (_, logits, _) in segments.items()})
+        assert sum(calls) == sum(s.count for s in segments if s.view.wanted.needs_head)
+        for each, problem in segments.items():
+            want = textbook(*problem)
+            assert found[each].keys() == want.keys()
+            for array in want:
+                slack = 1e-5 if array in ("logsumexp", "entropy") else 0
+                torch.testing.assert_close(found[each][array], want[array], rtol=slack, atol=slack)
+
+    check()
+
+
+@pytest.mark.parametrize("name", ["native", "triton"])
+@pytest.mark.parametrize("vocab", [1, 2, 1025, 50_257])
+def test_every_backend_draws_the_same(name, vocab):
+    backend, device = BACKENDS[name]
+    masses = (4 * torch.randn(4, vocab, generator=torch.Generator().manual_seed(0))).exp()
+    masses[1, -1] = math.nan
+    masses[2, : vocab // 2] = 0
+    counts, seeds = np.array([700, 3, 130, 1]), torch.tensor([0, 1, -(2**63), 2**63 - 1])
+    arrays = (masses, seeds, torch.arange(4) * 1000, torch.tensor(offsets_of(counts)))
+    want = reference.draw(*arrays[:3], Ragged(counts, arrays[3]))
+    *rest, offsets = (array.to(device) for array in arrays)
+    assert torch.equal(backend.draw(*rest, Ragged(counts, offsets)).cpu(), want)
+    assert want[700:703].tolist() == [-100] * 3
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_small_and_large_top_k_in_one_chunk(name, monkeypatch):
+    backend, device = BACKENDS[name]
+    monkeypatch.setattr(kernels, "backend_for", lambda *_: backend)
+    logits = torch.randn(1, 9000, generator=torch.Generator().manual_seed(0))
+    segments = {segment({"top_k": k}, logits): k for k in (3, 9000, 100, 1025)}
+    found, calls = computed(dict.fromkeys(segments, logits.to(device)))
+    assert calls == [4]
+    for each, k in segments.items():
+        assert torch.equal(found[each]["top_logits"], logits.topk(k).values)
+
+
+def test_a_chunk_holds_a_bounded_number_of_values():
+    logits = torch.zeros(7, 5)
+    segments = [segment({"sample": 2**20}, logits) for _ in range(5)]
+    sizes = [chunk.rows.stop - chunk.rows.start for chunk in plan.chunks(segments)]
+    assert sizes == [11, 11, 11, 2]
+
+
+@pytest.mark.parametrize("is_collective", [False, True])
+def test_a_failure_ends_only_the_segment_that_causes_it(monkeypatch, is_collective):
+    def failing(table, *rest, apply=views.apply_views):
+        if 4 in table.top.counts:
+            raise MemoryError
+        return apply(table, *rest)
+
+    monkeypatch.setattr(views, "apply_views", failing)
+    monkeypatch.setattr(plan, "_CHUNK_ROWS", 4)
+    mix = [({"top_k": k, "max_pool": True}, torch.randn(3, 5), False) for k in (1, 4, 2)]
+    segments = [segment(*each) for each in mix]
+    found, calls = computed(
+        {s: each[1] for s, each in zip(segments, mix, strict=True)}, is_collective
+    )
+    assert isinstance(found[segments[1]], MemoryError)
+    for i in (0, 2):
+        torch.testing.assert_close(found[segments[i]], textbook(*mix[i]))
+    assert (calls == [4, 4, 1]) == is_collective  # other ranks make exactly these calls
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 1500, 64), (70, 513, 33)])
+def test_the_tiled_product(shape, has_bias):
+    rows, vocab, width = shape
+    hidden, weight = torch.randn(width, rows).T, torch.randn(vocab, width)
+    bias = torch.randn(vocab) if has_bias else None
+    got = native.multiply(hidden, weight, bias, torch.full((rows, vocab), math.nan))
+    torch.testing.assert_close(got, torch.nn.functional.linear(hidden, weight, bias))

@@ -1,0 +1,151 @@
+"""The chunk loop: runs the head over a pass's rows, and writes what each view makes of them."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from vllm_logits.compute import plan, views
+from vllm_logits.compute.device import Workspace
+from vllm_logits.compute.plan import Chunk, Piece, Segment
+from vllm_logits.compute.projection import Destination
+from vllm_logits.compute.results import Results
+from vllm_logits.logits import NO_TARGET
+from vllm_logits.request.columns import Column, HeadShape
+
+
+class RowSource(Protocol):
+    """The rows of one pass, in the order of its segments.
+
+    Attributes:
+        hidden_column: The type of a row of `hidden`.
+        is_collective: Whether other processes take part in `logits`. It is then called exactly
+            once for each chunk, and its failure is raised.
+        pins_results: Whether copies to the host are only queued. The caller must then wait for the
+            device before it reads the results.
+    """
+
+    device: torch.device
+    hidden_column: Column
+    is_collective: bool
+    pins_results: bool
+
+    def logits(self, rows: slice, destination: Destination | None) -> torch.Tensor: ...
+    def hidden(self, rows: slice) -> torch.Tensor: ...
+    def target_ids(self, rows: slice) -> torch.Tensor: ...
+    def positions(self, rows: slice) -> torch.Tensor: ...
+
+
+def compute(
+    segments: Sequence[Segment],
+    source: RowSource,
+    workspace: Workspace,
+    fail: Callable[[int, Exception], None],
+) -> Results | None:
+    """Runs one of `plan.passes`. Returns None if no row could be computed.
+
+    If a chunk fails, each of its segments is tried alone. `fail` gets the index and the exception
+    of any that fails again, and that segment's part of the results means nothing.
+    """
+    run = _Pass(segments, source, workspace)
+    failed: set[int] = set()
+
+    def attempt(chunk: Chunk, logits: torch.Tensor | None) -> bool:
+        try:
+            run.do(chunk, logits)
+            return True
+        except Exception as error:
+            if len(chunk.pieces) == 1:
+                failed.add(chunk.pieces[0].index)
+                fail(chunk.pieces[0].index, error)
+            return len(chunk.pieces) == 1
+
+    for chunk in plan.chunks(segments):
+        logits = None  # the last chunk's go before the next are made
+        if source.is_collective and run.needs_head:
+            logits = source.logits(chunk.rows, None)
+        if failed.isdisjoint(piece.index for piece in chunk.pieces) and attempt(chunk, logits):
+            continue
+        for alone in chunk.split():
+            if alone.pieces[0].index not in failed:
+                own = slice(alone.rows.start - chunk.rows.start, alone.rows.stop - chunk.rows.start)
+                attempt(alone, None if logits is None else logits[own])
+    try:
+        run.finish()
+    except Exception as error:
+        for index, segment in enumerate(segments):
+            if segment.view.wanted.max_pool and index not in failed:
+                fail(index, error)
+    return run.results
+
+
+def accompany(segments: Sequence[Segment], source: RowSource) -> None:
+    """Takes part in the head's calls for a `compute` that another rank runs."""
+    if source.is_collective and segments[0].view.wanted.needs_head:
+        for chunk in plan.chunks(segments):
+            source.logits(chunk.rows, None)
+
+
+class _Pass:
+    """Memory is allocated as the first chunk needs it. Doing a chunk twice does no harm."""
+
+    def __init__(
+        self, segments: Sequence[Segment], source: RowSource, workspace: Workspace
+    ) -> None:
+        self.results: Results | None = None
+        self.needs_head = segments[0].view.wanted.needs_head
+        self._segments, self._source, self._workspace = segments, source, workspace
+        self._has_written = False
+        self._pooled: torch.Tensor | None = None  # `[slots, V]`, on the device
+        slots = (each.rows_of("pooled") * each.view.wanted.max_pool for each in segments)
+        self._pool_slots = [0, *itertools.accumulate(slots)]
+        # A model's configuration says what its head gives; the first chunk's logits overrule that.
+        self._expected_logits = segments[0].head.logits
+
+    def do(self, chunk: Chunk, logits: torch.Tensor | None) -> None:
+        source, rows = self._source, chunk.rows
+        table = views.RowTable(chunk.pieces, self._pool_slots, source.device)
+        if self.needs_head and logits is None:
+            logits = source.logits(rows, functools.partial(self._place_for_dense, chunk))
+        results = self._results_for(self._expected_logits if logits is None else Column.of(logits))
+        targets = source.target_ids(rows)
+        targets = targets.masked_fill(targets >= results.head.vocab_size, NO_TARGET)
+        arrays = {"target_ids": targets}
+        if logits is not None:
+            positions = functools.partial(source.positions, rows)
+            arrays |= views.apply_views(table, logits, targets, positions, self._workspace)
+            if table.asks("max_pool"):
+                if self._pooled is None:
+                    shape = (self._pool_slots[-1], logits.shape[1])
+                    self._pooled = logits.new_full(shape, -torch.inf)
+                views.pool(table, logits, self._pooled)
+        if table.asks("hidden"):
+            arrays["hidden"] = table.rows_with("hidden", source.hidden(rows))
+        self._has_written = True
+        for name, values in arrays.items():
+            results.write(name, values, chunk.pieces)
+
+    def finish(self) -> None:
+        if self._pooled is not None and self.results is not None:
+            segments = enumerate(self._segments)
+            whole = (Piece(i, segment, 0, segment.rows_of("pooled")) for i, segment in segments)
+            self.results.write("pooled", self._pooled, whole)
+
+    def _place_for_dense(self, chunk: Chunk, row: Column) -> torch.Tensor | None:
+        """Where the chunk's logits will go, if the result is to hold them all just as they are."""
+        if not all(piece.segment.view.wanted.dense for piece in chunk.pieces):
+            return None
+        results = self.results or self._results_for(row)
+        [run, *others] = results.runs("dense", chunk.pieces)
+        fits = not others and row == Column(run.dtype, results.head.logits.shape)
+        return run.view(-1, *row.shape) if fits else None
+
+    def _results_for(self, logits: Column) -> Results:
+        if self.results is None or self.results.head.logits != logits:
+            if self._has_written:
+                raise TypeError(f"the head's rows changed within a step, to {logits}")
+            head = HeadShape(self._source.hidden_column, logits)
+            self.results = Results(self._segments, head, self._source.pins_results)
+        return self.results

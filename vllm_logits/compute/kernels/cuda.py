@@ -1,0 +1,185 @@
+"""The kernels on a GPU, in Triton. They must first agree with the reference there."""
+
+import contextlib
+import functools
+import math
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from vllm_logits.compute.kernels import reference
+from vllm_logits.compute.kernels.layout import Ragged, Reduction, offsets_of, packed_rows
+from vllm_logits.logits import NO_TARGET
+
+_TILE, _BLOCK = 4096, 512
+_MOST_IN_REGISTERS = 1 << 14
+# Each is compiled when it is first needed. Past the last, torch finds the top k.
+_TOP_K_SIZES = (32, 128, 512, 1024)
+_KEY_BITS = {torch.float32: 32, torch.float16: 19, torch.bfloat16: 16}
+_MINUS_INFINITY_BITS = {torch.float32: -(1 << 23), torch.float16: -1024, torch.bfloat16: -128}
+
+
+class _Shape(NamedTuple):
+    """What the kernels are compiled for. `k` is 0 if they leave out the top k."""
+
+    tiles: int
+    group: int
+    groups: int
+    k: int
+
+
+_verdicts: dict[tuple[torch.device, torch.dtype, _Shape], bool] = {}
+
+
+def trusted(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int) -> bool:
+    """The first call for a shape compiles it, and waits for the device to check a few rows."""
+    if not all(_verdicts.values()):
+        return False
+    if (key := (device, dtype, _shape(vocab_size, top_k))) not in _verdicts:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return False
+        try:
+            _check(device, dtype, vocab_size, top_k)
+            _verdicts[key] = True
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a mismatch, no Triton, or a GPU that it cannot compile for
+            _verdicts[key] = False
+            warnings.warn(
+                f"vllm-logits is using its slower torch kernel, since its Triton kernels failed "
+                f"their check on {device}. {type(error).__name__}: {error}",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    return _verdicts[key]
+
+
+def largest_top_k(vocab_size: int, top: Ragged) -> int:
+    """The largest k among these rows that the kernels can take."""
+    limit = max((k for k in _TOP_K_SIZES if _shape(vocab_size, k).k), default=0)
+    return int(top.counts[top.counts <= limit].max(initial=0))
+
+
+def reduce(
+    logits: torch.Tensor, target_ids: torch.Tensor, temperatures: torch.Tensor, top: Ragged
+) -> Reduction:
+    """Like `gather` and `draw`, it takes CPU tensors under Triton's interpreter."""
+    logits, result = packed_rows(logits), Reduction.empty(logits, top)
+    shape = _shape(logits.shape[1], largest_top_k(logits.shape[1], top))
+    if len(logits):
+        with _launching_on(logits):
+            _launch(logits, target_ids.contiguous(), temperatures, top, shape, result)
+    reference.fill_top(logits, top, np.flatnonzero(top.counts > shape.k), result)
+    return result
+
+
+def gather(
+    logits: torch.Tensor, ids: torch.Tensor, id_starts: torch.Tensor, layout: Ragged
+) -> torch.Tensor:
+    from vllm_logits.compute.kernels.triton_kernels import pick
+
+    integers = torch.int32 if logits.itemsize == 4 else torch.int16
+    rows, lowest = packed_rows(logits).view(integers), _MINUS_INFINITY_BITS[logits.dtype]
+    gathered = rows.new_empty(layout.total)
+    with _launching_on(rows):
+        pick[(len(rows),)](
+            rows, rows.stride(0), ids, id_starts, layout.offsets, gathered, lowest, _BLOCK
+        )
+    return gathered.view(logits.dtype)
+
+
+def draw(
+    masses: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor, layout: Ragged
+) -> torch.Tensor:
+    from vllm_logits.compute.kernels.triton_kernels import descend
+
+    rows, vocab_size = masses.shape
+    depth = (vocab_size - 1).bit_length()
+    tree = (masses.contiguous(), masses.new_empty((rows, vocab_size + depth)), vocab_size, depth)
+    ids = masses.new_empty(layout.total, dtype=torch.int32)
+    with _launching_on(masses):
+        descend[(rows,)](*tree, seeds, positions, layout.offsets, ids, _BLOCK, num_warps=8)
+    return ids
+
+
+def _launch(
+    logits: torch.Tensor,
+    target_ids: torch.Tensor,
+    temperatures: torch.Tensor,
+    top: Ragged,
+    shape: _Shape,
+    into: Reduction,
+) -> None:
+    from vllm_logits.compute.kernels.triton_kernels import finish, select, sweep
+
+    rows, vocab_size = logits.shape
+    tiles, source = math.ceil(vocab_size / _TILE), (_bits(logits), logits.stride(0))
+    sums = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
+    groups = tiles * _TILE // shape.group if shape.k else 1
+    keys = logits.new_empty((rows, groups), dtype=torch.int32)
+    by_row = (target_ids, temperatures, sums)
+    sweep[(rows * tiles,)](*source, vocab_size, *by_row, keys, _TILE, shape.group, shape.k > 0)
+    statistics = (into.target_logits, into.target_ranks, into.logsumexp, into.entropy)
+    finish[(rows,)](*source, tiles, *by_row, *statistics, shape.tiles, num_warps=1)
+    if shape.k:
+        inputs = (*source, vocab_size, keys, groups, top.offsets)
+        outputs = (keys.new_empty((rows, 2, shape.k)), into.top_ids, _bits(into.top_logits))
+        sizes = (shape.group, shape.groups, shape.k, _KEY_BITS[logits.dtype])
+        warps = min(16, max(4, shape.groups // 1024, shape.k * shape.group // 512))
+        select[(rows,)](*inputs, *outputs, *sizes, num_warps=warps)
+
+
+def _launching_on(array: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(array.device) if array.is_cuda else contextlib.nullcontext()
+
+
+def _bits(array: torch.Tensor) -> torch.Tensor:
+    return array.view(torch.int16) if array.dtype == torch.bfloat16 else array
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape(vocab_size: int, top_k: int) -> _Shape:
+    """`select` holds a key for each group, and then one for each logit of the best k groups."""
+
+    def holding(size: int) -> int:
+        return max(32, 1 << (math.ceil(vocab_size / size) - 1).bit_length())
+
+    k = next((size for size in _TOP_K_SIZES if size >= top_k), 0) if top_k else 0
+    group = min((16, 32, 64), key=lambda size: max(holding(size), k * size))
+    if not k or max(holding(group), k * group) > _MOST_IN_REGISTERS:
+        return _Shape(holding(_TILE), 256, 0, 0)
+    return _Shape(holding(_TILE), group, holding(group), k)
+
+
+def _check(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int) -> None:
+    """Five awkward rows, each with its own target, temperature, k, ids and seed."""
+    logits = 3 * torch.randn(5, vocab_size, generator=torch.Generator().manual_seed(0))
+    logits[1].round_()
+    logits[2, 7:] = -math.inf
+    logits[3, ::1001] = math.nan
+    logits, each = logits.to(dtype), torch.arange(5)
+    targets = torch.tensor([0, vocab_size // 2, vocab_size - 1, 0, NO_TARGET])
+    ids = torch.arange(-1, 8, dtype=torch.int32).clamp(max=vocab_size - 1)
+
+    def run(kernels: Any, device: torch.device, **options: Any) -> dict[str, torch.Tensor]:
+        def on(*arrays: torch.Tensor, counts: list[int]) -> list[Any]:
+            layout = Ragged(np.array(counts), torch.tensor(offsets_of(np.array(counts))).to(device))
+            return [*(array.to(device) for array in arrays), layout]
+
+        top = [top_k, top_k, top_k, top_k, top_k // 2]
+        found = kernels.reduce(*on(logits, targets, 0.7 + each / 4, counts=top), **options)
+        few = [5, 0, 4, 1, 2]
+        return found._asdict() | {
+            "gathered": kernels.gather(*on(logits, ids, each, counts=few)),
+            "sample_ids": kernels.draw(*on(logits.float().softmax(1), each, each, counts=few)),
+        }
+
+    got = run(sys.modules[__name__], device)
+    for name, expected in run(reference, logits.device, precision=torch.float64).items():
+        slack = 1e-5 if expected.dtype == torch.float64 else 0
+        actual = got[name].cpu().to(expected.dtype)
+        if not torch.allclose(actual, expected, slack, slack, equal_nan=True):
+            raise ArithmeticError(f"their {name} differ from the reference's.")

@@ -1,0 +1,58 @@
+"""What the kernels take and give."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+class Ragged(NamedTuple):
+    """The layout of a flat array in which each row has its own number of values.
+
+    Attributes:
+        counts: `[R]`, on the host.
+        offsets: `[R + 1]` int64, on the device. Row r runs from `offsets[r]` to `offsets[r + 1]`.
+    """
+
+    counts: NDArray[np.int64]
+    offsets: torch.Tensor
+
+    @classmethod
+    def uniform(cls, rows: int, count: int, device: torch.device) -> "Ragged":
+        return cls(np.full(rows, count), torch.arange(rows + 1, device=device) * count)
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+
+def offsets_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.concatenate([[0], counts.cumsum()])
+
+
+class Reduction(NamedTuple):
+    """The first two are ragged, and the rest are `[R]`. `Logits` describes each."""
+
+    top_ids: torch.Tensor
+    top_logits: torch.Tensor
+    target_logits: torch.Tensor
+    target_ranks: torch.Tensor
+    logsumexp: torch.Tensor
+    entropy: torch.Tensor
+
+    @classmethod
+    def empty(cls, logits: torch.Tensor, top: Ragged) -> "Reduction":
+        return cls(
+            top_ids=logits.new_empty(top.total, dtype=torch.int32),
+            top_logits=logits.new_empty(top.total),
+            target_logits=logits.new_empty(len(logits), dtype=torch.float32),
+            target_ranks=logits.new_empty(len(logits), dtype=torch.int32),
+            logsumexp=logits.new_empty(len(logits), dtype=torch.float32),
+            entropy=logits.new_empty(len(logits), dtype=torch.float32),
+        )
+
+
+def packed_rows(logits: torch.Tensor) -> torch.Tensor:
+    """The compiled kernels take any stride between rows, but none within one."""
+    return logits if logits.stride(1) == 1 else logits.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,154 @@
+"""The definition of the kernels, in plain torch, for any device. It never waits for the device."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.compute.device import upload
+from vllm_logits.compute.kernels.layout import Ragged, Reduction, offsets_of
+from vllm_logits.logits import NO_TARGET
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_VALUES_AT_ONCE = 1 << 18  # each needs about 100 bytes of temporaries
+_SMALL_TOP_K = 2048
+
+
+def reduce(
+    logits: torch.Tensor,
+    target_ids: torch.Tensor,
+    temperatures: torch.Tensor,
+    top: Ragged,
+    precision: torch.dtype = torch.float32,
+) -> Reduction:
+    """Each row's statistics and top k. Sums are taken, and returned, in `precision`.
+
+    Args:
+        logits: `[R, V]`.
+        target_ids: `[R]` int64, each in the vocabulary or -100.
+        temperatures: `[R]` float32.
+        top: Each row's k, from 0 to V.
+    """
+    result = Reduction.empty(logits, top)
+    fill_top(logits, top, np.flatnonzero(top.counts), result)
+    target = logits.gather(1, target_ids.clamp(min=0)[:, None])
+    target = target.masked_fill(target_ids[:, None] == NO_TARGET, math.nan)
+    logsumexp, entropy = _softmax_statistics(logits, temperatures.to(precision))
+    return result._replace(
+        target_logits=target[:, 0].float(),
+        target_ranks=(logits >= target).sum(1, dtype=torch.int32),
+        logsumexp=logsumexp,
+        entropy=entropy,
+    )
+
+
+def gather(
+    logits: torch.Tensor, ids: torch.Tensor, id_starts: torch.Tensor, layout: Ragged
+) -> torch.Tensor:
+    """Each row's logits at its own ids, which begin at `ids[id_starts[r]]`. -1 gives -inf."""
+    gathered = logits.new_empty(layout.total)
+    for piece, rows, places in _pieces(layout):
+        tokens = ids[id_starts[rows] + places]
+        gathered[piece] = logits[rows, tokens.clamp(min=0)].masked_fill(tokens < 0, -math.inf)
+    return gathered
+
+
+def draw(
+    masses: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor, layout: Ragged
+) -> torch.Tensor:
+    """int32 ids, drawn with replacement in proportion to `[R, V]` masses; -100 in a row with NaN.
+
+    A draw walks down a binary tree of the masses, with a fresh random number at each level.
+    Logits differ in their last bits from one batch to another. Inverting one cumulative sum would
+    let that shift every draw in the tail; here it changes only a draw that is at a branch's edge.
+    """
+    levels = []
+    while masses.shape[1] > 1:
+        levels.append(masses)
+        lefts, rights = masses[:, 0::2], masses[:, 1::2]
+        masses = lefts.clone()
+        masses[:, : rights.shape[1]] += rights
+
+    streams = _mix(_mix(seeds + _GOLDEN) + positions)
+    ids = masses.new_empty(layout.total, dtype=torch.int32)
+    for piece, rows, places in _pieces(layout):
+        state = _mix(streams[rows] + places)
+        node = torch.zeros_like(state)
+        for level in reversed(levels):
+            state += _GOLDEN
+            uniform = (_shift_right(_mix(state), 24).double() + 0.5) / 2**40
+            left = level[rows, 2 * node].double()
+            right = level[rows, (2 * node + 1).clamp(max=level.shape[1] - 1)]
+            right = right.masked_fill(2 * node + 1 >= level.shape[1], 0)
+            node = 2 * node + ((uniform * (left + right) >= left) & (right > 0))
+        ids[piece] = node.masked_fill(masses[rows, 0].isnan(), NO_TARGET)
+    return ids
+
+
+def fill_top(logits: torch.Tensor, top: Ragged, rows: NDArray[np.intp], into: Reduction) -> None:
+    """Writes the top k of these rows. A large k is found apart, so that it slows no small one."""
+    starts = offsets_of(top.counts)
+    size_classes = np.log2(top.counts[rows].clip(min=_SMALL_TOP_K)).astype(int)
+    for own in (rows[size_classes == size] for size in np.unique(size_classes)):
+        counts = top.counts[own]
+        row, rank = np.nonzero(np.arange(counts.max()) < counts[:, None])
+        index = {"own": own, "row": row, "rank": rank, "place": starts[own][row] + rank}
+        at = upload(index, logits.device)
+        chosen = logits if len(own) == len(logits) else logits[at["own"]]
+        ids = _top_ids(chosen, int(counts.max()))[at["row"], at["rank"]]
+        into.top_ids[at["place"]] = ids.int()
+        into.top_logits[at["place"]] = chosen[at["row"], ids]
+
+
+def _top_ids(logits: torch.Tensor, k: int) -> torch.Tensor:
+    """Highest first, with NaN above all, and the lower id first among equals."""
+    vocab_size = logits.shape[1]
+    values, ids = logits.topk(k)
+    # torch.topk picks any of the logits that tie for the last place; take the lowest ids.
+    last = values[:, -1:]
+    ties = (logits == last) | (logits.isnan() & last.isnan())
+    every_id = torch.arange(vocab_size, dtype=torch.int32, device=logits.device)
+    lowest = torch.where(ties, every_id, vocab_size).topk(k, largest=False).values
+    tied = ties.gather(1, ids)
+    ids = torch.where(tied, lowest.gather(1, (tied.cumsum(1) - 1).clamp(min=0)), ids)
+    ids = ids.sort().values
+    # Adding zero turns -0 into 0, and a sort on a GPU would place a negative NaN last.
+    keys = logits.gather(1, ids) + 0
+    keys = keys.masked_fill(keys.isnan(), math.nan)
+    return ids.gather(1, keys.argsort(descending=True, stable=True))
+
+
+def _softmax_statistics(
+    logits: torch.Tensor, temperatures: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A row with NaN, +inf or only -inf has no softmax: it gives its maximum, and NaN."""
+    peak = logits.amax(1).to(temperatures.dtype)
+    shifted = (logits - peak[:, None]).div_(temperatures[:, None])
+    weights = shifted.exp()
+    mass = weights.sum(1)
+    # A masked token contributes 0 * -inf, which here means nothing.
+    moment = weights.mul_(shifted).nansum(1)
+    logsumexp = torch.where(peak.isfinite(), peak / temperatures + mass.log(), peak)
+    return logsumexp, mass.log() - moment / mass
+
+
+def _pieces(layout: Ragged) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Bounded pieces of a ragged array, with each value's row and its place in that row."""
+    for first in range(0, layout.total, _VALUES_AT_ONCE):
+        stop = min(first + _VALUES_AT_ONCE, layout.total)
+        index = torch.arange(first, stop, device=layout.offsets.device)
+        rows = torch.searchsorted(layout.offsets, index, right=True) - 1
+        yield slice(first, stop), rows, index - layout.offsets[rows]
+
+
+def _mix(x: torch.Tensor) -> torch.Tensor:
+    """SplitMix64's finaliser, in wrapping int64."""
+    x = (x ^ _shift_right(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ _shift_right(x, 27)) * (0x94D049BB133111EB - 2**64)
+    return x ^ _shift_right(x, 31)
+
+
+def _shift_right(x: torch.Tensor, bits: int) -> torch.Tensor:
+    return (x >> bits) & ((1 << (64 - bits)) - 1)

@@ -1,0 +1,79 @@
+"""A pass's results, in one buffer on the host."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.compute.device import aligned, as_tensor, host_buffer
+from vllm_logits.compute.plan import Piece, Segment
+from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
+
+
+class Results:
+    """The buffer holds one array after the other, and in each the segments are in order.
+
+    So a chunk fills a single run of each array, or one for each dtype that its views ask for.
+
+    Attributes:
+        buffer: Not a tensor, since vLLM's daemon threads may hold it last, and freeing a tensor
+            there while Python exits aborts the process.
+        offsets: For each segment, the byte at which each of its arrays begins.
+    """
+
+    def __init__(self, segments: Sequence[Segment], head: HeadShape, pinned: bool) -> None:
+        self.head, self._pinned = head, pinned
+        self.offsets: list[dict[str, int]] = [{} for _ in segments]
+        self._columns = [columns(segment.view.wanted, head) for segment in segments]
+        self._row_bytes = [row_bytes(segment.view.wanted, head) for segment in segments]
+        sizes = defaultdict(list)
+        for segment, own, offsets in zip(segments, self._row_bytes, self.offsets, strict=True):
+            for name, size in own.items():
+                sizes[name].append((offsets, size * segment.rows_of(name)))
+        end = 0
+        for name, parts in sizes.items():
+            for offsets, size in parts:
+                offsets[name] = end
+                end += size
+            end = aligned(end)
+        self.buffer = host_buffer(end, pinned)
+        self._bytes = as_tensor(self.buffer)
+
+    def write(self, name: str, values: torch.Tensor, pieces: Iterable[Piece]) -> None:
+        """`values` holds, flat or by row, this array of those pieces that have it.
+
+        Into pinned memory this only queues the copies.
+        """
+        done = 0
+        for run in self.runs(name, pieces):
+            run = run.view(-1, *values.shape[1:])
+            own = values[done : done + len(run)]
+            done += len(run)
+            if own.data_ptr() != run.data_ptr():  # else the head wrote it in place
+                # A GPU casts first, so that its copy need not wait.
+                run.copy_(own.to(run.dtype) if self._pinned else own, non_blocking=self._pinned)
+
+    def runs(self, name: str, pieces: Iterable[Piece]) -> list[torch.Tensor]:
+        """Where this array of consecutive pieces goes: a flat tensor for each dtype."""
+        runs = []
+        having = (piece for piece in pieces if name in self.offsets[piece.index])
+        for dtype, alike in itertools.groupby(having, lambda p: self._columns[p.index][name].dtype):
+            first, *rest = alike
+            last = rest[-1] if rest else first
+            begin = self._byte(name, first.index, first.skipped)
+            end = self._byte(name, last.index, last.skipped + last.size)
+            runs.append(self._bytes[begin:end].view(dtype))
+        return runs
+
+    def _byte(self, name: str, index: int, row: int) -> int:
+        return self.offsets[index][name] + row * self._row_bytes[index][name]
+
+
+def as_rows(raw: NDArray[np.uint8], column: Column) -> torch.Tensor:
+    """Shares the bytes, but has a storage of just their size, so it saves like any tensor."""
+    if not len(raw):
+        return torch.empty((0, *column.shape), dtype=column.dtype)
+    return torch.frombuffer(raw, dtype=column.dtype).view(-1, *column.shape)

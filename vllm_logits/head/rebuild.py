@@ -1,0 +1,111 @@
+"""`Head.view`: runs the engine's own chunk loop over stored hidden states."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.checks import OptionError
+from vllm_logits.compute.chunks import compute
+from vllm_logits.compute.device import Workspace
+from vllm_logits.compute.plan import Segment
+from vllm_logits.compute.projection import Destination, Projection
+from vllm_logits.compute.results import as_rows
+from vllm_logits.logits import NO_TARGET, Logits, placed_at
+from vllm_logits.memory import may_share
+from vllm_logits.request.columns import Column, HeadShape, columns
+from vllm_logits.request.options import View
+from vllm_logits.request.spec import ViewSpec
+
+
+def apply(
+    view: View,
+    states: Logits,
+    head: Callable[[torch.Tensor], torch.Tensor],
+    shape: HeadShape,
+    device: torch.device,
+    head_id: str | None,
+) -> Logits:
+    """The view of `head(states.hidden)`, computed on `device`, as CPU tensors."""
+    if view.start:
+        raise OptionError("view.start", "does not apply here. Slice the result instead.")
+    positions = states.positions.cpu().numpy()
+    try:
+        chosen = np.arange(len(states)) if view.spans is None else _rows_in(view.spans, positions)
+        spec = ViewSpec.of(view, positions[chosen], shape.vocab_size)
+    except OptionError as error:
+        raise error.under("view") from None
+    segment, workspace = Segment(spec, shape, 0, len(chosen), False), Workspace()
+    source = _StoredRows(states, chosen, Projection(head, shape.vocab_size, workspace), device)
+    results = compute([segment], source, workspace, _raise)
+
+    arrays: dict[str, Any] = {}
+    for name, column in columns(spec.wanted, results.head if results else shape).items():
+        rows = segment.rows_of(name)
+        if results is None:  # there are no rows, so only `pooled` has a value
+            arrays[name] = torch.empty((rows, *column.shape), dtype=column.dtype)
+            continue
+        raw = results.buffer[results.offsets[0][name] :][: rows * column.row_bytes]
+        arrays[name] = as_rows(
+            raw if may_share(len(raw), len(results.buffer)) else raw.copy(), column
+        )
+    if view.max_pool:
+        arrays["pooled"] = arrays["pooled"][0] if results else arrays["pooled"][0].fill_(-np.inf)
+    return Logits(
+        vocab_size=shape.vocab_size,
+        temperature=view.temperature,
+        head_id=head_id if view.hidden else None,
+        **placed_at(torch.from_numpy(positions[chosen]), states.start),
+        **arrays,
+    )
+
+
+class _StoredRows:
+    """A `RowSource` of some rows of a result."""
+
+    is_collective = pins_results = False
+
+    def __init__(
+        self, states: Logits, chosen: NDArray[np.intp], project: Projection, device: torch.device
+    ) -> None:
+        self.device, self.hidden_column = device, Column.of(states.hidden)
+        self._project, self._chosen, self._hidden = project, torch.from_numpy(chosen), states.hidden
+        self._positions, self._targets = states.positions, states.target_ids
+        if self._targets is None:
+            self._targets = torch.full((len(states),), NO_TARGET)
+
+    def logits(self, rows: slice, destination: Destination | None) -> torch.Tensor:
+        return self._project(self.hidden(rows), destination)
+
+    def hidden(self, rows: slice) -> torch.Tensor:
+        return self._hidden[self._chosen[rows]].to(self.device)
+
+    def target_ids(self, rows: slice) -> torch.Tensor:
+        targets = self._targets[self._chosen[rows]].to(self.device, torch.int64)
+        return targets.masked_fill(targets < 0, NO_TARGET)
+
+    def positions(self, rows: slice) -> torch.Tensor:
+        return self._positions[self._chosen[rows]].to(self.device)
+
+
+def _rows_in(spans: Any, positions: NDArray[np.int64]) -> NDArray[np.intp]:
+    """The rows whose positions the spans hold. Every such position must have a row."""
+    present = np.unique(positions)
+    for first, stop in spans:
+        if (
+            not len(present)
+            or stop > int(present[-1]) + 1
+            or (np.diff(present.searchsorted([first, stop]))[0] != stop - first)
+        ):
+            raise OptionError(
+                "spans",
+                f"holds [{first}, {stop}], but the result lacks some of those positions. "
+                "Choose among its `positions`.",
+            )
+    return np.flatnonzero(np.ravel(spans).searchsorted(positions, "right") % 2)
+
+
+def _raise(index: int, error: Exception) -> NoReturn:
+    raise error

@@ -1,0 +1,90 @@
+"""Finds selected rows among the step's tensors, for the chunk loop to read."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_logits.compute.device import upload
+from vllm_logits.compute.projection import Destination, Projection
+from vllm_logits.logits import NO_TARGET
+from vllm_logits.plugin.selection import SelectedRows
+from vllm_logits.request.columns import Column
+
+
+class BatchRows:
+    """The `RowSource` of one pass. It allocates only when it is read, where a failure is contained.
+
+    Attributes:
+        source: See `selection.select`.
+        project: The head, if these rows go through it. Otherwise a tap fills `kept`.
+        kept: A copy of these rows of the sampler's logits, or the error that prevented one.
+        sampled: Once vLLM has sampled: `[requests, most]` token ids, and each request's count.
+    """
+
+    def __init__(
+        self, source: str, segments: Sequence[SelectedRows], batch: Any, hidden_states: torch.Tensor
+    ) -> None:
+        self.source, self.segments = source, segments
+        self.device, self.hidden_column = hidden_states.device, Column.of(hidden_states)
+        self.pins_results, self.is_collective = hidden_states.is_cuda, False
+        self.project: Projection | None = None
+        self.kept: torch.Tensor | Exception | None = None
+        self.sampled: tuple[torch.Tensor, torch.Tensor]
+        self._batch, self._hidden_states = batch, hidden_states
+
+    @functools.cached_property
+    def indices(self) -> torch.Tensor:
+        """Where the rows are among the step's tokens (prompt), or among the sampler's logits."""
+        # Adaptive verification moves the bounds on the device, and leaves the host's copy stale.
+        batch, owners = self._batch, self._table["owners"]
+        bounds = batch.query_start_loc if self.source == "prompt" else batch.cu_num_logits
+        return (bounds[owners] + self._table["offsets"]).minimum(bounds[owners + 1] - 1)
+
+    def logits(self, rows: slice, destination: Destination | None) -> torch.Tensor:
+        if self.project is not None:
+            return self.project(self.hidden(rows), destination)
+        if self.kept is None:
+            raise RuntimeError("this model's sampler does not show the logits that it draws from")
+        if isinstance(self.kept, Exception):
+            raise self.kept.with_traceback(None)
+        return self.kept[rows]
+
+    def hidden(self, rows: slice) -> torch.Tensor:
+        return self._hidden_states[self._token_indices[rows]]
+
+    def target_ids(self, rows: slice) -> torch.Tensor:
+        if self.source == "prompt":
+            return self._table["targets"][rows]
+        owners, offsets, generated = (
+            self._table[x][rows] for x in ("owners", "offsets", "generated")
+        )
+        token_ids, counts = self.sampled
+        targets = token_ids[owners, offsets.clamp(max=token_ids.shape[1] - 1)].long()
+        # A prompt's last row has no target, even though a token is sampled from it.
+        return targets.where(generated & (offsets < counts[owners]) & (targets >= 0), NO_TARGET)
+
+    def positions(self, rows: slice) -> torch.Tensor:
+        """Generated rows count from the first generated token."""
+        return self._batch.positions[self._token_indices[rows]] - self._table["origins"][rows]
+
+    @functools.cached_property
+    def _token_indices(self) -> torch.Tensor:
+        return self.indices if self.source == "prompt" else self._batch.logits_indices[self.indices]
+
+    @functools.cached_property
+    def _table(self) -> dict[str, torch.Tensor]:
+        segments = self.segments
+        facts = [(s.count, s.batch_index, s.is_generated, s.request.prompt_len) for s in segments]
+        counts, *by_segment = np.array(facts).T
+        owners, is_generated, prompt_lens = np.repeat(by_segment, counts, axis=1)
+        columns = {"owners": owners, "offsets": np.concatenate([s.offsets for s in segments])}
+        columns |= {"generated": is_generated > 0, "origins": is_generated * (prompt_lens - 1)}
+        if self.source == "prompt":
+            positions = (s.view.positions_of(s.first, s.first + s.count) for s in segments)
+            columns["targets"] = np.concatenate(
+                [s.request.prompt_targets[own] for s, own in zip(segments, positions, strict=True)]
+            )
+        return upload(columns, self.device)

@@ -1,0 +1,146 @@
+"""A worker's step: selects rows, lets vLLM sample, and runs the chunk loop over them.
+
+With no request asking, each wrapper costs one look-up. Nothing here waits for the device. All is
+queued on the main stream before vLLM records the event that `get_output` waits on, and before a
+drafter or a CUDA graph reuses the hidden states.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_logits.compute import chunks, plan, warmup
+from vllm_logits.compute.device import Workspace
+from vllm_logits.compute.projection import Projection
+from vllm_logits.plugin import head_reader, versions
+from vllm_logits.plugin.batch_rows import BatchRows
+from vllm_logits.plugin.carrier import Packet, StepPackets
+from vllm_logits.plugin.selection import AskingRequest, select
+from vllm_logits.plugin.taps import Taps
+from vllm_logits.request.spec import Spec
+
+logger = logging.getLogger("vllm.logits")
+
+
+class WorkerState:
+    """Hangs on vLLM's model runner.
+
+    Attributes:
+        reports: Whether this rank's output reaches a scheduler.
+        shares_head: Whether other ranks take part in each call of the head.
+        is_mirrored: Whether each rank runs a scheduler of its own, and all must stay the same.
+        packets: The step's, between `sample` and the end of `sample_tokens`.
+    """
+
+    def __init__(self, runner: Any) -> None:
+        from vllm.distributed import get_pcp_group, get_tp_group
+
+        self.requests: dict[str, AskingRequest] = {}
+        self.workspace = Workspace()
+        self.packets: StepPackets | None = None
+        tensor, context = get_tp_group(), get_pcp_group()
+        # Under torchrun, as RL trainers use it, every rank runs the whole engine.
+        launched = runner.parallel_config.distributed_executor_backend == "external_launcher"
+        self.reports = launched or tensor.rank_in_group == context.rank_in_group == 0
+        self.shares_head = tensor.world_size > 1
+        self.is_mirrored = launched and tensor.world_size * context.world_size > 1
+
+
+def add_requests(add: Callable[..., None], runner: Any, scheduler_output: Any) -> None:
+    add(runner, scheduler_output)  # first, since it removes any earlier request of the same id
+    if runner.is_last_pp_rank:
+        for request in scheduler_output.scheduled_new_reqs:
+            if (spec := Spec.read(request.sampling_params)) is not None:
+                if _state(runner) is None:
+                    runner._logits = WorkerState(runner)
+                runner._logits.requests[request.req_id] = AskingRequest(spec, request)
+
+
+def remove_request(remove: Callable[..., bool], runner: Any, req_id: str) -> bool:
+    """Finished, aborted and preempted requests all leave through here."""
+    if (state := _state(runner)) is not None:
+        state.requests.pop(req_id, None)
+    return remove(runner, req_id)
+
+
+def sample(
+    sample: Callable[..., Any],
+    runner: Any,
+    hidden_states: torch.Tensor,
+    input_batch: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`hidden_states` has the head's input for every token of the step."""
+    if (state := _state(runner)) is None or not state.requests:
+        return sample(runner, hidden_states, input_batch, *args, **kwargs)
+    passes = [
+        BatchRows(source, segments, input_batch, hidden_states)
+        for source, selected in select(input_batch, state.requests).items()
+        for segments in plan.passes(selected)
+    ]
+    wants_hidden = any(each.view.wanted.hidden for rows in passes for each in rows.segments)
+    head_id = head_reader.current_id(runner) if wants_hidden else None
+
+    tapped = [rows for rows in passes if state.reports and rows.segments[0].view.wanted.needs_head]
+    taps = Taps(tapped, state.workspace)
+    with taps.watching(*versions.sample_logits_method(runner)):
+        result = sample(runner, hidden_states, input_batch, *args, **kwargs)
+    sampler_output, num_sampled, _ = result
+
+    vocab_size, packets = runner.model_config.get_vocab_size(), StepPackets()
+    project = Projection(runner.model.compute_logits, vocab_size, state.workspace)
+    for rows in passes:
+        rows.sampled = sampler_output.sampled_token_ids, num_sampled
+        if rows.source == "prompt" or (rows.source == "output" and not taps.saw_raw):
+            rows.project, rows.is_collective = project, state.shares_head
+        if state.reports:
+            _compute(rows, state, head_id, packets)
+        else:
+            chunks.accompany(rows.segments, rows)
+        rows.kept = None
+    if packets.packets or packets.failures:
+        state.packets = packets
+    return result
+
+
+def _compute(rows: BatchRows, state: WorkerState, head_id: str | None, into: StepPackets) -> None:
+    def fail(index: int, error: Exception) -> None:
+        """An exception that left the worker would kill the engine, and every request in it."""
+        if state.is_mirrored:  # ending a request on this rank alone would hang the others
+            raise error
+        segment = rows.segments[index]
+        part = rows.source if segment.is_generated else "prompt"
+        if not into.failures:
+            logger.error("Computing %s logits failed.", part, exc_info=error)
+        cause = f"computing its {part} rows raised {type(error).__name__}: {error}"
+        into.failures[segment.request.id] = cause
+
+    if (results := chunks.compute(rows.segments, rows, state.workspace, fail)) is not None:
+        into.packets.append(Packet.of(results, rows.segments, head_id))
+
+
+def sample_tokens(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """The packets move to the step's own output, which may be read after the next step began."""
+    output = sample_tokens(runner, *args, **kwargs)
+    if (state := _state(runner)) is not None and state.packets is not None:
+        output._logits, state.packets = state.packets, None
+    return output
+
+
+def reserve_workspace(profile: Callable[..., None], runner: Any, hidden_states: Any) -> None:
+    """vLLM gives the KV cache whatever this profiling run leaves, so a chunk must show in it."""
+    profile(runner, hidden_states)
+    if runner.model_config.is_diffusion:
+        return
+    try:
+        with torch.inference_mode():
+            warmup.run(runner.model.compute_logits, hidden_states, runner.max_num_tokens)
+    except Exception:  # an engine that nobody asks for logits must still start
+        logger.warning("No memory could be set aside for logits.", exc_info=True)
+
+
+def _state(runner: Any) -> WorkerState | None:
+    return vars(runner).get("_logits")

@@ -1,0 +1,175 @@
+"""The rows of one part of one request, as they arrive in the front process."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.compute.device import is_pinned
+from vllm_logits.compute.results import as_rows
+from vllm_logits.logits import Logits, placed_at
+from vllm_logits.memory import may_share
+from vllm_logits.plugin.carrier import Packet, Slice
+from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
+from vllm_logits.request.spec import Part
+
+_NOTHING = np.empty(0, np.uint8)
+_WORTH_SHARING = 1 << 20
+
+
+class RowBuffer:
+    """Holds rows `first` to `end`. Each array is one block, so reading never concatenates.
+
+    Rows are copied out of their packet, so that a result never keeps its neighbours alive. Only an
+    array that arrives whole, and is most of its packet, stays there.
+    """
+
+    def __init__(self, part: Part, is_streamed: bool) -> None:
+        self.first = self.end = 0
+        self.is_generated = part.source != "prompt"
+        self._view, self._is_streamed = part.view, is_streamed
+        self._head_id: str | None = None
+        self._arrays: dict[str, NDArray[np.uint8]] = {}
+        self._capacity = 0
+        self._expect(part.head)
+
+    @property
+    def complete(self) -> bool:
+        return self.end == self._view.num_rows
+
+    def put(self, packet: Packet, piece: Slice) -> None:
+        header, buffer = packet
+        # A preempted prefill starts again, and sends rows that are already here.
+        repeated = 0 if piece.first is None else self.end - piece.first
+        if repeated < 0:
+            raise LookupError(f"the engine skipped prompt rows {self.end} to {piece.first}")
+        if (count := piece.count - repeated) <= 0:
+            return
+        if header.head != self._head:
+            if self.end:
+                raise ValueError(f"its rows changed from {self._head} to {header.head}")
+            self._expect(header.head)
+        self._head_id = header.head_id if self._view.wanted.hidden else None
+
+        def array(name: str, skipped: int, rows: int) -> NDArray[np.uint8]:
+            size = self._row_bytes[name]
+            begin = piece.offsets[name] + skipped * size
+            if begin + rows * size > len(buffer):
+                raise ValueError(f"the packet that holds its {name} is cut short")
+            return buffer[begin : begin + rows * size]
+
+        if self._pool is not None:
+            pooled = array("pooled", 0, count if self.is_generated else 1)
+            self._pool.add(pooled, may_be_cut=self.is_generated)
+        held = self.end - self.first
+        if not held and (count == self._view.num_rows or self._is_streamed):
+            self._arrays = {
+                name: _keep(array(name, repeated, count), buffer) for name in self._sizes
+            }
+            self._capacity = count
+        else:
+            self._reserve(held + count)
+            for name, size in self._sizes.items():
+                self._arrays[name][held * size : (held + count) * size] = array(
+                    name, repeated, count
+                )
+        self.end += count
+
+    def ends_with(self, token_ids: list[int]) -> bool:
+        """Whether the newest rows are those of these tokens."""
+        if (held := self.end - self.first) < len(token_ids):
+            return False
+        targets = self._arrays["target_ids"].view(np.int64)
+        return bool(targets[held - len(token_ids) : held].tolist() == token_ids)
+
+    def read(self, count: int | None = None) -> Logits:
+        """The first `count` rows held, or all. Later rows never change them."""
+        view, held = self._view, self.end - self.first
+        count = held if count is None else min(count, held)
+        fields: dict[str, Any] = {
+            name: as_rows(self._arrays.get(name, _NOTHING)[: count * size], self._columns[name])
+            for name, size in self._sizes.items()
+        }
+        if view.positions:
+            positions = view.positions_of(self.first, self.first + count).copy()
+            fields |= placed_at(torch.from_numpy(positions), view.start)
+        else:
+            fields["start"] = view.start + self.first
+        return Logits(
+            vocab_size=self._head.vocab_size,
+            temperature=view.temperature,
+            head_id=self._head_id,
+            pooled=self._pool.read(held - count) if self._pool else None,
+            **fields,
+        )
+
+    def take(self, count: int | None = None) -> Logits:
+        """Like `read`, but lets go of the rows."""
+        taken, held = self.read(count), self.end - self.first
+        count = held if count is None else min(count, held)
+        self.first, self._capacity = self.first + count, held - count
+        if self._pool is not None:
+            self._pool.clear()
+        self._arrays = {
+            name: self._arrays[name][count * size : held * size].copy()
+            for name, size in self._sizes.items()
+            if self._capacity
+        }
+        return taken
+
+    def _expect(self, head: HeadShape) -> None:
+        """A model's head may give another dtype or width than its configuration says."""
+        self._head, self._columns = head, columns(self._view.wanted, head)
+        self._row_bytes = row_bytes(self._view.wanted, head)
+        self._sizes = {name: size for name, size in self._row_bytes.items() if name != "pooled"}
+        self._pool = _Pool(self._columns["pooled"]) if self._view.wanted.max_pool else None
+
+    def _reserve(self, rows: int) -> None:
+        """A prompt gets all its room at once. Generated rows get twice what they had."""
+        if rows <= self._capacity:
+            return
+        most, held = self._view.num_rows - self.first, self.end - self.first
+        grows = self.is_generated or self._is_streamed
+        capacity = max(rows, min(most, 2 * self._capacity) if grows else most)
+        for name, size in self._sizes.items():
+            grown = np.empty(capacity * size, np.uint8)
+            if held:
+                grown[: held * size] = self._arrays[name][: held * size]
+            self._arrays[name] = grown
+        self._capacity = capacity
+
+
+class _Pool:
+    """A running maximum. The newest generated rows wait, since a stop string may cut some off."""
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+        self.clear()
+
+    def clear(self) -> None:
+        self._peak: torch.Tensor | None = None
+        self._newest: torch.Tensor | None = None
+
+    def add(self, raw: NDArray[np.uint8], may_be_cut: bool) -> None:
+        self._peak, self._newest = self._with(self._newest), as_rows(raw.copy(), self.column)
+        if not may_be_cut:
+            self._peak, self._newest = self._with(self._newest), None
+
+    def read(self, cut: int) -> torch.Tensor:
+        """Without the last `cut` rows."""
+        newest = None if self._newest is None else self._newest[: max(0, len(self._newest) - cut)]
+        if (peak := self._with(newest)) is None:
+            return torch.full(self.column.shape, -torch.inf, dtype=self.column.dtype)
+        return peak
+
+    def _with(self, rows: torch.Tensor | None) -> torch.Tensor | None:
+        if rows is None or not len(rows):
+            return self._peak
+        return rows.amax(0) if self._peak is None else rows.amax(0).maximum(self._peak)
+
+
+def _keep(array: NDArray[np.uint8], buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Pinned memory is scarce, and a read-only buffer would make a read-only tensor."""
+    stays = len(array) >= _WORTH_SHARING and may_share(len(array), len(buffer))
+    return array if stays and buffer.flags.writeable and not is_pinned(buffer) else array.copy()

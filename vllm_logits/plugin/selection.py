@@ -1,0 +1,99 @@
+"""Which rows of a step's batch are wanted. It reads only what the host knows."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_logits.compute.plan import Segment
+from vllm_logits.logits import NO_TARGET
+from vllm_logits.request.spec import Spec
+
+
+def limit_cache_hit(get_limit: Callable[..., int | None], request: Any) -> int | None:
+    """In the scheduler: a cached position is never computed, so it would have no row."""
+    spec = Spec.read(request.sampling_params)
+    limits = (get_limit(request), spec.first_prompt_position if spec else None)
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+class AskingRequest:
+    """What a worker keeps for a request that asks for logits."""
+
+    def __init__(self, spec: Spec, request: Any) -> None:
+        self.id, self.prompt_len, self._request = request.req_id, spec.prompt_len, request
+        # A preempted request is added again. If it has generated a token, its prompt rows are out.
+        resumed = len(request.prefill_token_ids) > spec.prompt_len
+        self.parts = {
+            name: part
+            for name, part in spec.parts.items()
+            if part.source != "prompt" or not resumed
+        }
+
+    @functools.cached_property
+    def prompt_targets(self) -> NDArray[np.int64]:
+        """The token after each position; none where an embedding or an image is in its place."""
+        request, tokens = self._request, np.full(self.prompt_len + 1, NO_TARGET, np.int64)
+        if request.prompt_token_ids is not None:
+            tokens[:-1] = request.prompt_token_ids[: self.prompt_len]
+        if request.prompt_is_token_ids is not None:
+            tokens[:-1][~np.asarray(request.prompt_is_token_ids)] = NO_TARGET
+        for feature in request.mm_features or ():
+            for first, last in feature.mm_position.extract_embeds_range():
+                tokens[first : last + 1] = NO_TARGET
+        return tokens[1:]
+
+
+@dataclass(slots=True, eq=False)
+class SelectedRows(Segment):
+    """The rows of one part of one request in this step.
+
+    Attributes:
+        batch_index: The request's place in the batch.
+        offsets: `[count]`, each row's place among the request's tokens in this step, or among the
+            rows that it is sampled from.
+    """
+
+    request: AskingRequest
+    part: str
+    is_generated: bool
+    batch_index: int
+    offsets: NDArray[np.int64]
+
+
+def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[SelectedRows]]:
+    """By where the logits come from: our own call of the head ("prompt"), the product that vLLM
+    samples from ("output"), or its sampler ("processed"). Every rank selects the same rows.
+    """
+    selected: dict[str, list[SelectedRows]] = {"prompt": [], "output": [], "processed": []}
+    begins = batch.num_computed_prefill_tokens_np.tolist()
+    lengths, prefill_lens = batch.num_scheduled_tokens.tolist(), batch.prefill_len_np.tolist()
+    for i, request_id in enumerate(batch.req_ids):
+        if (request := requests.get(request_id)) is None:
+            continue
+        begin, end = begins[i], begins[i] + lengths[i]
+        all_drafts = batch.num_draft_tokens_per_req
+        drafts = 0 if all_drafts is None else int(all_drafts[i])
+        for name, part in request.parts.items():
+            source, view, is_generated = part.source, part.view, part.source != "prompt"
+            if is_generated:
+                # How many drafts pass is known only on the device, so take a row for each.
+                first, offsets = 0, np.arange(1 + drafts if end >= prefill_lens[i] else 0)
+            elif begin >= request.prompt_len:
+                continue
+            else:
+                first = view.rows_before(begin)
+                offsets = view.positions_of(first, view.rows_before(end)) - begin
+                # vLLM runs the head on the last position anyway, to sample the first token.
+                if view.start + 1 == end == prefill_lens[i] and not drafts:
+                    source, offsets = "output", np.arange(1)
+            if count := len(offsets):
+                # Only the front knows which generated rows a stop string will cut from a pool.
+                segment = (view, part.head, first, count, is_generated)
+                selected[source].append(
+                    SelectedRows(*segment, request, name, is_generated, i, offsets)
+                )
+    return selected

@@ -1,0 +1,167 @@
+"""Reads the options that hold many numbers, `gather` and `spans`, with no loop over them.
+
+Errors name only the place inside the option, such as `[2]`; `fields.validate` adds the rest.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import pybase64
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.checks import OptionError, is_integer, refuse
+
+PADDING = -1
+MAX_PER_ROW = 1 << 20  # the most ids that `gather` or `sample` may ask of one row
+_LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
+_INT32_MAX = 2**31 - 1
+
+
+class TokenIds(msgspec.Struct, frozen=True):
+    """The checked ids of `gather`: `[K]` for all rows alike, or `[R, K]`. It is immutable."""
+
+    data: bytes  # int32
+    shape: tuple[int, ...]
+    largest: int
+
+    def __repr__(self) -> str:
+        return f"TokenIds(shape={list(self.shape)})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(np.frombuffer(self.data, np.int32).reshape(self.shape), dtype, copy=copy)
+
+    def encoded(self) -> dict[str, Any]:
+        """The base64 array form of replies."""
+        data = pybase64.b64encode_as_string(self.data)
+        return {"dtype": "int32", "shape": list(self.shape), "data": data}
+
+
+class IdList(tuple[int, ...]):
+    """One list for all rows, as the tuple that `View.gather` holds. It is checked only once."""
+
+    @functools.cached_property
+    def checked(self) -> TokenIds:
+        return _read_ids(self)
+
+
+def read_gather(value: Any) -> IdList | TokenIds:
+    ids = value if isinstance(value, TokenIds) else _read_ids(value)
+    if len(ids.shape) == 2:
+        return ids
+    flat = IdList(np.asarray(ids).tolist())
+    flat.checked = ids
+    return flat
+
+
+def _read_ids(value: Any) -> TokenIds:
+    given = _decoded(value) if isinstance(value, Mapping) else _as_numpy(value)
+    if not _is_list(given) or not len(given):
+        refuse("", "a list of one or more token ids, or such a list for each row", value)
+    by_row = _is_list(given[0])
+    check_width("", len(given[0]) if by_row else len(given))
+    if by_row:
+        _check_rectangular(given)
+    lowest = PADDING if by_row else 0
+    expected = f"a token id (an integer of 0 or more){', or -1 to pad' if by_row else ''}"
+    ids = _integers(given, by_row, expected)
+    if ids.min() < lowest:
+        place = np.unravel_index(np.argmax(ids < lowest), ids.shape)
+        refuse(_path(place), expected, int(ids[place]))
+    if (largest := int(ids.max())) > _INT32_MAX:
+        raise OptionError("", f"holds the id {largest}, which is past any vocabulary.")
+    return TokenIds(ids.astype(np.int32).tobytes(), ids.shape, largest)
+
+
+def read_spans(value: Any) -> tuple[tuple[int, int], ...]:
+    given, expected = _as_numpy(value), "a pair [first, stop] with 0 <= first < stop"
+    if not _is_list(given) or not len(given):
+        refuse("", "a list of one or more [first, stop] pairs, such as [[2, 5], [8, 9]]", value)
+    for index, span in enumerate(given):
+        if isinstance(span, range) or not _is_list(span) or len(span) != 2:
+            refuse(f"[{index}]", expected, span)
+    firsts, stops = _integers(given, True, "a position (an integer)").T
+    if len(wrong := np.flatnonzero((firsts < 0) | (firsts >= stops))):
+        refuse(f"[{wrong[0]}]", expected, [int(firsts[wrong[0]]), int(stops[wrong[0]])])
+    if len(wrong := np.flatnonzero(firsts[1:] < stops[:-1])):
+        raise OptionError(
+            f"[{wrong[0] + 1}]",
+            f"begins at {firsts[wrong[0] + 1]}, but the span before it stops at "
+            f"{stops[wrong[0]]}. Give spans in ascending order, and merge those that overlap.",
+        )
+    return tuple(zip(firsts.tolist(), stops.tolist(), strict=True))
+
+
+def check_width(option: str, width: int) -> None:
+    if width > MAX_PER_ROW:
+        raise OptionError(
+            option,
+            f"asks for {width:,} ids a row; the limit is {MAX_PER_ROW:,}. "
+            "Ask for fewer, or for dense, which has every logit.",
+        )
+
+
+def _check_rectangular(rows: Any) -> None:
+    if not (width := len(rows[0])):
+        refuse("[0]", "a list of one or more token ids", rows[0])
+    if isinstance(rows, np.ndarray) and rows.dtype != object:
+        return
+    for index, row in enumerate(rows):
+        if not _is_list(row):
+            refuse(f"[{index}]", "a list of token ids, as the first is", row)
+        if len(row) != width:
+            raise OptionError(
+                "[0]",
+                f"must be a token id, or a list as long as the others, but its length is {width} "
+                f"and that of list {index} is {len(row)}. Pad the shorter lists with {PADDING}.",
+            )
+
+
+def _integers(given: Any, nested: bool, expected: str) -> NDArray[Any]:
+    """A list, or equally long lists, as an array. numpy alone would take True and 1.5 for 1."""
+    if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.ndim == 1 + nested:
+        return given
+    shape = (len(given), len(given[0])) if nested else (len(given),)
+    rows = (
+        row.tolist() if hasattr(row, "tolist") else row for row in (given if nested else [given])
+    )
+    values = list(itertools.chain.from_iterable(rows))
+    if set(map(type, values)) != {int}:
+        for index, value in enumerate(values):
+            if not is_integer(value):
+                refuse(_path(np.unravel_index(index, shape)), expected, value)
+    try:
+        return np.array(values, np.int64).reshape(shape)
+    except OverflowError:  # the caller's check of the range will name it
+        return np.array(values, object).reshape(shape)
+
+
+def _decoded(array: Mapping[Any, Any]) -> NDArray[Any]:
+    try:
+        if array.keys() == {"dtype", "shape", "data"} and array["dtype"] in ("int32", "int64"):
+            values = np.frombuffer(pybase64.b64decode(array["data"], validate=True), array["dtype"])
+            if len(array["shape"]) in (1, 2) and math.prod(map(int, array["shape"])) == len(values):
+                return values.reshape(array["shape"])
+    except (TypeError, ValueError, OverflowError):
+        pass
+    expected = '{"dtype": "int32" or "int64", "shape": [rows, ids], "data": base64 of that many}'
+    refuse("", f"a list, or {expected}", array)
+
+
+def _as_numpy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (value.float() if value.is_floating_point() else value).numpy(force=True)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, _LISTS) and getattr(value, "ndim", 1) > 0
+
+
+def _path(place: tuple[Any, ...]) -> str:
+    return "".join(f"[{index}]" for index in place)

@@ -1,0 +1,90 @@
+"""How large results can get, and whether the host can hold them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from vllm_logits.checks import OptionError
+from vllm_logits.logits import dtype_name
+from vllm_logits.memory import available_bytes, format_bytes
+from vllm_logits.request.columns import Column, columns
+from vllm_logits.request.spec import Spec
+
+_ALWAYS_FITS = 32 << 20  # not worth asking the system about
+_OPTION_OF = {
+    "dense": ".dense",
+    "top_ids": ".top_k",
+    "top_logits": ".top_k",
+    "gathered": ".gather",
+    "sample_ids": ".sample",
+    "pooled": ".max_pool",
+    "hidden": ".hidden",
+}
+
+Asked = Sequence[tuple[Spec, int]]  # each request's spec and its `n`
+
+
+class Cost(NamedTuple):
+    """One array of one part, at its largest, over all the requests of a call.
+
+    Attributes:
+        option: What asked for it, such as `logits.prompt.dense`.
+        encoding: Its form over HTTP, if that is fixed whatever the reply's.
+    """
+
+    option: str
+    of_prompt: bool
+    column: Column
+    rows: int
+    encoding: str | None = None
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.column.row_bytes
+
+
+def costs(asked: Asked) -> list[Cost]:
+    rows: Counter[tuple[str, bool, str, Column]] = Counter()
+    for spec, n in asked:
+        for part in spec.parts.values():
+            of_prompt = part.source == "prompt"
+            for array, column in columns(part.view.wanted, part.head).items():
+                count = 1 if array == "pooled" else part.view.num_rows
+                rows[part.option, of_prompt, array, column] += count * (1 if of_prompt else n)
+            if part.view.positions:
+                rows[part.option, of_prompt, "positions", Column(torch.int64)] += part.view.num_rows
+    return [
+        Cost(f"logits.{option}{_OPTION_OF.get(array, '')}", of_prompt, column, count)
+        for (option, of_prompt, array, column), count in rows.items()
+    ]
+
+
+def check_host_memory(arrays: list[Cost], rows_in_a_step: int) -> None:
+    total = sum(cost.bytes for cost in arrays)
+    if total <= _ALWAYS_FITS:
+        return
+    # One step's rows are on their way from the worker while the earlier ones are held.
+    in_transit = sum(min(cost.rows, rows_in_a_step) * cost.column.row_bytes for cost in arrays)
+    if total + in_transit > (available := available_bytes()):
+        raise too_large(
+            arrays,
+            f"with the rest of the results and their copy in transit that is "
+            f"{format_bytes(total + in_transit)}, but the host has {format_bytes(available)} free",
+            "send fewer prompts at a time",
+        )
+
+
+def too_large(arrays: Iterable[Cost], limit: str, way_out: str) -> OptionError:
+    """Blames the largest array."""
+    largest = max(arrays, key=lambda cost: cost.bytes)
+    shape = "".join(f" x {size:,}" for size in largest.column.shape)
+    narrower = "top_k or hidden" if largest.option.endswith(".dense") else "less"
+    fewer_rows = "set start or spans" if largest.of_prompt else "lower max_tokens or n"
+    return OptionError(
+        largest.option,
+        f"needs {format_bytes(largest.bytes)} ({largest.rows:,} rows{shape} x "
+        f"{dtype_name(largest.column.dtype)}); {limit}. "
+        f"Ask for {narrower}, {fewer_rows}, or {way_out}.",
+    )

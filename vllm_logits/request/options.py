@@ -1,0 +1,159 @@
+"""What a request asks for, checked as far as is possible without knowing the model."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, cast
+
+import numpy as np
+import torch
+from pydantic import AfterValidator, PlainValidator
+
+from vllm_logits.checks import VALUE_DTYPES, OptionError, refuse
+from vllm_logits.request import arrays, fields
+from vllm_logits.request.arrays import IdList, TokenIds
+from vllm_logits.request.fields import Count, Flag, Integer, Seed, Temperature
+
+PARTS = ("prompt", "output", "processed")
+ENCODINGS = ("base64", "json", "binary")
+
+
+def _one_of(names: Sequence[str]) -> PlainValidator:
+    def check(value: Any) -> str:
+        name = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+        if not isinstance(name, str) or name not in names:
+            refuse("", f"one of {', '.join(names)}", value)
+        return name
+
+    return PlainValidator(check)
+
+
+def _within_limit(count: int) -> int:
+    arrays.check_width("", count)
+    return count
+
+
+_Table = Sequence[Sequence[int]] | np.ndarray | torch.Tensor
+Gather = Annotated[Sequence[int] | _Table | TokenIds, PlainValidator(arrays.read_gather)]
+Spans = Annotated[_Table, PlainValidator(arrays.read_spans)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """What to return for each row of logits. The statistics come with every view.
+
+    Attributes:
+        dense: Return every logit.
+        top_k: Return this many of the highest logits, and their ids.
+        gather: Return the logits of these token ids, in this order. For a prompt it may also be
+            `[R, K]`: a list for each returned row, in which -1 pads and gives -inf.
+        sample: Return this many draws, with replacement, from each row's distribution.
+        seed: With a position, it fixes that row's draws. By default each request gets a new one.
+        max_pool: Return each token's highest logit over the rows.
+        hidden: Return the head's input. Alone, it skips the head, and so the statistics.
+        start: The first prompt position to return; negative counts from the end.
+        spans: Instead of `start`, the prompt positions to return, as ascending `[first, stop]`.
+        temperature: The statistics and the draws are of softmax(logits / temperature).
+        dtype: The type of returned logits and hidden states; by default, as computed.
+    """
+
+    dense: Flag = False
+    top_k: Count | None = None
+    gather: Gather | None = None
+    sample: Annotated[Count, AfterValidator(_within_limit)] | None = None
+    seed: Seed | None = None
+    max_pool: Flag = False
+    hidden: Flag = False
+    start: Integer = 0
+    spans: Spans | None = None
+    temperature: Temperature = 1.0
+    dtype: Annotated[str, _one_of(list(VALUE_DTYPES))] | None = None
+
+    def __post_init__(self) -> None:
+        fields.validate(self)
+        if self.seed is not None and not self.sample:
+            raise OptionError("seed", "seeds the draws of sample. Ask for those, or leave it out.")
+        if self.spans is not None and self.start:
+            raise OptionError("spans", "takes the place of start. Give only one of them.")
+
+    @property
+    def needs_head(self) -> bool:
+        return not self.hidden or any(
+            (self.dense, self.top_k, gathered_ids(self), self.sample, self.max_pool)
+        )
+
+
+def gathered_ids(view: View) -> TokenIds | None:
+    """`view.gather`, in one form whether it is one list or a list for each row."""
+    return view.gather.checked if isinstance(view.gather, IdList) else cast(Any, view.gather)
+
+
+def parse_view(value: object, path: str) -> View:
+    return fields.parse(View, value, path, 'a mapping of options, such as {"top_k": 5}')
+
+
+_Part = Annotated[View, PlainValidator(lambda value: parse_view(value, ""))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitsParams:
+    """The typed form of `extra_args["logits"]`.
+
+    Attributes:
+        prompt: A view of the raw logits at each prompt position.
+        output: A view of the raw logits behind each generated token.
+        processed: A view of the logits that each generated token was really drawn from.
+        in_prompt_logprobs: Also put dense prompt logits where the 0.1 fork put them.
+        encoding: The form of arrays in an HTTP reply. It has no effect offline.
+    """
+
+    prompt: _Part | None = None
+    output: _Part | None = None
+    processed: _Part | None = None
+    in_prompt_logprobs: Flag = False
+    encoding: Annotated[str, _one_of(ENCODINGS)] | None = None
+
+    def __post_init__(self) -> None:
+        fields.validate(self)
+        for part, view in (("output", self.output), ("processed", self.processed)):
+            if view is not None:
+                _check_generated(view, part)
+
+
+def _check_generated(view: View, part: str) -> None:
+    for option in ("start", "spans"):
+        if getattr(view, option):
+            raise OptionError(
+                f"{part}.{option}", "applies to the prompt only. Slice the result instead."
+            )
+    if isinstance(view.gather, TokenIds):
+        raise OptionError(
+            f"{part}.gather",
+            "takes a list for each row only in the prompt, whose rows are known. Give one list.",
+        )
+    if view.hidden and part == "processed":
+        raise OptionError(f"{part}.hidden", "would be the same as output's. Ask there.")
+
+
+def parse_params(value: object, allow_empty: bool = False) -> LogitsParams:
+    """Reads what a user put under `"logits"`."""
+    expected = 'a mapping of options, such as {"prompt": {"top_k": 5}}'
+    params = fields.parse(LogitsParams, value, "logits", expected)
+    if not (allow_empty or params.in_prompt_logprobs or views_of(params)):
+        raise OptionError(
+            "logits", f"asks for nothing. Give one of {', '.join(PARTS)}, or leave it out."
+        )
+    return params
+
+
+def views_of(params: LogitsParams) -> dict[str, View]:
+    return {part: view for part in PARTS if (view := getattr(params, part)) is not None}
+
+
+def view_options(view: View) -> dict[str, Any]:
+    """The options that differ from their defaults, as data that JSON holds and `View` accepts."""
+    options = ((field, getattr(view, field.name)) for field in dataclasses.fields(view))
+    plain = {field.name: value for field, value in options if value != field.default}
+    if (ids := view.gather) is not None:
+        plain["gather"] = ids.encoded() if isinstance(ids, TokenIds) else tuple(ids)
+    return plain

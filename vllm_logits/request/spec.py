@@ -1,0 +1,181 @@
+"""An admitted request's options, with nothing left open. Every process reads this same spec."""
+
+import hashlib
+import secrets
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_logits.checks import OptionError
+from vllm_logits.request import columns
+from vllm_logits.request.columns import HeadShape, Wanted
+from vllm_logits.request.options import View, gathered_ids
+
+# The key of `extra_args` under which the spec travels. Only admission writes it.
+STAMP = "_vllm_logits"
+
+Positions = range | NDArray[np.int64]
+# "reply" and "stream" are HTTP's. A stream gets prompt rows as prefill proceeds.
+Destination = Literal["python", "reply", "stream"]
+
+
+class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
+    """A `View` of particular rows, which are numbered from 0.
+
+    Attributes:
+        gather_ids: int32: `[K]`, or `[num_rows, K]` if `gathers_by_row`.
+        start: The position of row 0.
+        positions: int64 `[num_rows]`; empty if the rows are consecutive.
+    """
+
+    wanted: Wanted
+    temperature: float
+    seed: int
+    gather_ids: bytes
+    gathers_by_row: bool
+    start: int
+    num_rows: int
+    positions: bytes
+
+    @classmethod
+    def of(cls, view: View, positions: Positions, vocab_size: int) -> "ViewSpec":
+        """Refuses a view that does not fit these rows, or a vocabulary of this size."""
+        ids = gathered_ids(view)
+        check_vocabulary(view.top_k or 0, ids.largest if ids else 0, vocab_size)
+        if ids and ids.shape[:-1] not in ((), (len(positions),)):
+            raise OptionError(
+                "gather",
+                f"has {ids.shape[0]:,} lists of ids, but the view returns {len(positions):,} rows. "
+                "Give a list for each row, counting the prompt's last position if it is among "
+                "them, or one list for all.",
+            )
+        wanted = Wanted(
+            dense=view.dense,
+            top_k=view.top_k or 0,
+            gather=ids.shape[-1] if ids else 0,
+            sample=view.sample or 0,
+            max_pool=view.max_pool,
+            hidden=view.hidden,
+            dtype=view.dtype,
+            needs_head=view.needs_head,
+        )
+        is_run = isinstance(positions, range) or (np.diff(positions) == 1).all()
+        return cls(
+            wanted,
+            view.temperature,
+            seed=secrets.randbits(63) if view.sample and view.seed is None else view.seed or 0,
+            gather_ids=ids.data if ids else b"",
+            gathers_by_row=ids is not None and len(ids.shape) == 2,
+            start=int(positions[0]) if len(positions) else 0,
+            num_rows=len(positions),
+            positions=b"" if is_run else np.asarray(positions, np.int64).tobytes(),
+        )
+
+    def positions_of(self, first: int, stop: int) -> NDArray[np.int64]:
+        if self.positions:
+            return np.frombuffer(self.positions, np.int64)[first:stop]
+        return np.arange(self.start + first, self.start + stop)
+
+    def rows_before(self, position: int) -> int:
+        if self.positions:
+            return int(np.frombuffer(self.positions, np.int64).searchsorted(position))
+        return min(max(0, position - self.start), self.num_rows)
+
+
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """One result of a request.
+
+    Attributes:
+        source: "prompt", "output" or "processed".
+        option: The option of `"logits"` that asked for it, for errors to name.
+    """
+
+    source: str
+    option: str
+    view: ViewSpec
+    head: HeadShape
+
+
+class Spec(msgspec.Struct, frozen=True, array_like=True):
+    """What one sequence gets back.
+
+    Attributes:
+        parts: By name. A generated part has a row for each token that `max_tokens` allows.
+        mailbox: Where the request's front process takes large packets.
+    """
+
+    parts: dict[str, Part]
+    prompt_len: int
+    destination: Destination
+    mailbox: str | None
+
+    @property
+    def first_prompt_position(self) -> int | None:
+        starts = (part.view.start for part in self.parts.values() if part.source == "prompt")
+        return min(starts, default=None)
+
+    def for_choice(self, index: int) -> "Spec":
+        """With n > 1, a later choice has no prompt rows, and draws with a seed of its own."""
+        parts = {}
+        for name, part in self.parts.items():
+            if part.source != "prompt":
+                # A hash, since users give consecutive seeds to other requests.
+                digest = hashlib.sha256(f"{part.view.seed} {index}".encode()).digest()
+                view = msgspec.structs.replace(part.view, seed=int.from_bytes(digest[:8]) >> 1)
+                parts[name] = msgspec.structs.replace(part, view=view)
+        return msgspec.structs.replace(self, parts=parts)
+
+    def stamp(self, sampling_params: Any) -> None:
+        """Gives the params a new `extra_args`, since the old one may be shared."""
+        sampling_params.extra_args = {**extra_args(sampling_params), STAMP: columns.encode(self)}
+
+    @staticmethod
+    def read(sampling_params: Any) -> "Spec | None":
+        stamp = extra_args(sampling_params).get(STAMP)
+        return None if stamp is None else _DECODER.decode(stamp)
+
+
+_DECODER = columns.decoder(Spec)
+
+
+def extra_args(params: Any) -> dict[str, Any]:
+    """Empty for pooling requests, which have none."""
+    return getattr(params, "extra_args", None) or {}
+
+
+def prompt_positions(view: View, prompt_len: int) -> Positions:
+    """The positions that `start` or `spans` choose in a prompt of this length."""
+    if view.spans is not None:
+        if (stop := view.spans[-1][1]) > prompt_len:
+            raise OptionError(
+                "spans",
+                f"reaches {stop}, but the prompt has {prompt_len} tokens. "
+                "A span [first, stop] holds the positions from first to stop - 1.",
+            )
+        firsts, stops = np.array(view.spans).T
+        lengths = stops - firsts
+        return np.arange(lengths.sum()) + np.repeat(stops - lengths.cumsum(), lengths)
+    if view.start and view.start >= prompt_len:
+        raise OptionError(
+            "start",
+            f"is {view.start}, but the prompt's positions end at {prompt_len - 1}. "
+            "Lower it; -1 is the last position of any prompt.",
+        )
+    return range(prompt_len)[view.start :]
+
+
+def check_vocabulary(top_k: int, largest_id: int, vocab_size: int) -> None:
+    if top_k > vocab_size:
+        raise OptionError(
+            "top_k",
+            f"is {top_k:,}, but the vocabulary has {vocab_size:,} tokens. "
+            "Lower it, or ask for dense.",
+        )
+    if largest_id >= vocab_size:
+        raise OptionError(
+            "gather",
+            f"holds the id {largest_id}, but this model's ids end at {vocab_size - 1}. "
+            "Take the ids from this model's tokenizer.",
+        )
