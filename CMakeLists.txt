@@ -14,8 +14,8 @@ find_package(OpenMP REQUIRED)
 # NOMINSIZE: nanobind optimises for size by default, which would slow the sweeps.
 # Never add -ffast-math: the kernel relies on infinities and NaN.
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
-  csrc/module.cpp csrc/reduce.cpp csrc/gather.cpp csrc/draw.cpp csrc/multiply.cpp
-  csrc/isa.cpp csrc/isa_portable.cpp)
+  csrc/module.cpp csrc/reduce.cpp csrc/gather.cpp csrc/draw.cpp csrc/pool.cpp
+  csrc/multiply.cpp csrc/isa.cpp csrc/isa_portable.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 

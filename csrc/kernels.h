@@ -41,6 +41,17 @@ void gather(const Matrix& logits, const int32_t* ids, const int64_t* id_starts,
 void draw(const Matrix& masses, const int64_t* seeds, const int64_t* positions,
           const int64_t* offsets, int32_t* ids, int threads);
 
+// Rows firsts[g] to stops[g] belong to row slots[g] of `pooled`.
+struct Groups {
+  const int64_t* firsts;
+  const int64_t* stops;
+  const int64_t* slots;
+  int64_t count;
+};
+
+// Raises each row of `pooled`, which has the logits' dtype, to the highest of its group's logits.
+void pool(const Matrix& logits, const Groups& groups, char* pooled, int threads);
+
 // Two functions of the MKL that torch has loaded.
 struct Mkl {
   void (*sgemm)(const char*, const char*, const int*, const int*, const int*, const float*,

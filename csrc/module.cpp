@@ -115,6 +115,21 @@ void draw_arrays(Rows rows, Packed<const int64_t> seeds, Packed<const int64_t> p
   draw(masses, seeds.data(), positions.data(), offsets.data(), ids.data(), threads);
 }
 
+void pool_arrays(Rows rows, DType dtype, Packed<const int64_t> firsts, Packed<const int64_t> stops,
+                 Packed<const int64_t> slots, Values pooled, int threads) {
+  const Matrix logits = matrix(rows, dtype);
+  const int64_t count = slots.size(), num_slots = pooled.size() / logits.vocab_size;
+  require(firsts.size() == slots.size() && stops.size() == slots.size(), "a group is incomplete");
+  require(pooled.itemsize() == rows.itemsize(), "pooled has another dtype");
+  for (int64_t g = 0; g < count; ++g) {
+    require(0 <= firsts(g) && stops(g) <= logits.num_rows && 0 <= slots(g) && slots(g) < num_slots,
+            "a group is out of range");
+  }
+  nb::gil_scoped_release unlocked;
+  pool(logits, {firsts.data(), stops.data(), slots.data(), count},
+       static_cast<char*>(pooled.data()), threads);
+}
+
 // `sgemm` and `set_local_threads` are the addresses of MKL's functions.
 void multiply_arrays(Packed<const float, 2> hidden, Packed<const float, 2> weight,
                      Packed<const float> bias, Packed<float, 2> out, uintptr_t sgemm,
@@ -150,6 +165,8 @@ NB_MODULE(_native, m) {
         "gathered"_a.noconvert(), "threads"_a);
   m.def("draw", logits::draw_arrays, "masses"_a, "seeds"_a, "positions"_a, "offsets"_a,
         "ids"_a.noconvert(), "threads"_a);
+  m.def("pool", logits::pool_arrays, "logits"_a, "dtype"_a, "firsts"_a, "stops"_a, "slots"_a,
+        "pooled"_a.noconvert(), "threads"_a);
   m.def("multiply", logits::multiply_arrays, "hidden"_a, "weight"_a, "bias"_a.none(),
         "out"_a.noconvert(), "sgemm"_a, "set_local_threads"_a, "threads"_a);
 }

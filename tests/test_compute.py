@@ -12,7 +12,7 @@ from vllm_logits import View
 from vllm_logits.compute import chunks, kernels, plan, views
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels import cuda, native, reference
-from vllm_logits.compute.kernels.layout import Ragged, offsets_of
+from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
 from vllm_logits.compute.results import as_rows
 from vllm_logits.request.columns import Column, HeadShape, columns
 from vllm_logits.request.spec import ViewSpec
@@ -185,6 +185,24 @@ def test_small_and_large_top_k_in_one_chunk(name, monkeypatch):
     assert calls == [4]
     for each, k in segments.items():
         assert torch.equal(found[each]["top_logits"], logits.topk(k).values)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", BACKENDS)
+def test_pooling_keeps_nan_and_infinities(name, dtype):
+    backend, device = BACKENDS[name]
+    values = torch.tensor([-math.inf, -2, -0.5, 0, 1, math.inf, math.nan, -math.nan])
+    logits = torch.cartesian_prod(values, values, values).T.repeat(1, 9).to(device, dtype)
+    pooled = logits[:1].clone(memory_format=torch.contiguous_format)
+    backend.pool(logits, Groups(*(torch.tensor([x], device=device) for x in (1, 3, 0))), pooled)
+    torch.testing.assert_close(pooled[0], logits.amax(0), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_small_request_never_depends_on_a_huge_buffer():
+    dense = [segment({"dense": True}, torch.empty(50, 151_936, device="meta")) for _ in range(100)]
+    passes = plan.passes([*dense, segment({"top_k": 5}, torch.empty(50, 151_936, device="meta"))])
+    assert sum(map(len, passes)) == 101
+    assert 200 << 20 < max(sum(each.bytes for each in own) for own in passes) <= 256 << 20
 
 
 def test_a_chunk_holds_a_bounded_number_of_values():

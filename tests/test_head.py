@@ -77,6 +77,14 @@ def test_a_view_is_rebuilt_a_chunk_at_a_time(head, monkeypatch):
     assert head.view(result[:0], top_k=2, sample=3, max_pool=True).top_ids.shape == (0, 2)
 
 
+def test_joined_texts_draw_as_one_long_text_and_keep_their_positions(head):
+    joined = Logits.concat([states(head)] * 2)
+    got = head.view(joined, sample=50, seed=1)
+    long = Logits(start=2, vocab_size=5, hidden=joined.hidden)
+    assert torch.equal(got.sample_ids, head.view(long, sample=50, seed=1).sample_ids)
+    assert got.positions.tolist() == [2, 3, 4, 5] * 2
+
+
 def test_a_saved_head_keeps_its_id_in_any_dtype(tmp_path):
     head = Head(WEIGHT / 3, scale=2.0)
     head.to(torch.bfloat16).save(tmp_path / "head")

@@ -56,6 +56,7 @@ def test_positions_follow_the_rows_through_every_operation(rows, gapped, tmp_pat
     assert_same(gapped[1:], rows[2:])
     assert (gapped[-1].start, gapped[3:].start, len(gapped[3:].positions)) == (13, 14, 0)
     assert dataclasses.replace(gapped, start=0).positions.tolist() == [0, 2, 3]
+    assert len(dataclasses.replace(gapped, **rows[:2].arrays()).positions) == 2
 
 
 def test_only_a_file_with_positions_is_of_version_2(rows, gapped, tmp_path):

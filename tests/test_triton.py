@@ -22,7 +22,14 @@ def test_they_compile(architecture, problems, tmp_path):
     command = [sys.executable, "-m", "support.compiling", architecture, json.dumps(problems)]
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     built = list(map(json.loads, subprocess.check_output(command, env=env).splitlines()))
-    assert {each["kernel"] for each in built} == {"sweep", "finish", "select", "pick", "descend"}
+    assert {each["kernel"] for each in built} == {
+        "sweep",
+        "finish",
+        "select",
+        "pick",
+        "descend",
+        "raise_peaks",
+    }
     assert {each["target"] for each in built} == {architecture}
     if problems is USUAL:
         assert not any(each["stack"] for each in built), "registers spilled"

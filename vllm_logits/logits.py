@@ -69,10 +69,12 @@ class Logits:
 
     def __post_init__(self) -> None:
         rows = {name: tuple(array.shape[:1]) for name, array in self._by_row().items()}
-        if self._offsets is not None:
-            rows["positions"] = tuple(self._offsets.shape)
         if len(set(rows.values())) > 1 or () in rows.values():
             raise ValueError(f"Every array needs the same number of rows, but they have {rows}.")
+        if self._offsets is not None and len(self._offsets) != len(self):
+            self._offsets = (
+                None  # `dataclasses.replace` gave it other rows, which count from `start`
+            )
         if self.hidden is not None and self.head_id is not None:
             # So that a `Head` can tell another model's states even from `result.hidden` alone.
             setattr(self.hidden, HEAD_ID_TAG, self.head_id)

@@ -1,5 +1,6 @@
 """Where the rows sit on vLLM's outputs, and the typed way to read them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from vllm_logits.checks import refuse
@@ -28,14 +29,7 @@ def from_output(output: Any, part: str | None = None, choice: int = 0) -> Logits
     if not hasattr(output, "outputs"):
         refuse("output", "one RequestOutput, such as llm.generate(...)[0]", type(output))
     own = [each for each in output.outputs if each.index == choice]
-    for each in output.outputs:
-        # The first choice computes the prompt's rows for all.
-        if each.finish_reason == "error" and each.index in (
-            choice,
-            0 if part == "prompt" else None,
-        ):
-            cause = getattr(each, "stop_reason", None) or "The engine's log has the cause."
-            raise RuntimeError(f"The request failed, so its rows are not whole. {cause}")
+    _check_not_failed(own)
     if not own and (part != "prompt" or choice):
         raise ValueError(f"The output has no choice {choice}.")
     found = {
@@ -52,5 +46,14 @@ def from_output(output: Any, part: str | None = None, choice: int = 0) -> Logits
         )
     if len(found) > 1:
         raise ValueError(f"The output has {' and '.join(found)} logits. Choose one with part.")
+    if "prompt" in found:  # the first choice computes those rows for all
+        _check_not_failed(each for each in output.outputs if each.index == 0)
     [rows] = found.values()
     return rows
+
+
+def _check_not_failed(completions: Iterable[Any]) -> None:
+    for each in completions:
+        if each.finish_reason == "error":
+            cause = getattr(each, "stop_reason", None) or "The engine's log has the cause."
+            raise RuntimeError(f"The request failed, so its rows are not whole. {cause}")

@@ -57,12 +57,15 @@ def test_the_operations_of_a_step(models, oracle):
     assert ((without < sampling) & (sampling <= without + 60)).all()
 
 
-def test_ids_that_prompts_share_are_checked_once(llm, monkeypatch):
+def test_ids_that_prompts_share_are_checked_once(llm, oracle, monkeypatch):
     checks, read = [], arrays._read_ids
     monkeypatch.setattr(arrays, "_read_ids", lambda ids: checks.append(1) or read(ids))
-    ask = {"prompt": {"gather": list(range(VOCAB))}}
-    outputs = generate(llm, [tokens(1)] * 20, [asking(ask, max_tokens=1) for _ in range(20)])
+    ids = list(range(VOCAB))[::-1]
+    asks = [{"prompt": {"gather": ids, "temperature": 1 + i}} for i in range(20)]
+    outputs = generate(llm, [tokens(1)] * 20, [asking(ask, max_tokens=1) for ask in asks])
     assert (len(checks), outputs[-1].prompt_logits.gathered.shape) == (1, (1, VOCAB))
+    ids[0] = 0  # a list that has changed is no longer the same
+    oracle.check(generate(llm, [tokens(1)], asking(asks[0]))[0], asks[0])
 
 
 @pytest.fixture(scope="module")

@@ -58,4 +58,5 @@ def test_readers_that_hang_up_leave_nothing_in_an_idle_server(wide, stream):
         wait_until(lambda: wide.memory() > before + 250e6, "the rows have come")
     wait_until(wide.is_idle, "the readers are gone")
     wait_until(lambda: not mapped_bytes(wide), "no file is mapped", 5)
+    wide.post(prompt="Hi", max_tokens=1)  # vLLM holds its last message until the next
     wait_until(lambda: wide.memory() < before + 25e6, "the memory is back", 5)

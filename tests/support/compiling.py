@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from vllm_logits.compute.kernels import cuda, reduce_alike, triton_kernels
-from vllm_logits.compute.kernels.layout import Ragged
+from vllm_logits.compute.kernels.layout import Groups, Ragged
 
 
 class Compiler:
@@ -50,11 +50,12 @@ class Compiler:
 
 
 if __name__ == "__main__":
-    for name in ("sweep", "finish", "select", "pick", "descend"):
+    for name in ("sweep", "finish", "select", "pick", "descend", "raise_peaks"):
         setattr(triton_kernels, name, Compiler(getattr(triton_kernels, name), int(sys.argv[1])))
     for dtype, vocab_size, top_k in json.loads(sys.argv[2]):
         logits = torch.zeros(1, vocab_size, dtype=getattr(torch, dtype))
         zero, one = torch.zeros(1, dtype=torch.int64), Ragged.uniform(1, 1, logits.device)
         reduce_alike(cuda.reduce, logits, zero, top_k, 1.0)
         cuda.gather(logits, zero.int(), zero, one)
+        cuda.pool(logits, Groups(zero, zero, zero), logits)
         cuda.draw(logits.float(), zero, zero, one)

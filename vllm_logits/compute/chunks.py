@@ -114,13 +114,12 @@ class _Pass:
         targets = targets.masked_fill(targets >= results.head.vocab_size, NO_TARGET)
         arrays = {"target_ids": targets}
         if logits is not None:
+            if table.groups is not None and self._pooled is None:
+                self._pooled = logits.new_full((self._pool_slots[-1], logits.shape[1]), -torch.inf)
             positions = functools.partial(source.positions, rows)
-            arrays |= views.apply_views(table, logits, targets, positions, self._workspace)
-            if table.asks("max_pool"):
-                if self._pooled is None:
-                    shape = (self._pool_slots[-1], logits.shape[1])
-                    self._pooled = logits.new_full(shape, -torch.inf)
-                views.pool(table, logits, self._pooled)
+            arrays |= views.apply_views(
+                table, logits, targets, positions, self._pooled, self._workspace
+            )
         if table.asks("hidden"):
             arrays["hidden"] = table.rows_with("hidden", source.hidden(rows))
         self._has_written = True

@@ -12,6 +12,8 @@ from vllm_logits.request.spec import ViewSpec
 
 # A segment this large gets a buffer of its own, which its result can keep without a copy.
 OWN_BUFFER_BYTES = 32 << 20
+# Smaller segments share a buffer of at most this size, and fail together if it cannot be had.
+_SHARED_BUFFER_BYTES = 256 << 20
 _CHUNK_ROWS, _CHUNK_LOGITS = 256, 48 << 20
 # The most values of top_k, gather and sample in a chunk. Where torch finds the top k, each of
 # those takes as much memory as 16 of the others.
@@ -33,6 +35,12 @@ class Segment:
     first: int
     count: int
     pools_each_row: bool
+
+    @property
+    def bytes(self) -> int:
+        sizes = row_bytes(self.view.wanted, self.head)
+        pooled_once = sizes.get("pooled", 0) * (self.count - self.rows_of("pooled"))
+        return sum(sizes.values()) * self.count - pooled_once
 
     def rows_of(self, array: str) -> int:
         return self.count if array != "pooled" or self.pools_each_row else 1
@@ -63,21 +71,21 @@ _S = TypeVar("_S", bound=Segment)
 
 
 def passes(segments: Iterable[_S]) -> list[list[_S]]:
-    """One for all that need the head, one for hidden states alone, and one for each large one."""
-    with_head: list[_S] = []
-    without_head: list[_S] = []
-    large = []
-    for segment in segments:
-        wanted = segment.view.wanted
-        sizes = row_bytes(wanted, segment.head)
-        pooled_once = sizes.get("pooled", 0) * (segment.count - segment.rows_of("pooled"))
-        if sum(sizes.values()) * segment.count - pooled_once >= OWN_BUFFER_BYTES:
-            large.append([segment])
-        else:
-            (with_head if wanted.needs_head else without_head).append(segment)
-    for shared in (with_head, without_head):
-        shared.sort(key=lambda segment: _DTYPE_ORDER[segment.view.wanted.dtype])
-    return [each for each in (with_head, without_head, *large) if each]
+    """Segments that share a buffer. There is more than one pass only if results are large, or if
+    some rows need no head.
+    """
+    found: list[list[_S]] = []
+    sized = sorted(((segment.bytes, segment) for segment in segments), key=lambda pair: pair[0])
+    for needs_head in (True, False):
+        room = 0
+        for size, segment in sized:
+            if segment.view.wanted.needs_head == needs_head:
+                if size > room or size >= OWN_BUFFER_BYTES:
+                    found.append([])
+                    room = _SHARED_BUFFER_BYTES
+                found[-1].append(segment)
+                room -= size
+    return [sorted(each, key=lambda s: _DTYPE_ORDER[s.view.wanted.dtype]) for each in found]
 
 
 def chunk_rows(vocab_size: int) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from vllm_logits.compute import kernels
 from vllm_logits.compute.device import Workspace, upload
-from vllm_logits.compute.kernels.layout import Ragged, offsets_of
+from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
 from vllm_logits.compute.plan import Piece
 from vllm_logits.request.spec import check_vocabulary
 
@@ -20,6 +20,7 @@ class RowTable:
     Attributes:
         top, gather: How many values each row asks for.
         draws: The same, for only the rows that sample.
+        groups: The rows that are pooled.
     """
 
     def __init__(self, pieces: Sequence[Piece], pool_slots: Sequence[int], device: Any) -> None:
@@ -36,17 +37,15 @@ class RowTable:
         dense, top_k, gather, sample, max_pool, hidden = each_row(fields)
         host = {"temperatures": each_row([view.temperature for view in views], np.float32)}
         host["top_offsets"] = offsets_of(top_k)
-        chosen = {"dense": dense, "sample": sample, "max_pool": max_pool, "hidden": hidden}
+        chosen = {"dense": dense, "sample": sample, "hidden": hidden}
         self._asked = {option: bool(column.any()) for option, column in chosen.items()}
         for option, column in chosen.items():
             if self._asked[option] and not column.all():
                 host[f"{option}_rows"] = np.flatnonzero(column)
         self._largest_id = 0
         if gather.any():
-            lists = [_ids_of(piece) for piece in pieces]
-            steps = gather * each_row([view.gathers_by_row for view in views])
-            starts = offsets_of(np.array([len(ids) for ids in lists]))[:-1]
-            host["ids"] = np.concatenate(lists)
+            host["ids"], starts = _joined_ids(pieces)
+            steps = gather * each_row([not view.gather_digest for view in views])
             host["id_starts"] = np.repeat(starts, sizes) + within * steps
             host["gather_offsets"] = offsets_of(gather)
             self._largest_id = int(host["ids"].max())
@@ -54,15 +53,13 @@ class RowTable:
             host["seeds"] = each_row([view.seed for view in views])[sample > 0]
             host["draw_offsets"] = offsets_of(sample[sample > 0])
         if max_pool.any():
-            slots = each_row([pool_slots[piece.index] for piece in pieces])
-            own = each_row([piece.segment.pools_each_row for piece in pieces])
-            slots += own * (within + each_row([piece.skipped for piece in pieces]))
-            host["pool_slots"] = slots[max_pool > 0]
+            host |= _groups(pieces, pool_slots)
 
         self._columns = columns = upload(host, device)
         self.top = Ragged(top_k, columns["top_offsets"])
         self.gather = Ragged(gather, columns["gather_offsets"]) if gather.any() else None
         self.draws = Ragged(sample[sample > 0], columns["draw_offsets"]) if sample.any() else None
+        self.groups = Groups(*(columns[x] for x in Groups._fields)) if max_pool.any() else None
 
     def __getitem__(self, column: str) -> torch.Tensor:
         return self._columns[column]
@@ -85,9 +82,13 @@ def apply_views(
     logits: torch.Tensor,
     target_ids: torch.Tensor,
     positions: Callable[[], torch.Tensor],
+    pooled: torch.Tensor | None,
     workspace: Workspace,
 ) -> dict[str, torch.Tensor]:
-    """The arrays that come from `[R, V]` logits. Each holds only the rows that ask for it."""
+    """The arrays that come from `[R, V]` logits. Each holds only the rows that ask for it.
+
+    `pooled` is the pass's running maximum, which is raised in place.
+    """
     table.check(logits.shape[1])
     backend = kernels.backend_for(logits, table.top)
     arrays = backend.reduce(logits, target_ids, table["temperatures"], table.top)._asdict()
@@ -95,6 +96,8 @@ def apply_views(
         arrays["dense"] = table.rows_with("dense", logits)
     if table.gather is not None:
         arrays["gathered"] = backend.gather(logits, table["ids"], table["id_starts"], table.gather)
+    if table.groups is not None:
+        backend.pool(logits, table.groups, pooled)
     if table.draws is not None:
         rows = table.rows_with("sample", logits)
         masses = workspace.empty("masses", rows.shape, torch.float32, rows.device)
@@ -106,16 +109,35 @@ def apply_views(
     return arrays
 
 
-def pool(table: RowTable, logits: torch.Tensor, pooled: torch.Tensor) -> None:
-    """Raises each row of `pooled` to the highest of the logits that belong to it."""
-    rows = table.rows_with("max_pool", logits)
-    pooled.scatter_reduce_(0, table["pool_slots"][:, None].expand_as(rows), rows, "amax")
+def _groups(pieces: Sequence[Piece], pool_slots: Sequence[int]) -> dict[str, NDArray[np.int64]]:
+    """The fields of `Groups`."""
+    groups, first = [], 0
+    for index, segment, skipped, size in pieces:
+        slot = pool_slots[index]
+        if segment.view.wanted.max_pool and segment.pools_each_row:
+            groups += [(first + i, first + i + 1, slot + skipped + i) for i in range(size)]
+        elif segment.view.wanted.max_pool:
+            groups.append((first, first + size, slot))
+        first += size
+    return dict(zip(Groups._fields, np.array(groups).T, strict=True))
 
 
-def _ids_of(piece: Piece) -> NDArray[np.int32]:
-    view = piece.segment.view
-    ids = np.frombuffer(view.gather_ids, np.int32)
-    if not view.gathers_by_row:
-        return ids
-    first = piece.segment.first + piece.skipped
-    return ids[first * view.wanted.gather : (first + piece.size) * view.wanted.gather]
+def _joined_ids(pieces: Sequence[Piece]) -> tuple[NDArray[np.int32], list[int]]:
+    """All the pieces' ids, with a shared list only once, and where each piece's begin."""
+    lists: list[NDArray[np.int32]] = []
+    starts, end, shared = [], 0, dict[bytes, int]()
+    for piece in pieces:
+        view = piece.segment.view
+        if view.gather_digest in shared:
+            starts.append(shared[view.gather_digest])
+            continue
+        ids, width = np.frombuffer(view.gather_ids, np.int32), view.wanted.gather
+        if view.gather_digest:
+            shared[view.gather_digest] = end
+        else:
+            first = piece.segment.first + piece.skipped
+            ids = ids[first * width : (first + piece.size) * width]
+        lists.append(ids)
+        starts.append(end)
+        end += len(ids)
+    return np.concatenate(lists), starts

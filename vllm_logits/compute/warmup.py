@@ -26,11 +26,16 @@ def run(head: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor, most
     vocab_size = kept.shape[1]
     rows = min(chunk_rows(vocab_size), most_rows)
     logits = head(hidden[:1].repeat_interleave(rows, dim=0))
-    view = View(top_k=min(_COSTLY_TOP_K, vocab_size), sample=1)
     shape = HeadShape(Column.of(hidden), Column.of(logits))
-    segment = Segment(ViewSpec.of(view, range(rows), vocab_size), shape, 0, rows, False)
-    table = views.RowTable([Piece(0, segment, 0, rows)], [0], logits.device)
+    # If only some rows are dense or sample, those are copied out of the chunk.
+    costly = View(dense=True, top_k=min(_COSTLY_TOP_K, vocab_size), sample=1, max_pool=True)
+    pieces = []
+    for index, (view, count) in enumerate([(costly, rows - 1), (View(), 1)]):
+        segment = Segment(ViewSpec.of(view, range(count), vocab_size), shape, 0, count, False)
+        pieces.append(Piece(index, segment, 0, count))
+    table = views.RowTable(pieces, [0, 1], logits.device)
     zeros = logits.new_zeros(rows, dtype=torch.int64)
-    views.apply_views(table, logits, zeros, lambda: zeros, Workspace())
+    arrays = views.apply_views(table, logits, zeros, lambda: zeros, kept[:1].clone(), Workspace())
+    arrays.get("dense", logits).float()  # as a view's `dtype` would
     for top_k in _USUAL_TOP_K:
         kernels.reduce_alike(None, logits[:1], zeros[:1], min(top_k, vocab_size), 1)

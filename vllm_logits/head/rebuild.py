@@ -73,6 +73,8 @@ class _StoredRows:
         self.device, self.hidden_column = device, Column.of(states.hidden)
         self._project, self._chosen, self._hidden = project, torch.from_numpy(chosen), states.hidden
         self._positions, self._targets = states.positions, states.target_ids
+        if (self._positions.diff() <= 0).any():  # several texts, which must not share their draws
+            self._positions = states.start + torch.arange(len(states))
         if self._targets is None:
             self._targets = torch.full((len(states),), NO_TARGET)
 

@@ -48,15 +48,12 @@ def admit_call(
     if not any(map(asks, params)):
         return add_requests(llm, prompts, params, **kwargs)
     config, rendered, admitted = llm.llm_engine.vllm_config, list[Any](), list(params)
-    parsed: dict[int, LogitsParams] = {}  # by identity, since prompts often share one ask
     asked = []
     with refusing(llm.llm_engine.renderer, rendered):
         for index, prompt in enumerate(prompts):
             rendered.append(prompt)
             if asks(own := params[index]):
-                if (key := id(extra_args(own).get("logits"))) not in parsed:
-                    parsed[key] = _read_ask(own)
-                spec = make_spec(own, prompt_length(prompt), config, parsed[key])
+                spec = make_spec(own, prompt_length(prompt), config)
                 admitted[index] = with_spec(own, spec)
                 asked.append((spec, own.n))
         check_host_memory(asked, config)
@@ -151,11 +148,12 @@ def child_params(get_child_info: Callable[..., Any], parent: Any, index: int) ->
     return request_id, params
 
 
-def check_settings(
+def start_front(
     init: Callable[..., None], processor: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     """An engine builds this before it loads the model, so a wrong setting fails at once."""
     Settings.of(vllm_config)
+    processor._logits_mailbox = mailbox.own()
     init(processor, vllm_config, *args, **kwargs)
 
 

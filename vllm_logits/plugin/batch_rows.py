@@ -57,7 +57,7 @@ class BatchRows:
 
     def target_ids(self, rows: slice) -> torch.Tensor:
         if self.source == "prompt":
-            return self._table["targets"][rows]
+            return self._prompt_targets[rows]
         owners, offsets, generated = (
             self._table[x][rows] for x in ("owners", "offsets", "generated")
         )
@@ -82,9 +82,13 @@ class BatchRows:
         owners, is_generated, prompt_lens = np.repeat(by_segment, counts, axis=1)
         columns = {"owners": owners, "offsets": np.concatenate([s.offsets for s in segments])}
         columns |= {"generated": is_generated > 0, "origins": is_generated * (prompt_lens - 1)}
-        if self.source == "prompt":
-            positions = (s.view.positions_of(s.first, s.first + s.count) for s in segments)
-            columns["targets"] = np.concatenate(
-                [s.request.prompt_targets[own] for s, own in zip(segments, positions, strict=True)]
-            )
         return upload(columns, self.device)
+
+    @functools.cached_property
+    def _prompt_targets(self) -> torch.Tensor:
+        """Apart from `_table`, whose failure other tensor-parallel ranks could not survive."""
+        targets = [
+            s.request.prompt_targets[s.view.positions_of(s.first, s.first + s.count)]
+            for s in self.segments
+        ]
+        return upload({"targets": np.concatenate(targets)}, self.device)["targets"]

@@ -38,20 +38,25 @@ _libc.munmap.argtypes = _region
 
 
 class Mailbox:
-    """A front's end. `address` is None where the system allows no such socket."""
+    """A front's end. Files that were never collected go when it does."""
 
     def __init__(self) -> None:
-        self.address: str | None = None
         self._early: dict[str, io.FileIO] = {}  # several cores' files and tickets may cross
         self._given_up: set[str] = set()
         self._lock = threading.Lock()  # a process may run engines on several threads
-        with contextlib.suppress(OSError):
+
+    @functools.cached_property
+    def address(self) -> str | None:
+        """Opens the mailbox. None where the system allows no such socket."""
+        try:
             self._listener = socket.socket(socket.AF_UNIX)
             weakref.finalize(self, self._listener.close)
             self._listener.bind("\0" + (address := _own_prefix() + secrets.token_hex(16)))
             self._listener.listen()
             self._listener.setblocking(False)
-            self.address = address
+        except OSError:
+            return None
+        return address
 
     def collect(self, ticket: str) -> Bytes:
         """The posted bytes. They behave as the process's own memory: writes stay private."""
@@ -85,14 +90,12 @@ class Mailbox:
                 self._early[label.hex()] = io.FileIO(descriptor)
 
 
+_mailboxes = weakref.WeakValueDictionary[int, Mailbox]()
+
+
 def own() -> Mailbox:
-    """This process's mailbox."""
-    return _mailbox_of(os.getpid())
-
-
-@functools.cache
-def _mailbox_of(pid: int) -> Mailbox:
-    return Mailbox()
+    """This process's mailbox. It lasts while an engine of the process holds it."""
+    return _mailboxes.setdefault(os.getpid(), Mailbox())
 
 
 def post(address: str, buffer: Bytes, consume: bool) -> str | None:

@@ -44,7 +44,7 @@ SHARED = (
         "vllm.v1.engine.input_processor",
         "InputProcessor",
         {
-            "__init__ vllm_config": "admit:check_settings",
+            "__init__ vllm_config": "admit:start_front",
             "process_inputs request_id prompt params": "admit:admit_request",
         },
         uses="vllm_config renderer",

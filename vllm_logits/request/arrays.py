@@ -4,6 +4,7 @@ Errors name only the place inside the option, such as `[2]`; `fields.validate` a
 """
 
 import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ PADDING = -1
 MAX_PER_ROW = 1 << 20  # the most ids that `gather` or `sample` may ask of one row
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _INT32_MAX = 2**31 - 1
+_LONG_LIST = 256
 
 
 class TokenIds(msgspec.Struct, frozen=True):
@@ -29,6 +31,7 @@ class TokenIds(msgspec.Struct, frozen=True):
     data: bytes  # int32
     shape: tuple[int, ...]
     largest: int
+    digest: bytes  # by which a worker tells that requests share a list
 
     def __repr__(self) -> str:
         return f"TokenIds(shape={list(self.shape)})"
@@ -50,13 +53,34 @@ class IdList(tuple[int, ...]):
         return _read_ids(self)
 
 
+# Many requests in a row often share one long list, and comparing is far quicker than checking.
+_last_long_list: tuple[list[int], IdList] = ([], IdList())
+
+
 def read_gather(value: Any) -> IdList | TokenIds:
+    global _last_long_list
+    if isinstance(value, IdList) and "checked" in vars(value):
+        return value
+    values, flat = _last_long_list
+    if type(value) in (list, tuple) and values and _equal(value, values):
+        return flat
     ids = value if isinstance(value, TokenIds) else _read_ids(value)
     if len(ids.shape) == 2:
         return ids
-    flat = IdList(np.asarray(ids).tolist())
-    flat.checked = ids
+    if not values or flat.checked != ids:
+        flat = IdList(np.asarray(ids).tolist())
+        flat.checked = ids
+    if len(flat) >= _LONG_LIST:
+        # The caller's own numbers, if it has them: the same object compares quickest.
+        _last_long_list = list(value if type(value) in (list, tuple) else flat), flat
     return flat
+
+
+def _equal(given: Any, values: list[int]) -> bool:
+    try:
+        return bool((given if isinstance(given, list) else list(given)) == values)
+    except (ValueError, RuntimeError):  # it holds arrays, which do not compare to one truth value
+        return False
 
 
 def _read_ids(value: Any) -> TokenIds:
@@ -75,7 +99,8 @@ def _read_ids(value: Any) -> TokenIds:
         refuse(_path(place), expected, int(ids[place]))
     if (largest := int(ids.max())) > _INT32_MAX:
         raise OptionError("", f"holds the id {largest}, which is past any vocabulary.")
-    return TokenIds(ids.astype(np.int32).tobytes(), ids.shape, largest)
+    data = ids.astype(np.int32).tobytes()
+    return TokenIds(data, ids.shape, largest, hashlib.sha256(data).digest() if not by_row else b"")
 
 
 def read_spans(value: Any) -> tuple[tuple[int, int], ...]:

@@ -25,7 +25,8 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
     """A `View` of particular rows, which are numbered from 0.
 
     Attributes:
-        gather_ids: int32: `[K]`, or `[num_rows, K]` if `gathers_by_row`.
+        gather_ids: int32: `[K]`, or `[num_rows, K]`.
+        gather_digest: Names the ids if they are one list for all rows, and is otherwise empty.
         start: The position of row 0.
         positions: int64 `[num_rows]`; empty if the rows are consecutive.
     """
@@ -33,8 +34,8 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
     wanted: Wanted
     temperature: float
     seed: int
-    gather_ids: bytes
-    gathers_by_row: bool
+    gather_ids: memoryview
+    gather_digest: bytes
     start: int
     num_rows: int
     positions: bytes
@@ -66,8 +67,8 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
             wanted,
             view.temperature,
             seed=secrets.randbits(63) if view.sample and view.seed is None else view.seed or 0,
-            gather_ids=ids.data if ids else b"",
-            gathers_by_row=ids is not None and len(ids.shape) == 2,
+            gather_ids=memoryview(ids.data if ids else b""),
+            gather_digest=ids.digest if ids else b"",
             start=int(positions[0]) if len(positions) else 0,
             num_rows=len(positions),
             positions=b"" if is_run else np.asarray(positions, np.int64).tobytes(),

@@ -1,4 +1,4 @@
-"""The row kernels: `reduce`, `gather` and `draw`. They need torch alone.
+"""The row kernels: `reduce`, `gather`, `draw` and `pool`. They need torch alone.
 
 `reference` defines them in plain torch. `native` (C++) and `cuda` (Triton) have the same functions.
 """

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vllm_logits.compute.kernels import reference
-from vllm_logits.compute.kernels.layout import Ragged, Reduction, offsets_of, packed_rows
+from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction, offsets_of, packed_rows
 from vllm_logits.logits import NO_TARGET
 
 _TILE, _BLOCK = 4096, 512
@@ -66,7 +66,7 @@ def largest_top_k(vocab_size: int, top: Ragged) -> int:
 def reduce(
     logits: torch.Tensor, target_ids: torch.Tensor, temperatures: torch.Tensor, top: Ragged
 ) -> Reduction:
-    """Like `gather` and `draw`, it takes CPU tensors under Triton's interpreter."""
+    """Like the others here, it takes CPU tensors under Triton's interpreter."""
     logits, result = packed_rows(logits), Reduction.empty(logits, top)
     shape = _shape(logits.shape[1], largest_top_k(logits.shape[1], top))
     if len(logits):
@@ -103,6 +103,16 @@ def draw(
     with _launching_on(masses):
         descend[(rows,)](*tree, seeds, positions, layout.offsets, ids, _BLOCK, num_warps=8)
     return ids
+
+
+def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
+    from vllm_logits.compute.kernels.triton_kernels import raise_peaks
+
+    rows, vocab_size = _bits(packed_rows(logits)), logits.shape[1]
+    with _launching_on(rows):
+        raise_peaks[len(groups.slots), math.ceil(vocab_size / _BLOCK)](
+            rows, rows.stride(0), vocab_size, *groups, _bits(pooled), _BLOCK
+        )
 
 
 def _launch(
@@ -171,8 +181,11 @@ def _check(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int
 
         top = [top_k, top_k, top_k, top_k, top_k // 2]
         found = kernels.reduce(*on(logits, targets, 0.7 + each / 4, counts=top), **options)
-        few = [5, 0, 4, 1, 2]
+        few, pooled = [5, 0, 4, 1, 2], logits[:2].to(device, copy=True)
+        groups = Groups(*(torch.tensor(x, device=device) for x in ([0, 2], [1, 5], [1, 0])))
+        kernels.pool(logits.to(device), groups, pooled)
         return found._asdict() | {
+            "pooled": pooled,
             "gathered": kernels.gather(*on(logits, ids, each, counts=few)),
             "sample_ids": kernels.draw(*on(logits.float().softmax(1), each, each, counts=few)),
         }

@@ -31,6 +31,14 @@ def offsets_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.concatenate([[0], counts.cumsum()])
 
 
+class Groups(NamedTuple):
+    """Rows `firsts[g]` to `stops[g]` are pooled into row `slots[g]`. All are `[G]` int64."""
+
+    firsts: torch.Tensor
+    stops: torch.Tensor
+    slots: torch.Tensor
+
+
 class Reduction(NamedTuple):
     """The first two are ragged, and the rest are `[R]`. `Logits` describes each."""
 

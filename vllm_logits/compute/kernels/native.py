@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_logits.compute.kernels.layout import Ragged, Reduction, packed_rows
+from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction, packed_rows
 from vllm_logits.logits import dtype_name
 
 
@@ -71,6 +71,11 @@ def draw(
     arrays = map(_numpy, (masses, seeds, positions, layout.offsets, ids))
     _extension().draw(*arrays, torch.get_num_threads())
     return ids
+
+
+def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
+    arrays = map(_numpy, (*groups, pooled.view(-1)))
+    _extension().pool(*_rows(logits), *arrays, torch.get_num_threads())
 
 
 def multiply(

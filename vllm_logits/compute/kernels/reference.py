@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_logits.compute.device import upload
-from vllm_logits.compute.kernels.layout import Ragged, Reduction, offsets_of
+from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction, offsets_of
 from vllm_logits.logits import NO_TARGET
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -87,8 +87,22 @@ def draw(
     return ids
 
 
+def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
+    """Raises each group's row of the contiguous `pooled` to the highest of its logits, or NaN."""
+    rows = torch.arange(len(logits), device=logits.device)
+    group = (torch.searchsorted(groups.firsts, rows, right=True) - 1).clamp(min=0)
+    outside = (rows < groups.firsts[group]) | (rows >= groups.stops[group])
+    slots = groups.slots[group, None].expand_as(logits)
+    pooled.scatter_reduce_(0, slots, logits.masked_fill(outside[:, None], -math.inf), "amax")
+
+
 def fill_top(logits: torch.Tensor, top: Ragged, rows: NDArray[np.intp], into: Reduction) -> None:
     """Writes the top k of these rows. A large k is found apart, so that it slows no small one."""
+    if len(rows) == len(logits) > 0 and (top.counts == top.counts[0]).all():
+        ids = _top_ids(logits, int(top.counts[0]))
+        into.top_ids.copy_(ids.flatten())
+        into.top_logits.copy_(logits.gather(1, ids).flatten())
+        return
     starts = offsets_of(top.counts)
     size_classes = np.log2(top.counts[rows].clip(min=_SMALL_TOP_K)).astype(int)
     for own in (rows[size_classes == size] for size in np.unique(size_classes)):

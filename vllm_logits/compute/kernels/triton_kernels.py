@@ -2,7 +2,8 @@
 
 The reduction has three. `sweep` reads each logit once, and leaves a few sums for each tile and the
 highest key of each small group of logits. `finish` joins a row's tiles. A row's best k logits lie
-in its best k groups, so `select` reads only those again. `pick` gathers, and `descend` draws.
+in its best k groups, so `select` reads only those again. `pick` gathers, `descend` draws, and
+`raise_peaks` pools.
 
 bfloat16 comes as its bits, in int16, since Triton's interpreter does not convert it exactly.
 """
@@ -260,3 +261,24 @@ def descend(
             high = tl.load(row + 2 * node + 1, has_high, 0.0).to(tl.float64)
             node = 2 * node + ((uniform * (low + high) >= low) & (high > 0)).to(tl.int32)
         tl.store(ids + begin + j, tl.where(total == total, node, -100), j < count)
+
+
+@triton.jit
+def raise_peaks(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    vocab_size: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    slots: tl.tensor,
+    pooled: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each block of ids of each group of rows."""
+    group, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place, present = pooled + tl.load(slots + group) * vocab_size + ids, ids < vocab_size
+    peak = tl.load(place, present, 0)
+    for r in range(tl.load(firsts + group), tl.load(stops + group)):
+        raw = tl.load(logits + r * stride + ids, present, 0)
+        peak = tl.where(_key(_float32(raw)) > _key(_float32(peak)), raw, peak)
+    tl.store(place, peak, present)
