@@ -15,9 +15,10 @@ import orjson
 import torch
 
 from vllm_logits import Client, Logits
+from vllm_logits.compute.device import Workspace
+from vllm_logits.compute.kernels.native import multiply
+from vllm_logits.compute.plan import chunk_rows
 from vllm_logits.plugin import versions
-from vllm_logits.plugin.worker.product import Scratch, multiply
-from vllm_logits.views import Column
 
 Prompts = list[list[int]]
 Run = Callable[[], Any]
@@ -87,12 +88,14 @@ class Engine(Contestant):
 
     def floor(self, prompts: Prompts) -> Run:
         """Prefill, and a product of the head's shape, into a warm buffer like the worker's own."""
-        rows = 256 if DEVICE == "cuda" else 512
         vocab, width = self._config.get_vocab_size(), self._config.get_hidden_size()
+        rows = chunk_rows(vocab)
         if not self._bare:
             dtype = self._config.dtype
             self._bare = [torch.randn(n, width, dtype=dtype, device=DEVICE) for n in (rows, vocab)]
-            self._bare.append(Scratch()("floor", rows, Column(dtype, (vocab,))).to(DEVICE))
+            self._bare.append(
+                Workspace().empty("floor", (rows, vocab), dtype, torch.device(DEVICE))
+            )
         (hidden, weight, out), prefill = self._bare, self.generate(prompts, {})
 
         def run() -> None:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from timing import machine, medians
 
-from vllm_logits.kernels import cuda, native, reference
+from vllm_logits.kernels import cuda, native, reduce_alike, reference
 
 ON_GPU = torch.cuda.is_available()
 ROWS, VOCAB, TOP_K = 256 if ON_GPU else 128, 151_936, 128
@@ -32,22 +32,27 @@ def repeat(call: Callable[[], object]) -> None:
 
 def measure(logits: torch.Tensor, targets: torch.Tensor) -> None:
     problem = (logits, targets, TOP_K, 1.0)
-    kernels = {"torch reference": partial(reference.reduce, *problem)}
+    kernels = {"torch reference": partial(reduce_alike, reference.reduce, *problem)}
     others: dict[str, Callable[[], object]] = {
         "shortest torch": partial(shortest_torch, logits, targets),
         "one amax pass": partial(logits.amax, 1),
     }
     if ON_GPU:
-        kernels["Triton"] = partial(cuda.reduce, *problem)
-        kernels["Triton, statistics alone"] = partial(cuda.reduce, logits, targets, 0, 1.0)
+        kernels["Triton"] = partial(reduce_alike, cuda.reduce, *problem)
+        kernels["Triton, statistics alone"] = partial(
+            reduce_alike, cuda.reduce, logits, targets, 0, 1.0
+        )
         others["a copy, which moves twice the bytes"] = partial(logits.clone().copy_, logits)
     else:
         kernels |= {
-            f"native {name}": partial(native.reduce, *problem, name)
+            f"native {name}": partial(
+                reduce_alike, partial(native.reduce, instruction_set=name), *problem
+            )
             for name in native.instruction_sets()
         }
     cases = {name: partial(repeat, call) for name, call in (kernels | others).items()}
-    seconds, exact = medians(cases, rounds=9), reference.reduce(*problem, torch.float64).entropy
+    seconds = medians(cases, rounds=9)
+    exact = reduce_alike(partial(reference.reduce, precision=torch.float64), *problem).entropy
     for name, took in seconds.items():
         error = f"{(kernels[name]().entropy - exact).abs().max():.0e}" if name in kernels else ""
         speed = f"{took / CALLS / ROWS * 1e6:,.2f} | {seconds['torch reference'] / took:.1f}"

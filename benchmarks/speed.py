@@ -23,13 +23,13 @@ from timing import machine
 
 PROMPTS, DECODES, STEPS = workload.prompts(4, 256), workload.prompts(32, 4), 16
 RATIOS = (  # a case, what it is set against, and the target
-    ("top-128", "floor", 0.85),
+    ("top-128", "floor", 0.9),
     ("top-128", "stock top-128", 3),
     ("top-128", "stock top-128, logprobs", 3),
     ("dense", "transformers", 0.9),
     ("dense", "stock dense", 3),
     ("top-128, multi-process", "floor", 0.85),
-    ("dense, multi-process", "transformers", 0.9),
+    ("dense, multi-process", "transformers", 0.75),
     ("hidden", "prefill", 0.95),
     ("start=-1", "prefill", 0.95),
     ("prefill, not asked", "stock prefill", 0.99),

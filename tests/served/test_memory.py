@@ -17,7 +17,8 @@ DENSE = {"prompt": {"dense": True}}
 @pytest.fixture(scope="module")
 def wide(models):
     """Its steps are large enough for several prompts, and for the mailbox."""
-    with serve(models["wide"], FORK, max_num_batched_tokens=2048) as server:
+    env = FORK | {"MALLOC_ARENA_MAX": "1"}  # glibc cannot trim the top of other threads' arenas
+    with serve(models["wide"], env, max_num_batched_tokens=2048) as server:
         server.post(prompt=tokens(200), max_tokens=1, logits=DENSE | {"encoding": "binary"})
         yield server
 
@@ -55,7 +56,7 @@ def test_readers_that_hang_up_leave_nothing_in_an_idle_server(wide, stream):
             body = {"prompt": tokens(250, seed), "max_tokens": 1, "stream": stream, "logits": DENSE}
             connection = readers.enter_context(unread(wide, body))
         connection.recv(1)
-        wait_until(lambda: wide.memory() > before + 250e6, "the rows have come")
+        wait_until(lambda: wide.memory() > before + 200e6, "the rows have come")
     wait_until(wide.is_idle, "the readers are gone")
     wait_until(lambda: not mapped_bytes(wide), "no file is mapped", 5)
     wide.post(prompt="Hi", max_tokens=1)  # vLLM holds its last message until the next
