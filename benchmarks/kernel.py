@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from timing import machine, medians
 
-from vllm_logits.kernels import cuda, native, reduce_alike, reference
+from vllm_logits.compute.kernels import cuda, native, reduce_alike, reference
 
 ON_GPU = torch.cuda.is_available()
 ROWS, VOCAB, TOP_K = 256 if ON_GPU else 128, 151_936, 128

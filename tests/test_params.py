@@ -35,6 +35,11 @@ def test_a_view_is_a_plain_value_that_later_changes_to_its_arguments_leave_alone
     assert {view, *twins} == {view}
 
 
+def test_a_table_is_never_taken_for_the_list_before_it():
+    View(gather=list(range(300)))
+    assert np.shape(View(gather=list(torch.arange(300)[:, None])).gather) == (300, 1)
+
+
 @pytest.mark.parametrize(
     ("ask", "message"),
     [

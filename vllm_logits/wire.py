@@ -101,7 +101,7 @@ def decode_result(result: dict[str, Any]) -> Logits:
 
 
 def decode_binary(body: memoryview) -> dict[str, Any]:
-    """The reply, with `Logits` in it. An array that is most of the writable `body` stays there."""
+    """The reply, with `Logits` in it. Only a large share of the writable `body` stays there."""
     header_end = 8 + int.from_bytes(body[:8], "little")
     entries, data = orjson.loads(body[8:header_end]), body[header_end:]
     if (version := entries["__metadata__"]["format_version"]) not in _VERSIONS:

@@ -10,7 +10,7 @@ import torch
 from vllm_logits.compute import plan, views
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.plan import Chunk, Piece, Segment
-from vllm_logits.compute.projection import Destination
+from vllm_logits.compute.projection import OutputBuffer
 from vllm_logits.compute.results import Results
 from vllm_logits.logits import NO_TARGET
 from vllm_logits.request.columns import Column, HeadShape
@@ -32,7 +32,7 @@ class RowSource(Protocol):
     is_collective: bool
     pins_results: bool
 
-    def logits(self, rows: slice, destination: Destination | None) -> torch.Tensor: ...
+    def logits(self, rows: slice, destination: OutputBuffer | None) -> torch.Tensor: ...
     def hidden(self, rows: slice) -> torch.Tensor: ...
     def target_ids(self, rows: slice) -> torch.Tensor: ...
     def positions(self, rows: slice) -> torch.Tensor: ...
@@ -54,7 +54,7 @@ def compute(
 
     def attempt(chunk: Chunk, logits: torch.Tensor | None) -> bool:
         try:
-            run.do(chunk, logits)
+            run.compute_chunk(chunk, logits)
             return True
         except Exception as error:
             if len(chunk.pieces) == 1:
@@ -63,7 +63,7 @@ def compute(
             return len(chunk.pieces) == 1
 
     for chunk in plan.chunks(segments):
-        logits = None  # the last chunk's go before the next are made
+        logits = None  # frees the previous chunk's logits before the next are allocated
         if source.is_collective and run.needs_head:
             logits = source.logits(chunk.rows, None)
         if failed.isdisjoint(piece.index for piece in chunk.pieces) and attempt(chunk, logits):
@@ -81,21 +81,21 @@ def compute(
     return run.results
 
 
-def accompany(segments: Sequence[Segment], source: RowSource) -> None:
+def join_head_calls(segments: Sequence[Segment], source: RowSource) -> None:
     """Takes part in the head's calls for a `compute` that another rank runs."""
-    if source.is_collective and segments[0].view.wanted.needs_head:
+    if source.is_collective and plan.needs_head(segments):
         for chunk in plan.chunks(segments):
             source.logits(chunk.rows, None)
 
 
 class _Pass:
-    """Memory is allocated as the first chunk needs it. Doing a chunk twice does no harm."""
+    """Memory is allocated as the first chunk needs it. Computing a chunk twice does no harm."""
 
     def __init__(
         self, segments: Sequence[Segment], source: RowSource, workspace: Workspace
     ) -> None:
         self.results: Results | None = None
-        self.needs_head = segments[0].view.wanted.needs_head
+        self.needs_head = plan.needs_head(segments)
         self._segments, self._source, self._workspace = segments, source, workspace
         self._has_written = False
         self._pooled: torch.Tensor | None = None  # `[slots, V]`, on the device
@@ -104,7 +104,7 @@ class _Pass:
         # A model's configuration says what its head gives; the first chunk's logits overrule that.
         self._expected_logits = segments[0].head.logits
 
-    def do(self, chunk: Chunk, logits: torch.Tensor | None) -> None:
+    def compute_chunk(self, chunk: Chunk, logits: torch.Tensor | None) -> None:
         source, rows = self._source, chunk.rows
         table = views.RowTable(chunk.pieces, self._pool_slots, source.device)
         if self.needs_head and logits is None:

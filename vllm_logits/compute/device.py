@@ -43,7 +43,7 @@ def is_pinned(buffer: NDArray[np.uint8]) -> bool:
 
 
 def as_tensor(buffer: NDArray[np.uint8]) -> torch.Tensor:
-    """Copies by way of the pinned tensor itself keep torch from reusing it before they land."""
+    """The original pinned tensor, if any, so that torch does not reuse it during a copy."""
     return buffer.base if isinstance(buffer.base, torch.Tensor) else torch.from_numpy(buffer)
 
 

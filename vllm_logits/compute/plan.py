@@ -88,6 +88,11 @@ def passes(segments: Iterable[_S]) -> list[list[_S]]:
     return [sorted(each, key=lambda s: _DTYPE_ORDER[s.view.wanted.dtype]) for each in found]
 
 
+def needs_head(segments: Sequence[Segment]) -> bool:
+    """All the segments of a pass agree on this."""
+    return segments[0].view.wanted.needs_head
+
+
 def chunk_rows(vocab_size: int) -> int:
     """Enough rows to keep the head's product compute-bound, in bounded memory."""
     return max(1, min(_CHUNK_ROWS, _CHUNK_LOGITS // vocab_size))

@@ -11,7 +11,7 @@ from vllm_logits.compute.kernels import native
 from vllm_logits.request.columns import Column
 
 # Given the type of a row of logits, returns the part of the result that is to hold them, if any.
-Destination = Callable[[Column], torch.Tensor | None]
+OutputBuffer = Callable[[Column], torch.Tensor | None]
 
 
 class Projection:
@@ -27,7 +27,7 @@ class Projection:
         self._head, self._vocab_size, self._workspace = head, vocab_size, workspace
 
     def __call__(
-        self, hidden: torch.Tensor, destination: Destination | None = None
+        self, hidden: torch.Tensor, destination: OutputBuffer | None = None
     ) -> torch.Tensor:
         """`[R, H]` to `[R, V]`. The head may write over `hidden`."""
         if not hidden.is_cpu:
@@ -37,7 +37,8 @@ class Projection:
             # A wider product is padded, and the head will cut it down.
             is_whole = rows == len(hidden) and row.shape == (self._vocab_size,)
             if destination and is_whole and (final := destination(row)) is not None:
-                final.view(-1)[::1024].zero_()  # or threads would fault the same pages at once
+                # Touches each page, so that the product's threads do not contend on page faults.
+                final.view(-1)[::1024].zero_()
                 return final
             return self._workspace.empty("logits", (rows, *row.shape), row.dtype, hidden.device)
 

@@ -1,5 +1,6 @@
 """Applies every view of a chunk at once. Each option is a column of a table, with a row each."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from vllm_logits.compute.device import Workspace, upload
 from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
 from vllm_logits.compute.plan import Piece
 from vllm_logits.request.spec import check_vocabulary
+
+_OPTIONS = operator.attrgetter("dense", "top_k", "gather", "sample", "max_pool", "hidden")
 
 
 class RowTable:
@@ -32,8 +35,7 @@ class RowTable:
         def each_row(values: Sequence[Any], dtype: Any = np.int64) -> NDArray[Any]:
             return np.repeat(np.array(values, dtype), sizes, axis=-1)
 
-        # The first six fields of `Wanted` are numbers.
-        fields = list(zip(*(view.wanted[:6] for view in views), strict=True))
+        fields = list(zip(*(_OPTIONS(view.wanted) for view in views), strict=True))
         dense, top_k, gather, sample, max_pool, hidden = each_row(fields)
         host = {"temperatures": each_row([view.temperature for view in views], np.float32)}
         host["top_offsets"] = offsets_of(top_k)

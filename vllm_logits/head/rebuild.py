@@ -11,7 +11,7 @@ from vllm_logits.checks import OptionError
 from vllm_logits.compute.chunks import compute
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.plan import Segment
-from vllm_logits.compute.projection import Destination, Projection
+from vllm_logits.compute.projection import OutputBuffer, Projection
 from vllm_logits.compute.results import as_rows
 from vllm_logits.logits import NO_TARGET, Logits, placed_at
 from vllm_logits.memory import may_share
@@ -78,7 +78,7 @@ class _StoredRows:
         if self._targets is None:
             self._targets = torch.full((len(states),), NO_TARGET)
 
-    def logits(self, rows: slice, destination: Destination | None) -> torch.Tensor:
+    def logits(self, rows: slice, destination: OutputBuffer | None) -> torch.Tensor:
         return self._project(self.hidden(rows), destination)
 
     def hidden(self, rows: slice) -> torch.Tensor:

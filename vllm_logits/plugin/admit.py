@@ -191,7 +191,8 @@ def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
 def _read_ask(params: Any) -> LogitsParams:
     if (given := extra_args(params).get("logits")) is None:
         return LogitsParams()
-    # Some routes pass on a client's `extra_args`. They would skip the limits, and return nothing.
+    # Some routes forward a client's `extra_args`. That would bypass the HTTP limits, and their
+    # replies have no place for logits.
     if not _is_offline() and not isinstance(given, LogitsParams):
         raise OptionError("logits", ONLY_TWO_ROUTES)
     return parse_params(given)

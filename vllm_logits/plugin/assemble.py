@@ -33,20 +33,20 @@ class SequenceRows:
             sibling.prompt if sibling else _PromptRows(spec, self.parts, streams)
         )
         self._hidden_parts = {name for name, part in spec.parts.items() if part.view.wanted.hidden}
-        self._head_id: str | None = None
+        self._head_id: str | None = None  # one head must fit the states of all those parts
         self._num_tokens = 0
 
-    def put(self, packet: Packet, piece: Slice) -> None:
-        if piece.part in self._hidden_parts:
+    def put(self, packet: Packet, slice_: Slice) -> None:
+        if slice_.part in self._hidden_parts:
             if self._head_id not in (None, packet.header.head_id):
                 raise ValueError(
                     "the head's weights changed while its hidden states were collected"
                 )
             self._head_id = packet.header.head_id
-        self.parts[piece.part].put(packet, piece)
+        self.parts[slice_.part].put(packet, slice_)
 
-    def problem(self, new_token_ids: list[int]) -> str | None:
-        """Rows travel ahead of their tokens. If they are not here now, they never will be."""
+    def check_new_tokens(self, new_token_ids: list[int]) -> str | None:
+        """Returns the problem, if any. Rows travel ahead of their tokens, so they must be here."""
         self._num_tokens += len(new_token_ids)
         for name, rows in self.parts.items():
             if rows.is_generated:
@@ -120,7 +120,7 @@ def process_outputs(
             continue
         stock.append(output)
         rows = _rows_of(states.get(output.request_id))
-        if rows and output.new_token_ids and (cause := rows.problem(output.new_token_ids)):
+        if rows and output.new_token_ids and (cause := rows.check_new_tokens(output.new_token_ids)):
             failures.setdefault(output.request_id, cause)
     # vLLM ends a request at its first error, and ignores its later outputs.
     errors = [_error_output(id_, cause) for id_, cause in failures.items() if id_ in states]
@@ -156,13 +156,13 @@ def _rows_of(state: Any) -> SequenceRows | None:
 def _distribute(packet: Packet, states: dict[str, Any]) -> dict[str, str]:
     """Returns the requests that failed, with the cause."""
     failures = {}
-    for piece in packet.header.slices:
-        if (sequence := _rows_of(state := states.get(piece.request_id))) is not None:
+    for slice_ in packet.header.slices:
+        if (sequence := _rows_of(state := states.get(slice_.request_id))) is not None:
             try:
-                sequence.put(packet, piece)
+                sequence.put(packet, slice_)
                 sequence.prompt.note_arrival(state)
             except Exception as error:
-                failures[piece.request_id] = f"{type(error).__name__}: {error}"
+                failures[slice_.request_id] = f"{type(error).__name__}: {error}"
     return failures
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vllm_logits.compute.device import upload
-from vllm_logits.compute.projection import Destination, Projection
+from vllm_logits.compute.projection import OutputBuffer, Projection
 from vllm_logits.logits import NO_TARGET
 from vllm_logits.plugin.selection import SelectedRows
 from vllm_logits.request.columns import Column
@@ -43,7 +43,7 @@ class BatchRows:
         bounds = batch.query_start_loc if self.source == "prompt" else batch.cu_num_logits
         return (bounds[owners] + self._table["offsets"]).minimum(bounds[owners + 1] - 1)
 
-    def logits(self, rows: slice, destination: Destination | None) -> torch.Tensor:
+    def logits(self, rows: slice, destination: OutputBuffer | None) -> torch.Tensor:
         if self.project is not None:
             return self.project(self.hidden(rows), destination)
         if self.kept is None:
@@ -86,7 +86,7 @@ class BatchRows:
 
     @functools.cached_property
     def _prompt_targets(self) -> torch.Tensor:
-        """Apart from `_table`, whose failure other tensor-parallel ranks could not survive."""
+        """Not part of `_table`, in which a failure is fatal under tensor parallelism."""
         targets = [
             s.request.prompt_targets[s.view.positions_of(s.first, s.first + s.count)]
             for s in self.segments

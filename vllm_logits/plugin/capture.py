@@ -1,8 +1,8 @@
 """A worker's step: selects rows, lets vLLM sample, and runs the chunk loop over them.
 
-With no request asking, each wrapper costs one look-up. Nothing here waits for the device. All is
-queued on the main stream before vLLM records the event that `get_output` waits on, and before a
-drafter or a CUDA graph reuses the hidden states.
+With no request asking, each wrapper costs one look-up. A step waits for the device only to check a
+new kernel or to checksum a changed head. Its work is queued on the main stream before vLLM records
+the event that `get_output` waits on, and before a drafter or a CUDA graph reuses the hidden states.
 """
 
 import logging
@@ -28,8 +28,8 @@ class WorkerState:
     """Hangs on vLLM's model runner.
 
     Attributes:
-        reports: Whether this rank's output reaches a scheduler.
-        shares_head: Whether other ranks take part in each call of the head.
+        is_output_rank: Whether this rank's output reaches a scheduler.
+        is_tensor_parallel: Whether other ranks take part in each call of the head.
         is_mirrored: Whether each rank runs a scheduler of its own, and all must stay the same.
         packets: The step's, between `sample` and the end of `sample_tokens`.
     """
@@ -43,8 +43,8 @@ class WorkerState:
         tensor, context = get_tp_group(), get_pcp_group()
         # Under torchrun, as RL trainers use it, every rank runs the whole engine.
         launched = runner.parallel_config.distributed_executor_backend == "external_launcher"
-        self.reports = launched or tensor.rank_in_group == context.rank_in_group == 0
-        self.shares_head = tensor.world_size > 1
+        self.is_output_rank = launched or tensor.rank_in_group == context.rank_in_group == 0
+        self.is_tensor_parallel = tensor.world_size > 1
         self.is_mirrored = launched and tensor.world_size * context.world_size > 1
 
 
@@ -84,7 +84,7 @@ def sample(
     wants_hidden = any(each.view.wanted.hidden for rows in passes for each in rows.segments)
     head_id = head_reader.current_id(runner) if wants_hidden else None
 
-    tapped = [rows for rows in passes if state.reports and rows.segments[0].view.wanted.needs_head]
+    tapped = [rows for rows in passes if state.is_output_rank and plan.needs_head(rows.segments)]
     taps = Taps(tapped, state.workspace)
     with taps.watching(*versions.sample_logits_method(runner)):
         result = sample(runner, hidden_states, input_batch, *args, **kwargs)
@@ -95,11 +95,11 @@ def sample(
     for rows in passes:
         rows.sampled = sampler_output.sampled_token_ids, num_sampled
         if rows.source == "prompt" or (rows.source == "output" and not taps.saw_raw):
-            rows.project, rows.is_collective = project, state.shares_head
-        if state.reports:
+            rows.project, rows.is_collective = project, state.is_tensor_parallel
+        if state.is_output_rank:
             _compute(rows, state, head_id, packets)
         else:
-            chunks.accompany(rows.segments, rows)
+            chunks.join_head_calls(rows.segments, rows)
         rows.kept = None
     if packets.packets or packets.failures:
         state.packets = packets

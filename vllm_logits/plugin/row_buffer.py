@@ -21,8 +21,8 @@ _WORTH_SHARING = 1 << 20
 class RowBuffer:
     """Holds rows `first` to `end`. Each array is one block, so reading never concatenates.
 
-    Rows are copied out of their packet, so that a result never keeps its neighbours alive. Only an
-    array that arrives whole, and is most of its packet, stays there.
+    An array is copied out of its packet, unless it arrives whole and is about half of the packet
+    or more. So a small result never keeps a large packet alive.
     """
 
     def __init__(self, part: Part, is_streamed: bool) -> None:
@@ -38,13 +38,13 @@ class RowBuffer:
     def complete(self) -> bool:
         return self.end == self._view.num_rows
 
-    def put(self, packet: Packet, piece: Slice) -> None:
+    def put(self, packet: Packet, slice_: Slice) -> None:
         header, buffer = packet
         # A preempted prefill starts again, and sends rows that are already here.
-        repeated = 0 if piece.first is None else self.end - piece.first
+        repeated = 0 if slice_.first is None else self.end - slice_.first
         if repeated < 0:
-            raise LookupError(f"the engine skipped prompt rows {self.end} to {piece.first}")
-        if (count := piece.count - repeated) <= 0:
+            raise LookupError(f"the engine skipped prompt rows {self.end} to {slice_.first}")
+        if (count := slice_.count - repeated) <= 0:
             return
         if header.head != self._head:
             if self.end:
@@ -54,7 +54,7 @@ class RowBuffer:
 
         def array(name: str, skipped: int, rows: int) -> NDArray[np.uint8]:
             size = self._row_bytes[name]
-            begin = piece.offsets[name] + skipped * size
+            begin = slice_.offsets[name] + skipped * size
             if begin + rows * size > len(buffer):
                 raise ValueError(f"the packet that holds its {name} is cut short")
             return buffer[begin : begin + rows * size]

@@ -85,13 +85,13 @@ SHARED = (
         "Sampler",
         {
             "_sample_random processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p "
-            "has_topp_only_rows use_fused_sampler": "taps:drawn"
+            "has_topp_only_rows use_fused_sampler": "taps:tap_sampler"
         },
     ),
     Seam(
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
         "RejectionSampler",
-        {"_verify": "taps:verified"},
+        {"_verify": "taps:tap_rejection_sampler"},
     ),
     Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "carrier:attach"}),
     Seam(

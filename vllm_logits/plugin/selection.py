@@ -25,7 +25,7 @@ class AskingRequest:
 
     def __init__(self, spec: Spec, request: Any) -> None:
         self.id, self.prompt_len, self._request = request.req_id, spec.prompt_len, request
-        # A preempted request is added again. If it has generated a token, its prompt rows are out.
+        # A preempted request is added again. If it has generated, its prompt rows were sent.
         resumed = len(request.prefill_token_ids) > spec.prompt_len
         self.parts = {
             name: part
@@ -65,8 +65,10 @@ class SelectedRows(Segment):
 
 
 def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[SelectedRows]]:
-    """By where the logits come from: our own call of the head ("prompt"), the product that vLLM
-    samples from ("output"), or its sampler ("processed"). Every rank selects the same rows.
+    """Groups the wanted rows by where their logits come from: our own call of the head ("prompt"),
+    the product that vLLM samples from ("output"), or its sampler ("processed").
+
+    Every rank selects the same rows.
     """
     selected: dict[str, list[SelectedRows]] = {"prompt": [], "output": [], "processed": []}
     begins = batch.num_computed_prefill_tokens_np.tolist()
@@ -91,8 +93,9 @@ def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[Sel
                 if view.start + 1 == end == prefill_lens[i] and not drafts:
                     source, offsets = "output", np.arange(1)
             if count := len(offsets):
-                # Only the front knows which generated rows a stop string will cut from a pool.
-                segment = (view, part.head, first, count, is_generated)
+                # Generated rows are pooled in the front, after a stop string has cut any.
+                pools_each_row = is_generated
+                segment = (view, part.head, first, count, pools_each_row)
                 selected[source].append(
                     SelectedRows(*segment, request, name, is_generated, i, offsets)
                 )

@@ -15,8 +15,8 @@ import torch
 from vllm_logits.compute.device import Workspace
 from vllm_logits.plugin.batch_rows import BatchRows
 
-# Given our copy of some rows and their indices, applies whatever the sampler left out of its own.
-Completion = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# Given our copy of some rows and their indices, applies the limits that a fused sampler left out.
+TopKTopP = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Taps:
@@ -45,7 +45,7 @@ class Taps:
             if own is not None:
                 vars(owner)[method] = own
 
-    def keep_processed(self, logits: torch.Tensor, complete: Completion | None = None) -> None:
+    def keep_processed(self, logits: torch.Tensor, truncate: TopKTopP | None = None) -> None:
         """Takes the sampler's rows in one piece or several, in order."""
         first = self._processed_so_far
         self._processed_so_far += len(logits)
@@ -54,8 +54,8 @@ class Taps:
             indices = (rows.indices - first).clamp(0, len(logits) - 1)
             # vLLM skips its own copy to float32 when no request of the batch needs one.
             kept = logits.index_select(0, indices).float()
-            if complete is not None:
-                kept = complete(kept, indices)
+            if truncate is not None:
+                kept = truncate(kept, indices)
             if isinstance(rows.kept, torch.Tensor):
                 kept = torch.where(rows.indices[:, None] >= first, kept, rows.kept)
             return kept
@@ -85,7 +85,7 @@ class Taps:
 _current: ContextVar[Taps | None] = ContextVar("taps", default=None)
 
 
-def drawn(
+def tap_sampler(
     sample_random: Callable[..., Any],
     sampler: Any,
     processed_logits: torch.Tensor,
@@ -124,8 +124,8 @@ def drawn(
     return sampled, logits
 
 
-def verified(verify: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Speculation goes here instead, once for each run of requests that fits its workspace."""
+def tap_rejection_sampler(verify: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under speculation, vLLM calls this once for each group of requests that fits its buffers."""
     result = verify(*args, **kwargs)
     if (taps := _current.get()) is not None:
         taps.keep_processed(result[0])

@@ -26,7 +26,7 @@ _LONG_LIST = 256
 
 
 class TokenIds(msgspec.Struct, frozen=True):
-    """The checked ids of `gather`: `[K]` for all rows alike, or `[R, K]`. It is immutable."""
+    """The checked ids of `gather`: `[N]` for all rows alike, or `[R, N]`. It is immutable."""
 
     data: bytes  # int32
     shape: tuple[int, ...]
@@ -62,7 +62,7 @@ def read_gather(value: Any) -> IdList | TokenIds:
     if isinstance(value, IdList) and "checked" in vars(value):
         return value
     values, flat = _last_long_list
-    if type(value) in (list, tuple) and values and _equal(value, values):
+    if type(value) in (list, tuple) and value and type(value[0]) is int and _equal(value, values):
         return flat
     ids = value if isinstance(value, TokenIds) else _read_ids(value)
     if len(ids.shape) == 2:
@@ -88,7 +88,7 @@ def _read_ids(value: Any) -> TokenIds:
     if not _is_list(given) or not len(given):
         refuse("", "a list of one or more token ids, or such a list for each row", value)
     by_row = _is_list(given[0])
-    check_width("", len(given[0]) if by_row else len(given))
+    check_width(len(given[0]) if by_row else len(given))
     if by_row:
         _check_rectangular(given)
     lowest = PADDING if by_row else 0
@@ -122,10 +122,10 @@ def read_spans(value: Any) -> tuple[tuple[int, int], ...]:
     return tuple(zip(firsts.tolist(), stops.tolist(), strict=True))
 
 
-def check_width(option: str, width: int) -> None:
+def check_width(width: int) -> None:
     if width > MAX_PER_ROW:
         raise OptionError(
-            option,
+            "",
             f"asks for {width:,} ids a row; the limit is {MAX_PER_ROW:,}. "
             "Ask for fewer, or for dense, which has every logit.",
         )

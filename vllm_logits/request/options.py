@@ -29,7 +29,7 @@ def _one_of(names: Sequence[str]) -> PlainValidator:
 
 
 def _within_limit(count: int) -> int:
-    arrays.check_width("", count)
+    arrays.check_width(count)
     return count
 
 
@@ -46,7 +46,7 @@ class View:
         dense: Return every logit.
         top_k: Return this many of the highest logits, and their ids.
         gather: Return the logits of these token ids, in this order. For a prompt it may also be
-            `[R, K]`: a list for each returned row, in which -1 pads and gives -inf.
+            `[R, N]`: a list for each returned row, in which -1 pads and gives -inf.
         sample: Return this many draws, with replacement, from each row's distribution.
         seed: With a position, it fixes that row's draws. By default each request gets a new one.
         max_pool: Return each token's highest logit over the rows.

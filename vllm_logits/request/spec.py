@@ -25,7 +25,7 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
     """A `View` of particular rows, which are numbered from 0.
 
     Attributes:
-        gather_ids: int32: `[K]`, or `[num_rows, K]`.
+        gather_ids: int32: `[N]`, or `[num_rows, N]`.
         gather_digest: Names the ids if they are one list for all rows, and is otherwise empty.
         start: The position of row 0.
         positions: int64 `[num_rows]`; empty if the rows are consecutive.
