@@ -21,20 +21,25 @@ sys.path.insert(0, str(TESTS))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))
 
 
+# Random Llamas. "wide" is nearly all head, and "tiny" has next to no arithmetic.
+SHAPES = {
+    "wide": {"vocab_size": 151_936, "hidden_size": 256, "num_hidden_layers": 2},
+    "tiny": {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 1},
+}
+
+
 def model_path(name: str, folder: str) -> str:
-    """The random model "wide" is nearly all head, so our cost shows as behind a fast GPU."""
-    if name != "wide":
+    if name not in SHAPES:
         return name
     import transformers
     from support.models import tokenizer
 
     torch.manual_seed(0)
+    width = SHAPES[name]["hidden_size"]
     config = transformers.LlamaConfig(
-        vocab_size=151_936,
-        hidden_size=256,
-        intermediate_size=1024,
-        num_hidden_layers=2,
-        num_attention_heads=4,
+        **SHAPES[name],
+        intermediate_size=4 * width,
+        num_attention_heads=max(1, width // 64),
         max_position_embeddings=8192,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
@@ -42,6 +47,6 @@ def model_path(name: str, folder: str) -> str:
     return folder
 
 
-def prompts(count: int, length: int) -> list[list[int]]:
+def prompts(count: int, length: int, vocab_size: int = 30_000) -> list[list[int]]:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(100, 30_000, (count, length), generator=generator).tolist()
+    return torch.randint(100, vocab_size, (count, length), generator=generator).tolist()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.commands import forked, installed
 from support.models import tokenizer
+from support.oracle import check_rows
 from typer.testing import CliRunner
 
 from vllm_logits import Head, Logits, kernels
@@ -27,6 +28,22 @@ def test_json_and_the_saved_rows_match_transformers(models, oracle, tmp_path):
     assert scored["next"]["top"][0]["id"] == probabilities[-1].argmax()
 
 
+def test_a_long_file_from_windows_is_scored_in_windows(models, oracle, tmp_path):
+    text = "".join(f"Line {number}, é\n" for number in range(100))
+    (tmp_path / "long.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    options = ["--window", "100", "--stride", "70", "--save", tmp_path / "rows"]
+    done = forked(
+        "score", models["llama"], "--file", tmp_path / "long.txt", *options, "--dtype", "float32"
+    )
+    assert done.returncode == 0, done.stderr
+    ids = tokenizer().encode(text)
+    want = oracle.windowed(ids, 100, 70)
+    check_rows(Logits.load(tmp_path / "rows"), want, [*ids[1:], -100], {"top_k": 3})
+    perplexity = torch.nn.functional.cross_entropy(want[:-1], torch.tensor(ids[1:])).exp()
+    count, shown = done.stdout.split(" tokens, perplexity ")
+    assert (int(count), float(shown)) == (len(ids), pytest.approx(perplexity, rel=1e-3))
+
+
 def test_the_head_command_writes_the_models_head(models, oracle, tmp_path):
     done = forked("head", models["llama"], tmp_path / "head", "--dtype", "float32")
     assert done.returncode == 0, done.stderr
@@ -36,7 +53,7 @@ def test_the_head_command_writes_the_models_head(models, oracle, tmp_path):
 def test_a_text_too_long_for_the_model_is_one_clear_error(models):
     done = forked("score", models["llama"], "a" * 600)
     assert (done.returncode, done.stdout) == (1, "")
-    assert "The text has 600 tokens" in done.stderr
+    assert "The text has 600 tokens, and this model can score 511 at a time" in done.stderr
     assert "Traceback" not in done.stderr
 
 
@@ -46,6 +63,10 @@ def test_a_text_too_long_for_the_model_is_one_clear_error(models):
         (["model", ""], None, "The text is empty"),
         (["model", "-"], b"caf\xe9", "not UTF-8"),
         (["model", "text", "--save", "absent/rows"], None, "Cannot write absent/rows"),
+        (["model"], None, "in one way"),
+        (["model", "text", "--file", __file__], None, "in one way"),
+        (["model", "--file", "absent.txt"], None, "absent.txt"),
+        (["model", "text", "--stride", "4"], None, "Give window too"),
         (["--dtype", "float32", "model", "text"], None, "arguments first"),
     ],
 )

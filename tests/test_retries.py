@@ -18,7 +18,7 @@ JSON = b"".join(wire.encode_json(REPLY, "base64"))
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        prompts = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
         with self.server.lock:
             self.server.arrivals.append(time.monotonic())
             step = self.server.script.pop(0) if self.server.script else "ok"
@@ -38,7 +38,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif step == "cut":
             self.answer(JSON[:10], headers={"Content-Length": len(JSON)})
         elif step == "ok":
-            self.answer(JSON)
+            count = len(prompts) if isinstance(prompts, list) else 1
+            self.server.sizes.append(count)
+            reply = {"choices": REPLY["choices"] * count}
+            self.answer(b"".join(wire.encode_json(reply, "base64")))
 
     def answer(self, body, status=200, headers=None):
         self.send_response(status)
@@ -57,6 +60,7 @@ def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.arrivals, server.lock = [], [], threading.Lock()
         server.active = server.most_active = 0
+        server.sizes = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -91,8 +95,48 @@ def test_when_it_gives_up(server, script, tries, message):
 
 
 def test_concurrency_is_bounded(server):
-    assert len(Client(server.url, max_concurrency=3).score(["a"] * 12)) == 12
+    assert len(Client(server.url, max_concurrency=3).score([[1] * 5000] * 12)) == 12
     assert server.most_active in (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "view", "sizes"),
+    [
+        (["a"] * 600, {}, [88, 256, 256]),
+        ([[1] * 500] * 20, {}, [4, 16]),
+        (["a", [1]] * 3, {}, [3, 3]),
+        ([[1] * 100] * 5, {"top_k": 10_000}, [1, 2, 2]),
+        ([[1] * 100] * 3, {"dense": True}, [1, 1, 1]),
+        ([[1] * 100] * 3, {"dense": True, "start": -1}, [3]),
+    ],
+)
+def test_a_request_is_bounded_in_prompts_tokens_and_bytes(server, prompts, view, sizes):
+    assert len(Client(server.url).score(prompts, **view)) == len(prompts)
+    assert sorted(server.sizes) == sizes
+
+
+@pytest.mark.parametrize(("status", "sizes"), [(503, [128, 128, 256]), (413, [128] * 4)])
+def test_a_request_that_may_be_too_large_is_halved(server, status, sizes):
+    """A full queue passes, and a limit on size holds for the rest of the call."""
+    server.script = [status]
+    assert len(Client(server.url, max_concurrency=1).score(["a"] * 512)) == 512
+    assert server.sizes == sizes
+
+
+def test_a_refusal_of_every_prompt_ends_a_long_call_early(server):
+    server.script = [400] * 10_000
+    with pytest.raises(ServerError, match="32 refusals in a row"):
+        Client(server.url, progress=False).score(["a"] * 5000)
+    assert len(server.arrivals) < 200
+
+
+def test_rows_are_never_matched_to_the_wrong_prompts_or_cut_short(server):
+    aborted = {"choices": [REPLY["choices"][0] | {"finish_reason": "abort"}]}
+    server.script = [JSON, b"".join(wire.encode_json(aborted, "base64"))]
+    with pytest.raises(ServerError, match="has 1 choices, and not 2"):
+        Client(server.url).score(["a", "b"])
+    with pytest.raises(ServerError, match="aborted"):
+        Client(server.url).score("a")
 
 
 @pytest.mark.parametrize(

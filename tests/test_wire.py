@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.oracle import assert_same
+from support.replies import decode_binary
 
 from vllm_logits import Logits, wire
 
@@ -25,7 +26,7 @@ def encode(reply, encoding):
 
 def decode(body, encoding):
     if encoding == "binary":
-        return wire.decode_binary(memoryview(bytearray(body)))
+        return decode_binary(body)
     return wire.decode_json(json.loads(body, parse_constant=pytest.fail))
 
 
@@ -57,17 +58,19 @@ def test_any_bits_and_any_text_come_back(encoding, dtype, shape, seed, text):
     assert_same(reply["prompt_logits"], rows[:1])
 
 
-def test_binary_is_safetensors_and_decodes_without_a_copy():
-    rows = Logits(vocab_size=3, dense=torch.ones(1, 3).half(), target_ids=torch.tensor([2]))
-    body = bytearray(encode({"choices": [{"logits": rows}, {"logits": rows[:0]}]}, "binary"))
-    tensors = safetensors.torch.load(bytes(body))
-    assert torch.equal(tensors["choices.0.logits.dense"], rows.dense)
-    reply = wire.decode_binary(memoryview(body))
-    assert reply["choices"][1]["logits"].dense.shape == (0, 3)
-    body[-6:] = bytes(6)
-    assert reply["choices"][0]["logits"].dense.tolist() == [[0, 0, 0]]
-    with pytest.raises(ValueError, match="do not make a float16 array"):
-        wire.decode_binary(memoryview(body)[:-1])
+@pytest.mark.parametrize("piece", [1, 5, 8, 300, 10_000])
+def test_binary_is_safetensors_and_decodes_from_any_pieces(piece):
+    dense = torch.arange(6).half().view(2, 3)
+    rows = Logits(vocab_size=3, dense=dense, target_ids=torch.tensor([2, 1]))
+    body = encode({"choices": [{"logits": each} for each in (rows, rows[:0], rows[1:])]}, "binary")
+    assert torch.equal(safetensors.torch.load(body)["choices.0.logits.dense"], rows.dense)
+    got = [choice["logits"] for choice in decode_binary(body, piece)["choices"]]
+    for each, want in zip(got, (rows, rows[:0], rows[1:]), strict=True):
+        assert_same(each, want)
+        assert each.dense.untyped_storage().nbytes() == want.dense.nbytes
+    for length in (0, 7, 20, len(body) - 1):
+        with pytest.raises(ValueError, match="cut short"):
+            decode_binary(body[:length], piece)
 
 
 def test_a_binary_reply_of_format_version_1_opens():
@@ -93,6 +96,6 @@ def test_a_binary_reply_of_format_version_2_opens():
 def test_a_small_array_does_not_keep_a_large_reply_alive():
     rows = Logits(vocab_size=300_000, dense=torch.ones(1, 300_000), entropy=torch.ones(1))
     body = bytearray(encode({"choices": [{"logits": rows}]}, "binary"))
-    decoded = wire.decode_binary(memoryview(body))["choices"][0]["logits"]
+    decoded = decode_binary(body)["choices"][0]["logits"]
     body[:] = bytes(len(body))
     assert (decoded.dense.sum(), decoded.entropy.sum()) == (0, 1)

@@ -12,12 +12,14 @@ _LAZY = {
     "client": ("AsyncClient", "Client", "ServerError", "from_openai"),
     "head": ("Head",),
     "request.options": ("LogitsParams", "View"),
+    "scoring.engine": ("score",),
     "store": ("open_store",),
 }
 if TYPE_CHECKING:
     from vllm_logits.client import AsyncClient, Client, ServerError, from_openai
     from vllm_logits.head import Head
     from vllm_logits.request.options import LogitsParams, View
+    from vllm_logits.scoring.engine import score
     from vllm_logits.store import open_store
 else:
 
@@ -44,6 +46,7 @@ __all__ = [
     "kernels",
     "open_store",
     "register",
+    "score",
     "transforms",
 ]
 __version__ = "0.2.0"

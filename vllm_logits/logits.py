@@ -68,13 +68,14 @@ class Logits:
     _offsets: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        rows = {name: tuple(array.shape[:1]) for name, array in self._by_row().items()}
-        if len(set(rows.values())) > 1 or () in rows.values():
+        by_row = self._by_row()
+        counts = {array.shape[0] if array.ndim else None for array in by_row.values()}
+        if len(counts) > 1 or None in counts:
+            rows = {name: tuple(array.shape[:1]) for name, array in by_row.items()}
             raise ValueError(f"Every array needs the same number of rows, but they have {rows}.")
+        # `dataclasses.replace` may have given it other rows, which then count from `start`.
         if self._offsets is not None and len(self._offsets) != len(self):
-            self._offsets = (
-                None  # `dataclasses.replace` gave it other rows, which count from `start`
-            )
+            self._offsets = None
         if self.hidden is not None and self.head_id is not None:
             # So that a `Head` can tell another model's states even from `result.hidden` alone.
             setattr(self.hidden, HEAD_ID_TAG, self.head_id)
@@ -245,7 +246,9 @@ class Logits:
         self.__post_init__()
 
     def _by_row(self) -> dict[str, torch.Tensor]:
-        return {name: array for name, array in self.arrays().items() if name != "pooled"}
+        arrays = self.arrays()
+        arrays.pop("pooled", None)
+        return arrays
 
     def _host_positions(self) -> torch.Tensor:
         return self.start + (torch.arange(len(self)) if self._offsets is None else self._offsets)

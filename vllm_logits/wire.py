@@ -3,7 +3,6 @@
 Encoders yield bounded pieces, so that a server never holds a second copy of a large result.
 """
 
-import json
 import math
 import uuid
 from collections.abc import Callable, Iterator
@@ -17,7 +16,6 @@ import torch
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.files import SAFETENSORS_DTYPES
 from vllm_logits.logits import STORED_NAMES, Logits, described, dtype_name, stored_arrays
-from vllm_logits.memory import may_share
 from vllm_logits.outputs import ATTRIBUTES
 
 PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without padding
@@ -25,6 +23,7 @@ PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without 
 _FORMAT = "vllm-logits/reply"
 _VERSIONS = ("1", "2")  # the second only adds `positions`
 _DTYPES = VALUE_DTYPES | {"int32": torch.int32, "int64": torch.int64}
+_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 # Nested lists do not say what type they had. All but these are read as float32.
 _INTEGER_ARRAYS = {
     "top_ids": np.int32,
@@ -68,7 +67,6 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
         for name, array in stored_arrays(holder[field]).items()
     ]
     arrays.sort(key=lambda item: -item[1].itemsize)  # which leaves each one aligned
-    codes = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
     response = _dumps(reply, Logits.description).decode()
     version = _VERSIONS[any(name.endswith(".positions") for name, _ in arrays)]
     metadata = {"format": _FORMAT, "format_version": version, "response": response}
@@ -76,7 +74,11 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
     end = 0
     for name, array in arrays:
         offsets = [end, end := end + array.nbytes]
-        entries[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": offsets}
+        entries[name] = {
+            "dtype": _CODES[array.dtype],
+            "shape": [*array.shape],
+            "data_offsets": offsets,
+        }
     header = _dumps(entries)
     header += b" " * (-len(header) % 8)
 
@@ -100,23 +102,59 @@ def decode_result(result: dict[str, Any]) -> Logits:
     return described(result, arrays)
 
 
-def decode_binary(body: memoryview) -> dict[str, Any]:
-    """The reply, with `Logits` in it. Only a large share of the writable `body` stays there."""
-    header_end = 8 + int.from_bytes(body[:8], "little")
-    entries, data = orjson.loads(body[8:header_end]), body[header_end:]
-    if (version := entries["__metadata__"]["format_version"]) not in _VERSIONS:
-        raise ValueError(f"the reply's format version is {version}; upgrade vllm-logits")
-    reply = orjson.loads(entries["__metadata__"]["response"])
-    for prefix, holder, field in _places(reply):
-        arrays = {}
-        for name in STORED_NAMES:
-            if entry := entries.get(f"{prefix}{field}.{name}"):
-                raw = data[slice(*entry["data_offsets"])]
-                if not may_share(len(raw), len(body)):
-                    raw = np.array(raw).data
-                arrays[name] = _tensor(raw, SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
-        holder[field] = described(holder[field], arrays)
-    return reply
+class BinaryDecoder:
+    """Takes a binary reply piece by piece. Each byte is copied once, to where its tensor stays."""
+
+    def __init__(self) -> None:
+        self._header = bytearray()
+        self._entries: dict[str, Any] | None = None
+        self._awaited: list[tuple[int, int, str]] = []  # each array's bytes; the next one last
+        self._arrays: dict[str, Any] = {}
+        self._received = 0  # bytes after the header
+
+    def feed(self, piece: Piece) -> None:
+        data = memoryview(piece) if self._entries is not None else self._read_header(piece)
+        first, self._received = self._received, self._received + len(data)
+        while self._awaited:
+            begin, end, name = self._awaited[-1]
+            own = data[max(0, begin - first) : end - first]
+            if len(own) == end - begin:
+                self._arrays[name] = bytearray(own)
+            elif own:
+                if name not in self._arrays:
+                    self._arrays[name] = np.empty(end - begin, np.uint8).data
+                done = max(0, first - begin)
+                self._arrays[name][done : done + len(own)] = own
+            if end > self._received:
+                return
+            self._awaited.pop()
+
+    def finish(self) -> dict[str, Any]:
+        """The reply, with `Logits` in it."""
+        if (entries := self._entries) is None or self._awaited:
+            raise ValueError("the reply is cut short")
+        reply: dict[str, Any] = orjson.loads(entries["__metadata__"]["response"])
+        for prefix, holder, field in _places(reply):
+            arrays, path = {}, f"{prefix}{field}."
+            for name in STORED_NAMES:
+                if entry := entries.get(path + name):
+                    dtype = SAFETENSORS_DTYPES[entry["dtype"]]
+                    arrays[name] = _tensor(self._arrays[path + name], dtype, entry["shape"])
+            holder[field] = described(holder[field], arrays)
+        return reply
+
+    def _read_header(self, piece: Piece) -> memoryview:
+        """Returns what follows it."""
+        self._header += piece
+        end = 8 + int.from_bytes(self._header[:8], "little")
+        if len(self._header) < end:
+            return memoryview(b"")
+        entries = self._entries = orjson.loads(self._header[8:end])
+        if (version := entries["__metadata__"]["format_version"]) not in _VERSIONS:
+            raise ValueError(f"the reply's format version is {version}; upgrade vllm-logits")
+        arrays = ((name, entry) for name, entry in entries.items() if name != "__metadata__")
+        self._awaited = sorted(((*e["data_offsets"], name) for name, e in arrays), reverse=True)
+        return memoryview(self._header)[end:]
 
 
 def most_bytes(dtype: torch.dtype, count: int, encoding: str) -> int:
@@ -136,22 +174,22 @@ def _places(reply: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 
 def _dumps(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
-    compact = (",", ":")
-    text = json.dumps(
-        value, default=default, ensure_ascii=False, allow_nan=False, separators=compact
-    )
-    return text.encode()
+    """vLLM's `prompt_logprobs` have integers as keys."""
+    options = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS
+    return orjson.dumps(value, default, options)
 
 
 def _raw_pieces(array: torch.Tensor) -> Iterator[memoryview]:
-    if array.numel():
-        raw = array.contiguous().view(-1).view(torch.uint8).numpy().data
+    # numpy has no bfloat16.
+    values = (array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy()
+    if values.size:
+        raw = np.ascontiguousarray(values).data.cast("B")
         for first in range(0, len(raw), PIECE_BYTES):
             yield raw[first : first + PIECE_BYTES]
 
 
 def _base64(array: torch.Tensor) -> Iterator[Piece]:
-    yield _dumps({"dtype": dtype_name(array.dtype), "shape": array.shape})[:-1] + b',"data":"'
+    yield _dumps({"dtype": dtype_name(array.dtype), "shape": [*array.shape]})[:-1] + b',"data":"'
     yield from map(pybase64.b64encode, _raw_pieces(array))
     yield b'"}'
 
@@ -175,14 +213,15 @@ def _nested_list(array: torch.Tensor) -> Iterator[Piece]:
 def _decode_array(name: str, array: Any) -> torch.Tensor:
     if isinstance(array, dict):
         raw = pybase64.b64decode_as_bytearray(array["data"], validate=True)
-        return _tensor(memoryview(raw), _DTYPES[array["dtype"]], array["shape"])
+        return _tensor(raw, _DTYPES[array["dtype"]], array["shape"])
     # numpy reads "-inf", "inf" and "nan" as the numbers that they name.
     return torch.from_numpy(np.array(array, _INTEGER_ARRAYS.get(name, np.float32)))
 
 
-def _tensor(raw: memoryview, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+def _tensor(raw: memoryview | bytearray, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
     if len(raw) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{len(raw)} bytes do not make a {dtype_name(dtype)} array of {shape}")
-    return (
-        torch.frombuffer(raw, dtype=dtype).view(shape) if raw else torch.empty(shape, dtype=dtype)
-    )
+    if not raw:
+        return torch.empty(shape, dtype=dtype)
+    flat = torch.frombuffer(raw, dtype=dtype)
+    return flat if len(shape) == 1 else flat.view(*shape)

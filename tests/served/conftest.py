@@ -6,6 +6,7 @@ PARSERS = {
     "tool_call_parser": "hermes",
     "enable_auto_tool_choice": True,
     "logits_processors": "support.scripted:Scripted",
+    "enable_scale_out": True,
 }
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # starts sooner
 
@@ -35,8 +36,7 @@ def guarded(models):
         "max_ids_per_row": 100,
         "always_return_token_ids": True,
     }
-    env = FORK | {"LOGITS_IN_PROMPT_LOGPROBS": "1"}
-    with serve(
-        models["wide"], env, api_key="key", additional_config={"logits": settings}
-    ) as server:
+    env = FORK | {"LOGITS_IN_PROMPT_LOGPROBS": "1", "VLLM_MAX_COMPLETION_PROMPTS": "10"}
+    options = {"api_key": "key", "enable_scale_out": True, "enable_prompt_tokens_details": True}
+    with serve(models["wide"], env, additional_config={"logits": settings}, **options) as server:
         yield server

@@ -118,7 +118,7 @@ def test_a_refused_prompt_is_named_and_the_finished_ones_are_kept(server):
     with Client(server.url, max_concurrency=1) as client, pytest.raises(ServerError) as raised:
         client.score(["Hello", "Hi", "there"], start=3)
     assert isinstance(raised.value, ValueError)
-    assert (raised.value.status, list(raised.value.completed)) == (400, [0])
+    assert (raised.value.status, list(raised.value.completed)) == (400, [0, 2])
     raised.match(r"(?s)logits\.prompt\.start is 3.*This was prompt 1")
 
 

@@ -8,6 +8,7 @@ import torch
 from support.engines import asking, engine, generate
 from support.models import VOCAB, tokenizer, tokens
 from support.oracle import TOLERANCE, assert_same
+from support.replies import decode_binary
 from support.servers import NAME
 
 from vllm_logits import from_openai, wire
@@ -20,7 +21,7 @@ HELLO_IDS = tokenizer().encode("<user>Hello<assistant>")
 
 def decoded(server, **body):
     if body["logits"].get("encoding") == "binary":
-        return wire.decode_binary(memoryview(bytearray(server.post(**body).content)))
+        return decode_binary(server.post(**body).content)
     return wire.decode_json(server.json(**body))
 
 
@@ -179,16 +180,3 @@ def test_what_cannot_carry_logits_is_refused(server, options, message):
     response = server.post(**{"prompt": "Hi", "logits": ASK} | options)
     assert response.status_code == 400
     assert message in response.json()["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    ("path", "body"),
-    [
-        ("/v1/chat/completions/batch", {"messages": [HELLO], "logits": ASK}),
-        ("/v1/responses", {"input": "Hi", "logits": ASK}),
-    ],
-)
-def test_other_routes_refuse_rather_than_ignore(server, path, body):
-    response = server.http.post(path, json=body | {"model": NAME})
-    assert response.status_code == 400
-    assert "only as a top-level field of /v1/completions" in response.json()["error"]["message"]

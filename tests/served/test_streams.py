@@ -102,6 +102,40 @@ def test_prompt_rows_arrive_as_prefill_proceeds(server, oracle):
     )
 
 
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": [tokens(40), tokens(3)]}),
+        ("/v1/chat/completions", {"messages": HELLO}),
+        ("/inference/v1/generate", {"token_ids": tokens(40)}),
+    ],
+)
+def test_every_chunk_has_usage_and_the_first_has_the_prompts_ids(server, path, body, n):
+    sampling = {"n": n, "max_tokens": 3, "ignore_eos": True, "temperature": 1}
+    body = body | ({"sampling_params": sampling} if "token_ids" in body else sampling)
+    body |= {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    body |= {"return_token_ids": True}
+
+    def summary(chunks):
+        """Each choice's last usage; the ids of the first chunks; how often ids came at all."""
+        usage, firsts, count = {}, {}, 0
+        for chunk in chunks[:-1]:
+            [choice] = chunk["choices"]
+            holder, key = (choice, choice["index"]) if "prompt" in body else (chunk, 0)
+            firsts.setdefault(key, holder.get("prompt_token_ids"))
+            count += holder.get("prompt_token_ids") is not None
+            now = [chunk["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")]
+            before = usage.get(choice["index"], now)
+            assert (now[0], now[0] + now[1]) == (before[0], now[2])
+            assert now[1] >= before[1]
+            usage[choice["index"]] = now
+        return usage, firsts, count
+
+    ours, plain = (server.chunks(path, **body, logits=ask) for ask in (ASK, None))
+    assert summary(ours) == summary(plain)
+
+
 def test_a_stop_string_ends_the_rows_with_the_tokens(server):
     body = {"prompt": tokens(5), "logit_bias": {64: 100}, "stop": "aaa", "logits": ASK}
     whole = server.json(**body)

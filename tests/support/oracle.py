@@ -32,6 +32,14 @@ class Oracle:
         self._check_hidden(got, want)
         check_rows(got, want, [targets[position] for position in positions], view)
 
+    def windowed(self, token_ids, window, stride):
+        """Each position's logits, from the first window that holds it."""
+        rows = []
+        for first in range(0, len(token_ids), stride):
+            if len(rows) < len(token_ids):
+                rows += self.logits(token_ids[first : first + window])[len(rows) - first :]
+        return torch.stack(rows)
+
     def generated(self, prompt_ids, token_ids):
         """The raw logits behind each generated token."""
         return self.logits([*prompt_ids, *token_ids])[len(prompt_ids) - 1 : -1]

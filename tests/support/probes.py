@@ -72,6 +72,18 @@ class Probes:
         rows, self._head_rows = self._head_rows, 0
         return rows
 
+    def computed_tokens(self):
+        """How many tokens the model has run on since the first call."""
+        if not hasattr(self, "_computed"):
+            self._computed, execute = 0, self.model_runner.execute_model
+
+            def counting(scheduler_output, *args, **kwargs):
+                self._computed += scheduler_output.total_num_scheduled_tokens
+                return execute(scheduler_output, *args, **kwargs)
+
+            self.model_runner.execute_model = counting
+        return self._computed
+
     def held_requests(self):
         """The requests that the plugin holds state for, and those that vLLM does."""
         state = self.model_runner._logits

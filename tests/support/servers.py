@@ -41,18 +41,18 @@ class Server:
         self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=120)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
 
-    def post(self, **body):
-        """To completions, or to chat if the body has messages. Greedy, unless it has `n`."""
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    def post(self, path=None, **body):
+        """By default to completions, or to chat if it has messages. Greedy, unless it has `n`."""
+        path = path or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
         return self.http.post(path, json={"model": NAME, "temperature": int("n" in body)} | body)
 
-    def json(self, **body):
-        response = self.post(**body)
+    def json(self, path=None, **body):
+        response = self.post(path, **body)
         assert response.status_code == 200, response.text
         return strict_json(response.text)
 
-    def chunks(self, **body):
-        response = self.post(**body, stream=True)
+    def chunks(self, path=None, **body):
+        response = self.post(path, **body, stream=True)
         assert response.status_code == 200, response.text
         *events, done, nothing = response.text.split("\n\n")
         assert (done, nothing) == ("data: [DONE]", "")

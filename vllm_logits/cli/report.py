@@ -1,8 +1,10 @@
 """A scored text as plain data, and as a table."""
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from rich import box
 from rich.console import Console
@@ -18,37 +20,36 @@ _STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
 
 def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, Any]:
     """Row r rates token r + 1: the first token has no rating, and the last row rates the next."""
-    arrays = logits.arrays()
-    logsumexp = arrays["logsumexp"].double()
-    logprobs = arrays["target_logits"] - logsumexp
-    top_probabilities = (arrays["top_logits"] - logsumexp[:, None]).exp()
+    logsumexp = logits.logsumexp.double()
+    probabilities = _numbers((logits.target_logits - logsumexp).exp())
+    top_probabilities = _numbers((logits.top_logits - logsumexp[:, None]).exp())
+    targets, ranks = _numbers(logits.target_logits), logits.target_ranks.tolist()
+    top_ids, top_logits = logits.top_ids.tolist(), _numbers(logits.top_logits)
+    entropies = _numbers(logits.entropy)
 
+    @functools.cache
     def token(token_id: int) -> dict[str, Any]:
         return {"id": token_id, "text": _spell(token_id, tokenizer)}
 
     def outlook(row: int) -> dict[str, Any]:
-        top = zip(
-            arrays["top_ids"][row], arrays["top_logits"][row], top_probabilities[row], strict=True
-        )
+        top = zip(top_ids[row], top_logits[row], top_probabilities[row], strict=True)
         return {
-            "entropy": _number(arrays["entropy"][row]),
-            "top": [
-                token(int(id_)) | {"logit": _number(logit), "probability": _number(probability)}
-                for id_, logit, probability in top
-            ],
+            "entropy": entropies[row],
+            "top": [token(id_) | {"logit": logit, "probability": p} for id_, logit, p in top],
         }
 
     tokens = [token(token_ids[0]) | dict.fromkeys(("logit", "probability", "rank", "entropy"))]
     tokens[0]["top"] = []
     for row, token_id in enumerate(token_ids[1:]):
-        rating = {
-            "logit": _number(arrays["target_logits"][row]),
-            "probability": _number(logprobs[row].exp()),
-            "rank": int(arrays["target_ranks"][row]),
-        }
+        rating = {"logit": targets[row], "probability": probabilities[row], "rank": ranks[row]}
         tokens.append(token(token_id) | rating | outlook(row))
-    perplexity = _number((-logprobs[:-1].mean()).exp())
-    return {"tokens": tokens, "next": outlook(-1), "perplexity": perplexity}
+    return {"tokens": tokens, "next": outlook(-1), "perplexity": perplexity(logits)}
+
+
+def perplexity(logits: Logits) -> float | None:
+    """None for a text of one token."""
+    value = (logits.logsumexp.double() - logits.target_logits)[:-1].mean().exp().item()
+    return value if math.isfinite(value) else None
 
 
 def show(scored: dict[str, Any]) -> None:
@@ -65,7 +66,13 @@ def show(scored: dict[str, Any]) -> None:
     rows.add_row(Text("(next)", "dim"), *_cells(scored["next"], ""))
     console().print(rows)
     if scored["perplexity"] is not None:
-        console().print(f"\n{len(scored['tokens'])} tokens, perplexity {scored['perplexity']:.2f}")
+        console().print()
+        show_summary(len(scored["tokens"]), scored["perplexity"])
+
+
+def show_summary(num_tokens: int, perplexity: float | None) -> None:
+    shown = "not finite" if perplexity is None else f"{perplexity:.2f}"
+    console().print(f"{num_tokens} tokens, perplexity {shown}")
 
 
 def console() -> Console:
@@ -116,5 +123,7 @@ def _spell(token_id: int, tokenizer: Any) -> str:
     return tokenizer.convert_ids_to_tokens(token_id) or f"<id {token_id}>"
 
 
-def _number(value: torch.Tensor) -> float | None:
-    return float(value) if math.isfinite(value) else None
+def _numbers(values: torch.Tensor) -> Any:
+    """As nested lists, with None for what JSON has no number for."""
+    array = values.double().numpy()
+    return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()

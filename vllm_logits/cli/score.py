@@ -4,19 +4,35 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
+from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine, report
-from vllm_logits.cli.terminal import check_writable, engine_log, fail, say
+from vllm_logits.cli.terminal import check_writable, engine_log, fail, reporting, say
 from vllm_logits.logits import Logits
+from vllm_logits.scoring.engine import score as score_on
+from vllm_logits.scoring.inputs import Windows, read_windows
+
+_MOST_TABLE_ROWS = 1000  # for a file, or with windows
 
 
 def score(
     context: typer.Context,
     model: engine.Model,
-    text: Annotated[str, typer.Argument(help="The text to score; - reads standard input.")],
+    text: Annotated[
+        str | None, typer.Argument(help="The text to score; - reads standard input.")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Read the text from a file instead.")
+    ] = None,
+    window: Annotated[
+        int | None, typer.Option(min=1, help="Score a long text in windows of this many tokens.")
+    ] = None,
+    stride: Annotated[
+        int | None, typer.Option(min=1, help="The step between windows; by default, half of one.")
+    ] = None,
     top_k: Annotated[int, typer.Option(min=1, help="Alternatives for each token.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     save: Annotated[
@@ -28,17 +44,24 @@ def score(
 
     Flags after TEXT that are not listed here go to vLLM's engine, such as --dtype bfloat16.
     """
-    text = _read_text(text)
+    flags = context.args
+    if file is not None and text is not None and text.startswith("-") and text != "-":
+        text, flags = None, [text, *flags]  # with no TEXT, vLLM's first flag lands in its place
+    with reporting():
+        text, windows = _read_text(text, file), read_windows(window, stride)
     if save is not None:
         check_writable(save)
     engine.announce(model)
-    with engine_log(verbose):
-        tokenizer, token_ids, logits = _run(model, text, top_k, context.args)
-    scored = report.describe(logits, token_ids, tokenizer)
+    with engine_log(verbose) as terminal:
+        tokenizer, token_ids, logits = _run(model, text, top_k, windows, flags, terminal)
     if as_json:
+        scored = report.describe(logits, token_ids, tokenizer)
         print(json.dumps({"format_version": 1, "model": model} | scored, indent=2, allow_nan=False))
+    elif len(token_ids) > _MOST_TABLE_ROWS and (file or windows):
+        say(f"Past {_MOST_TABLE_ROWS:,} tokens there is no table. --json and --save have all.")
+        report.show_summary(len(token_ids), report.perplexity(logits))
     else:
-        report.show(scored)
+        report.show(report.describe(logits, token_ids, tokenizer))
     if save is not None:
         try:
             logits.save(save)
@@ -47,32 +70,46 @@ def score(
         say(f"Saved {logits!r} to {save}")
 
 
-def _read_text(argument: str) -> str:
-    try:
+def _read_text(argument: str | None, file: Path | None) -> str:
+    if file is not None and argument is None:
+        raw = file.read_bytes()
+    elif file is None and argument is not None:
         raw = sys.stdin.buffer.read() if argument == "-" else os.fsencode(argument)
+    else:
+        fail("Give the text to score in one way: as TEXT, as - for standard input, or with --file.")
+    try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError as error:
         fail(f"The text is not UTF-8 ({error}). Convert it, with iconv for example.")
     if not text:
         fail("The text is empty. Give at least one character to score.")
-    return text
+    if file is not None and "\0" in text:
+        fail(f"{file} holds NUL characters, as UTF-16 and binary files do. Convert it to UTF-8.")
+    return text if file is None else text.replace("\r\n", "\n")
 
 
-def _run(model: str, text: str, top_k: int, flags: list[str]) -> tuple[Any, list[int], Logits]:
+def _run(
+    model: str, text: str, top_k: int, windows: Windows | None, flags: list[str], terminal: TextIO
+) -> tuple[Any, list[int], Logits]:
     args = engine.engine_args(model, flags, enforce_eager=True, max_num_seqs=1)
     # The tokenizer comes first, so that the engine reserves a cache for this text alone.
     tokenizer = engine.tokenizer(args)
     token_ids = tokenizer.encode(text)
+    size, stride = windows or (len(token_ids), len(token_ids))
     if args.max_model_len is None:
-        args.max_model_len = len(token_ids) + 1  # vLLM always generates a token
+        args.max_model_len = min(size, len(token_ids)) + 1  # vLLM always generates a token
+    if len(token_ids) > size:
+        say(f"Scoring {len(token_ids):,} tokens in windows of {size:,} ...", terminal)
     try:
         with engine.running(args) as llm:
-            [rows] = engine.prompt_logits(llm, [(token_ids, {"top_k": top_k})])
+            [rows] = score_on(llm, token_ids, window=size, stride=stride, top_k=top_k)
             return tokenizer, token_ids, rows
     except ValueError as error:
-        if "greater than the derived max_model_len" in str(error):
-            raise ValueError(
-                f"The text has {len(token_ids):,} tokens, more than this model takes. "
-                "Score a shorter text."
-            ) from error
-        raise
+        if "greater than the derived max_model_len" not in str(error):
+            raise
+        args.max_model_len = None
+        raise OptionError(
+            f"The text has {len(token_ids):,} tokens,",
+            f"and this model can score {args.create_model_config().max_model_len - 1:,} at a time. "
+            "Give that, or fewer, as --window.",
+        ) from error

@@ -1,28 +1,35 @@
 """The client. `Client` runs this one on a thread."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
-
-import numpy as np
-import torch
-from tqdm.auto import tqdm
+import functools
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Self, TypeVar, overload
 
 from vllm_logits.checks import check_count, is_integer, refuse
-from vllm_logits.client.errors import NO_PLUGIN, ServerError
+from vllm_logits.client import batches, replies
+from vllm_logits.client.calls import Entry, ListCall
+from vllm_logits.client.errors import NO_PLUGIN, ServerError, listed
 from vllm_logits.client.replies import Reply
+from vllm_logits.client.scorer import Scorer
 from vllm_logits.client.transport import Transport
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
-from vllm_logits.request.options import PARTS, LogitsParams, parse_params, view_options
+from vllm_logits.request.options import (
+    ENCODINGS,
+    PARTS,
+    LogitsParams,
+    parse_params,
+    view_options,
+    views_of,
+)
+from vllm_logits.scoring import inputs
+from vllm_logits.scoring.inputs import Messages, Prompts, Text, Texts, Views
 
-Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
-Prompts = Prompt | Iterable[Prompt]
 Ask = LogitsParams | Mapping[str, Any]
-Messages = Sequence[Mapping[str, Any]]
 
-_LONG_LIST = 32
+# With these, a reply to several prompts could not be split into the replies to each.
+_FOR_ONE_PROMPT = ("echo", "prompt_embeds", "kv_transfer_params", "ec_transfer_params")
+_DEFAULT_MAX_TOKENS = 16  # of /v1/completions
 _T = TypeVar("_T")
 
 
@@ -35,8 +42,11 @@ class AsyncClient:
         model: A served name or a LoRA adapter; by default, the server's own model.
         timeout: Seconds that the server may stay silent; `None` waits for ever.
         max_retries: Further tries after a 429, a 503 or a broken connection.
-        max_concurrency: The most requests in flight at once.
+        max_concurrency: The most requests in flight at once. One that holds several prompts counts
+            as up to four.
         progress: Whether a long list of prompts shows a progress bar.
+        encoding: The form of replies; by default "binary" wherever that is possible. Give
+            "base64" behind a proxy that reads replies as JSON.
     """
 
     def __init__(
@@ -49,36 +59,80 @@ class AsyncClient:
         max_retries: int = 6,
         max_concurrency: int = 32,
         progress: bool = True,
+        encoding: str | None = None,
     ) -> None:
         if not is_integer(max_retries) or max_retries < 0:
             refuse("max_retries", "an integer of 0 or more", max_retries)
+        if encoding not in (None, *ENCODINGS):
+            refuse("encoding", f"one of {', '.join(ENCODINGS)}", encoding)
         self._concurrency = check_count("max_concurrency", max_concurrency)
-        self._model, self._progress = model, progress
+        self._model, self._progress, self._encoding = model, progress, encoding or "binary"
         self._transport = Transport(base_url, api_key, timeout, max_retries, self._concurrency)
 
-    async def score(self, prompts: Prompts, **view: Any) -> list[Logits]:
-        """Each prompt's rows, in order. `view` takes the options of `View`."""
-        # One token costs the server no more than none, and any server accepts it.
-        body = self._body({"prompt": view}, max_tokens=1, temperature=0, return_token_ids=False)
+    async def score(
+        self,
+        prompts: Prompts,
+        completions: Texts | None = None,
+        *,
+        views: Views | None = None,
+        window: int | None = None,
+        stride: int | None = None,
+        **view: Any,
+    ) -> list[Logits]:
+        """Each prompt's rows, in order. The same as `vllm_logits.score` gives on an engine.
 
-        async def one(prompt: Any) -> Logits:
-            reply = await self._post("completions", body | {"prompt": prompt})
-            assert reply.prompt_logits is not None  # `_post` has checked
-            return reply.prompt_logits
+        Args:
+            prompts: One prompt or several. Each is a text, token ids or a list of messages.
+            completions: A text or token ids for each prompt; after messages, the assistant's
+                reply. There is then one row for each of its tokens, and
+                `rows.target_logprobs.sum()` is its log-likelihood.
+            views: A mapping of options for each prompt, laid over `view`.
+            window: Scores a text of any length, in windows of this many tokens.
+            stride: The step between windows; by default, half of `window`.
+            **view: The options of `View`, such as `top_k=5`.
 
-        return await self._map(one, prompts)
+        Raises:
+            ServerError: A note names the refused prompt, and `completed` holds the others.
+        """
+        windows = inputs.read_windows(window, stride)
+        items = inputs.read_items(prompts, completions, views, view)
+        scorer = Scorer(self._transport, self._model, self._encoding, windows)
+        with self._call(scorer.plan.completed, len(items)) as call:
+            await scorer.run(items, call)
+            return call.results()
 
-    async def generate(self, prompts: Prompts, logits: Ask, **options: Any) -> list[Reply]:
+    async def generate(self, prompts: Texts, logits: Ask, **options: Any) -> list[Reply]:
         """Each prompt's reply, in order. `options` are the other fields of `/v1/completions`."""
+        body = self._body(ask := parse_params(logits), **options, stream=False)
+        entries = [Entry(_plain(each), [i]) for i, each in enumerate(inputs.as_list(prompts))]
+        if body["return_token_ids"] and not any(map(body.get, _FOR_ONE_PROMPT)):
+            packed = list(batches.pack(entries, functools.partial(_size, ask, options)))
+        else:
+            packed = [[entry] for entry in entries]
+        return await self._send_all("completions", body, "prompt", packed)
+
+    @overload
+    async def chat(self, messages: Messages, logits: Ask, **options: Any) -> Reply: ...
+
+    @overload
+    async def chat(
+        self, messages: Sequence[Messages], logits: Ask, **options: Any
+    ) -> list[Reply]: ...
+
+    async def chat(self, messages: Any, logits: Ask, **options: Any) -> Reply | list[Reply]:
+        """A conversation's reply, or a list of replies for a list of conversations.
+
+        `options` are the other fields of `/v1/chat/completions`.
+        """
         body = self._body(logits, **options, stream=False)
-        return await self._map(lambda p: self._post("completions", body | {"prompt": p}), prompts)
+        if isinstance(messages, list | tuple) and not (
+            messages and isinstance(messages[0], Mapping)
+        ):
+            packed = [[Entry(each, [index])] for index, each in enumerate(messages)]
+            return await self._send_all("chat/completions", body, "messages", packed)
+        return await self._post("chat/completions", body | {"messages": messages})
 
-    async def chat(self, messages: Messages, logits: Ask, **options: Any) -> Reply:
-        """One conversation's reply. `options` are the other fields of `/v1/chat/completions`."""
-        body = self._body(logits, **options, messages=messages, stream=False)
-        return await self._post("chat/completions", body)
-
-    def stream(self, prompt: Prompt, logits: Ask, **options: Any) -> AsyncGenerator[Reply, None]:
+    def stream(self, prompt: Text, logits: Ask, **options: Any) -> AsyncGenerator[Reply, None]:
         """Like `generate` for one prompt, but yields each chunk. Closing it ends the request."""
         body = self._body(logits, **options, prompt=_plain(prompt), stream=True)
         return self._replies("completions", body)
@@ -101,11 +155,10 @@ class AsyncClient:
 
     def _body(self, logits: Ask, **options: Any) -> dict[str, Any]:
         params = parse_params(logits)
-        ask: dict[str, Any] = {
-            part: view_options(view) for part in PARTS if (view := getattr(params, part))
-        }
+        ask: dict[str, Any] = {part: view_options(view) for part, view in views_of(params).items()}
         needs_json = options.get("stream") or options.get("prompt_logprobs") is not None
-        ask["encoding"] = params.encoding or ("base64" if needs_json else "binary")
+        usual = "base64" if needs_json and self._encoding == "binary" else self._encoding
+        ask["encoding"] = params.encoding or usual
         if params.in_prompt_logprobs:
             ask["in_prompt_logprobs"] = True
         # With the flag, vLLM leaves out an echoed prompt's text.
@@ -117,58 +170,63 @@ class AsyncClient:
         return reply
 
     async def _replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Reply, None]:
-        awaited = {part for part in PARTS if part in body["logits"]}
+        awaited = _parts(body)
         async with contextlib.aclosing(self._transport.replies(path, body)) as responses:
             async for response in responses:
-                if not isinstance(response.get("choices"), list):
-                    raise ServerError("The reply has no choices. Check that base_url is a vLLM.")
+                listed(response, "choices")
                 reply = Reply.read(response)
                 awaited -= reply.parts()
                 # Every part has begun by the first choice's first token: no need to read on.
                 if awaited and any(c.index == 0 and c.token_ids for c in reply.outputs):
                     break
                 yield reply
-        if awaited:
-            raise ServerError(NO_PLUGIN.format(field=ATTRIBUTES[min(awaited)]))
+        _check_none_missing(awaited)
 
-    async def _map(self, call: Callable[[Any], Awaitable[_T]], prompts: Prompts) -> list[_T]:
-        items = _as_list(prompts)
-        pending = enumerate(items)
-        results: dict[int, _T] = {}
+    async def _send_all(
+        self, path: str, body: dict[str, Any], field: str, packed: list[list[Entry]]
+    ) -> list[Reply]:
+        """Each entry's value goes in `field`, or in a list there if its request has several."""
+        completed: dict[int, Reply] = {}
 
-        async def work() -> None:
-            for index, prompt in pending:
-                try:
-                    results[index] = await call(prompt)
-                except ServerError as error:
-                    error.add_note(f"This was prompt {index}; .completed holds what had arrived.")
-                    error.completed = results
-                    raise
-                bar.update()
+        async def send(batch: list[Entry]) -> None:
+            if len(batch) == 1:
+                [entry] = batch
+                completed[entry.owners[0]] = await self._post(path, body | {field: entry.value})
+                return
+            values = [entry.value for entry in batch]
+            response = await self._transport.post(path, body | {field: values}, can_halve=True)
+            listed(response, "choices")
+            _check_none_missing(_parts(body) - Reply.read(response).parts())
+            own = replies.split(response, len(batch), body.get("n") or 1)
+            completed.update((e.owners[0], Reply.read(r)) for e, r in zip(batch, own, strict=True))
 
-        hidden = not self._progress or len(items) < _LONG_LIST
-        with tqdm(total=len(items), unit="prompt", disable=hidden) as bar:
-            try:
-                async with asyncio.TaskGroup() as workers:
-                    for _ in range(min(self._concurrency, len(items))):
-                        workers.create_task(work())
-            except ExceptionGroup as group:
-                raise group.exceptions[0] from group.exceptions[0].__cause__
-        return [results[index] for index in range(len(items))]
+        with self._call(completed, sum(map(len, packed))) as call:
+            await call.run(packed, send)
+            return call.results()
+
+    def _call(self, completed: dict[int, _T], count: int) -> ListCall[_T]:
+        return ListCall(completed, count, self._concurrency, self._progress)
 
 
-def _as_list(prompts: Any) -> list[Any]:
-    """A text, or one list of ids, is a single prompt."""
-    if isinstance(prompts, np.ndarray | torch.Tensor):
-        prompts = prompts.tolist()
-    items = [prompts] if isinstance(prompts, str) else list(prompts)
-    return [_plain(item) for item in ([items] if items and is_integer(items[0]) else items)]
+def _parts(body: dict[str, Any]) -> set[str]:
+    return {part for part in PARTS if part in body["logits"]}
+
+
+def _check_none_missing(parts: set[str]) -> None:
+    if parts:
+        raise ServerError(NO_PLUGIN.format(field=ATTRIBUTES[min(parts)]))
+
+
+def _size(ask: LogitsParams, options: dict[str, Any], entry: Entry) -> batches.Size:
+    """Options that are not integers are left for the server to refuse."""
+    n = options["n"] if is_integer(options.get("n")) else 1
+    given = options.get("max_tokens")
+    max_tokens = options["max_tokens"] if is_integer(given) else _DEFAULT_MAX_TOKENS
+    tokens, size, is_text = batches.size_of_prompt(entry.value, ask.prompt)
+    for view in filter(None, (ask.output, ask.processed)):
+        size += batches.result_bytes(view, max_tokens)
+    return batches.Size(tokens + n * max_tokens, n * size, is_text)
 
 
 def _plain(prompt: Any) -> str | list[int]:
-    value = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list | tuple | range) or not value or not is_integer(value[0]):
-        refuse("A prompt", "a text, or a list of one or more token ids", prompt)
-    return list(value)
+    return inputs.read_text(prompt, "A prompt", "a text, or a list of one or more token ids")

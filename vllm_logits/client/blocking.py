@@ -5,12 +5,13 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
+from typing import Any, Self, TypeVar, overload
 
-from vllm_logits.client.asynchronous import Ask, AsyncClient, Messages, Prompt, Prompts
+from vllm_logits.client.asynchronous import Ask, AsyncClient
 from vllm_logits.client.replies import Reply
 from vllm_logits.logits import Logits
+from vllm_logits.scoring.inputs import Messages, Prompts, Text, Texts, Views
 
 _T = TypeVar("_T")
 
@@ -27,16 +28,53 @@ class Client:
         self._client()  # which checks the arguments
         weakref.finalize(self, _close_later, self._by_process).atexit = False
 
-    def score(self, prompts: Prompts, **view: Any) -> list[Logits]:
-        return _wait(self._client().score(prompts, **view))
+    def score(
+        self,
+        prompts: Prompts,
+        completions: Texts | None = None,
+        *,
+        views: Views | None = None,
+        window: int | None = None,
+        stride: int | None = None,
+        **view: Any,
+    ) -> list[Logits]:
+        """Each prompt's rows, in order. The same as `vllm_logits.score` gives on an engine.
 
-    def generate(self, prompts: Prompts, logits: Ask, **options: Any) -> list[Reply]:
+        Args:
+            prompts: One prompt or several. Each is a text, token ids or a list of messages.
+            completions: A text or token ids for each prompt; after messages, the assistant's
+                reply. There is then one row for each of its tokens, and
+                `rows.target_logprobs.sum()` is its log-likelihood.
+            views: A mapping of options for each prompt, laid over `view`.
+            window: Scores a text of any length, in windows of this many tokens.
+            stride: The step between windows; by default, half of `window`.
+            **view: The options of `View`, such as `top_k=5`.
+
+        Raises:
+            ServerError: A note names the refused prompt, and `completed` holds the others.
+        """
+        options: dict[str, Any] = {"views": views, "window": window, "stride": stride}
+        return _wait(self._client().score(prompts, completions, **options, **view))
+
+    def generate(self, prompts: Texts, logits: Ask, **options: Any) -> list[Reply]:
+        """Each prompt's reply, in order. `options` are the other fields of `/v1/completions`."""
         return _wait(self._client().generate(prompts, logits, **options))
 
-    def chat(self, messages: Messages, logits: Ask, **options: Any) -> Reply:
-        return _wait(self._client().chat(messages, logits, **options))
+    @overload
+    def chat(self, messages: Messages, logits: Ask, **options: Any) -> Reply: ...
 
-    def stream(self, prompt: Prompt, logits: Ask, **options: Any) -> Generator[Reply, None, None]:
+    @overload
+    def chat(self, messages: Sequence[Messages], logits: Ask, **options: Any) -> list[Reply]: ...
+
+    def chat(self, messages: Any, logits: Ask, **options: Any) -> Reply | list[Reply]:
+        """A conversation's reply, or a list of replies for a list of conversations.
+
+        `options` are the other fields of `/v1/chat/completions`.
+        """
+        replies: Reply | list[Reply] = _wait(self._client().chat(messages, logits, **options))
+        return replies
+
+    def stream(self, prompt: Text, logits: Ask, **options: Any) -> Generator[Reply, None, None]:
         return self._iterate(self._client().stream(prompt, logits, **options))
 
     def stream_chat(

@@ -6,6 +6,11 @@ NO_PLUGIN = (
     "The server's reply has no {field}. Install vllm-logits where the server runs, check that "
     "VLLM_PLUGINS does not leave it out, and restart the server."
 )
+NO_ROUTE = (
+    "Texts are tokenized by the route {path}, which this server lacks. Install this release of "
+    "vllm-logits where it runs, let any proxy pass that route, or give token ids."
+)
+_FAILED_IN_ENGINE = "could not be given its logits"
 
 
 class ServerError(RuntimeError):
@@ -13,7 +18,8 @@ class ServerError(RuntimeError):
 
     Attributes:
         status: The HTTP status, if there was one.
-        completed: For a list of prompts, the results that had arrived, by index.
+        completed: For a list of prompts, the results that had arrived, by index. If only some
+            prompts were refused, that is all the others.
     """
 
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -26,15 +32,52 @@ class BadRequest(ServerError, ValueError):
     """A 400. It is also a ValueError, as the same mistake is offline."""
 
 
-def from_reply(status: int | None, reply: Any) -> ServerError:
-    """`reply` is the parsed body or stream chunk, or else its text."""
+def from_reply(status: int | None, reply: Any, sent: dict[str, Any] | None = None) -> ServerError:
+    """`reply` is the parsed body or stream chunk, or else its text. `sent` is the request."""
     error = reply.get("error", reply) if isinstance(reply, dict) else reply
+    is_vllms = isinstance(error, dict) and error.keys() >= {"message", "type", "code"}
     if isinstance(error, dict):
         status, error = status or error.get("code"), error.get("message", error)
     message = f"The server answered {status}: {str(error)[:2000]}"
     if status == 401:
         message += " Pass the server's key as api_key."
-    # Stock vLLM gives this answer before it would ignore the field.
-    if "max_tokens must be at least 1, got 0" in message:
+    elif "max_tokens must be at least 1, got 0" in message:
+        # Stock vLLM gives this answer before it would ignore the field.
         message += " " + NO_PLUGIN.format(field="logits")
+    elif status not in (403, 404, 413, 429, 503) and not (is_vllms and status == 400):
+        message += proxy_hint(sent) if _FAILED_IN_ENGINE not in message else ""
     return (BadRequest if status == 400 else ServerError)(message, status)
+
+
+def proxy_hint(sent: dict[str, Any] | None) -> str:
+    """What to add to a failure that a binary reply could have caused."""
+    if not sent or sent.get("logits", {}).get("encoding") != "binary":
+        return ""
+    return (
+        " If a proxy reads the server's replies as JSON, as those for prefill do, make the client "
+        'with encoding="base64".'
+    )
+
+
+def blames_a_prompt(error: ServerError) -> bool:
+    """Whether the other prompts of the request might succeed without one of them."""
+    return error.status in (400, 413) or _FAILED_IN_ENGINE in str(error)
+
+
+def listed(reply: Any, name: str, count: int | None = None) -> list[Any]:
+    """The list `name` of a reply, which must have `count` entries."""
+    entries = reply.get(name) if isinstance(reply, dict) else None
+    if not isinstance(entries, list):
+        raise ServerError(f"The reply has no {name}. Check that base_url is a vLLM.")
+    if count not in (None, len(entries)):
+        raise ServerError(
+            f"The reply has {len(entries):,} {name}, and not {count:,}. Check that base_url is a "
+            "vLLM, or a proxy that passes a list of prompts on whole."
+        )
+    return entries
+
+
+def check_not_aborted(choice: dict[str, Any]) -> None:
+    """An aborted prompt has only the rows that were computed until then."""
+    if choice.get("finish_reason") == "abort":
+        raise ServerError("The server aborted the request, as it does to pause. Try again.")

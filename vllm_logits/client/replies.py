@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_logits import wire
 from vllm_logits.checks import refuse
-from vllm_logits.client.errors import NO_PLUGIN, ServerError
+from vllm_logits.client.errors import NO_PLUGIN, ServerError, listed
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
 
@@ -53,6 +53,21 @@ class Reply:
         return {
             p for p, name in ATTRIBUTES.items() if any(h.get(name) is not None for h in holders)
         }
+
+
+def split(response: dict[str, Any], count: int, n: int) -> list[dict[str, Any]]:
+    """The replies that `count` prompts would have had alone. Their choices must have token ids."""
+    choices, replies = listed(response, "choices", count * n), []
+    for first in range(0, len(choices), n):
+        own = [choice | {"index": i} for i, choice in enumerate(choices[first : first + n])]
+        prompt, generated = own[0]["prompt_token_ids"], [choice["token_ids"] for choice in own]
+        counts = {"prompt_tokens": len(prompt), "completion_tokens": sum(map(len, generated))}
+        reply = response | {"prompt_token_ids": prompt, "response_token_ids": generated}
+        reply["usage"] = response["usage"] | counts | {"total_tokens": sum(counts.values())}
+        for choice in own:  # a server that reports details has put each prompt's here
+            reply |= {name: choice.pop(name) for name in ("usage", "metrics") if name in choice}
+        replies.append(reply | {"choices": own})
+    return replies
 
 
 def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logits:

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import random
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 import httpx2
-import numpy as np
 import orjson
 
 from vllm_logits import wire
@@ -16,6 +16,7 @@ from vllm_logits.client import errors
 from vllm_logits.client.errors import ServerError
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
+_READ_BYTES = 1 << 20
 _BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ConnectTimeout)
 
 
@@ -43,10 +44,17 @@ class Transport:
     async def close(self) -> None:
         await self._http.aclose()
 
+    async def post(self, path: str, body: dict[str, Any], can_halve: bool = False) -> Any:
+        [reply] = [reply async for reply in self.replies(path, body, can_halve)]
+        return reply
+
     async def replies(
-        self, path: str, body: dict[str, Any]
+        self, path: str, body: dict[str, Any], can_halve: bool = False
     ) -> AsyncGenerator[dict[str, Any], None]:
-        """Yields the decoded reply, or each chunk of a stream."""
+        """Yields the decoded reply, or each chunk of a stream.
+
+        A caller that `can_halve` its request gets a 503 at once, since the size may be the cause.
+        """
         content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
         read = _chunks if body.get("stream") else _whole
         async with self._slots:
@@ -56,18 +64,20 @@ class Transport:
                 try:
                     async with self._http.stream("POST", path, content=content) as response:
                         if response.is_success:
-                            async for reply in read(response):
+                            async for reply in read(response, body):
                                 delivered = True
                                 yield reply
                             self._successes += 1
                             return
-                        error = await _error(response)
-                    if response.status_code not in (429, 503):
+                        error = await _error(response, body)
+                    if response.status_code not in ((429,) if can_halve else (429, 503)):
                         raise error
                     with contextlib.suppress(ValueError):  # it may also be a date
                         least_delay = float(response.headers.get("Retry-After", ""))
                 except _BROKEN as cause:
-                    error = ServerError(f"The connection to {self._url} failed: {cause!r}.")
+                    is_cut = isinstance(cause, httpx2.RemoteProtocolError)
+                    hint = errors.proxy_hint(body) if is_cut else ""
+                    error = ServerError(f"The connection to {self._url} failed: {cause!r}.{hint}")
                 except httpx2.TimeoutException as cause:
                     raise ServerError(
                         f"{self._url} was silent for {self._timeout} seconds. Raise timeout, or "
@@ -88,36 +98,37 @@ def api_url(base_url: str) -> str:
     return base_url.rstrip("/").removesuffix("/v1") + "/v1/"
 
 
-async def _whole(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
+async def _whole(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
     if response.headers.get("Content-Type") != "application/octet-stream":
         text = await response.aread()
-        with _decoding():
+        with _decoding(sent):
             reply = wire.decode_json(orjson.loads(text))
     else:
-        body = await _writable_body(response)
-        with _decoding():
-            reply = wire.decode_binary(body)
+        _read_in_large_pieces(response)
+        decoder = wire.BinaryDecoder()
+        async for piece in response.aiter_bytes():
+            with _decoding(sent):
+                decoder.feed(piece)
+        with _decoding(sent):
+            reply = decoder.finish()
     yield reply
 
 
-async def _writable_body(response: httpx2.Response) -> memoryview:
-    """Each byte is copied once, to where its tensor will stay."""
-    if "Content-Length" not in response.headers or "Content-Encoding" in response.headers:
-        return memoryview(bytearray(await response.aread()))  # a proxy has repacked it
-    body, end = np.empty(int(response.headers["Content-Length"]), np.uint8).data, 0
-    async for piece in response.aiter_raw():
-        body[end : end + len(piece)] = piece
-        end += len(piece)
-    return body[:end]
+def _read_in_large_pieces(response: httpx2.Response) -> None:
+    """httpx reads 64 KiB at a time, and each read costs several times the copying of that."""
+    stream = response.extensions.get("network_stream")
+    if stream is not None and "read" not in vars(stream):
+        read, reference = type(stream).read, weakref.ref(stream)
+        stream.read = lambda _, timeout=None: read(reference(), _READ_BYTES, timeout)
 
 
-async def _chunks(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
+async def _chunks(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
     try:
         # A chunk holds at least one whole row, so the default limit of 1 MiB is too low.
         async for event in httpx2.EventSource(response, max_event_size=None):
             if event.data == "[DONE]":
                 return
-            with _decoding():
+            with _decoding(sent):
                 chunk = wire.decode_json(orjson.loads(event.data))
             if "error" in chunk:
                 raise errors.from_reply(None, chunk)
@@ -129,19 +140,20 @@ async def _chunks(response: httpx2.Response) -> AsyncIterator[dict[str, Any]]:
     raise httpx2.RemoteProtocolError("the stream ended early")
 
 
-async def _error(response: httpx2.Response) -> ServerError:
+async def _error(response: httpx2.Response, sent: dict[str, Any]) -> ServerError:
     text = await response.aread()
     try:
-        return errors.from_reply(response.status_code, orjson.loads(text))
+        return errors.from_reply(response.status_code, orjson.loads(text), sent)
     except ValueError:
-        return errors.from_reply(response.status_code, repr(response.text[:300]))
+        return errors.from_reply(response.status_code, repr(response.text[:300]), sent)
 
 
 @contextlib.contextmanager
-def _decoding() -> Iterator[None]:
+def _decoding(sent: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as cause:
         raise ServerError(
             f"The server's reply cannot be read ({cause!r}). Check that base_url is a vLLM server."
+            + errors.proxy_hint(sent)
         ) from cause

@@ -72,8 +72,9 @@ class Results:
         return self.offsets[index][name] + row * self._row_bytes[index][name]
 
 
-def as_rows(raw: NDArray[np.uint8], column: Column) -> torch.Tensor:
+def as_rows(raw: NDArray[np.uint8] | memoryview, column: Column) -> torch.Tensor:
     """Shares the bytes, but has a storage of just their size, so it saves like any tensor."""
     if not len(raw):
         return torch.empty((0, *column.shape), dtype=column.dtype)
-    return torch.frombuffer(raw, dtype=column.dtype).view(-1, *column.shape)
+    flat = torch.frombuffer(raw, dtype=column.dtype)
+    return flat.view(-1, *column.shape) if column.shape else flat

@@ -31,6 +31,8 @@ def apply(
     """The view of `head(states.hidden)`, computed on `device`, as CPU tensors."""
     if view.start:
         raise OptionError("view.start", "does not apply here. Slice the result instead.")
+    if view.next_ids is not None:
+        raise OptionError("view.next_ids", "does not apply here. Use gather instead.")
     positions = states.positions.cpu().numpy()
     try:
         chosen = np.arange(len(states)) if view.spans is None else _rows_in(view.spans, positions)

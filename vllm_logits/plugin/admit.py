@@ -29,12 +29,13 @@ from vllm_logits.request.spec import (
     prompt_positions,
 )
 
-ONLY_TWO_ROUTES = (
-    "is available only as a top-level field of /v1/completions and /v1/chat/completions, "
-    "from vllm serve. Send the request there."
+ONLY_OUR_ROUTES = (
+    "is available only as a top-level field of /v1/completions, /v1/chat/completions and "
+    "/inference/v1/generate, from vllm serve. Send the request there."
 )
 
-serving_http = ContextVar("serving_http", default=False)
+# Set while an HTTP request is served. It tells whether its route has ignored a `"logits"` field.
+ignores_field: ContextVar[Callable[[], bool] | None] = ContextVar("ignores_field", default=None)
 
 
 def admit_call(
@@ -70,6 +71,9 @@ def admit_request(
     **kwargs: Any,
 ) -> Any:
     """Every request passes through `process_inputs`, which returns its own copy of the params."""
+    if (is_ignored := ignores_field.get()) is not None and is_ignored():
+        with refusing(processor.renderer, [prompt]):
+            raise OptionError("logits", ONLY_OUR_ROUTES)
     if not asks(params) and STAMP not in extra_args(params):
         return process_inputs(processor, request_id, prompt, params, *args, **kwargs)
 
@@ -194,9 +198,9 @@ def _read_ask(params: Any) -> LogitsParams:
     # Some routes forward a client's `extra_args`. That would bypass the HTTP limits, and their
     # replies have no place for logits.
     if not _is_offline() and not isinstance(given, LogitsParams):
-        raise OptionError("logits", ONLY_TWO_ROUTES)
+        raise OptionError("logits", ONLY_OUR_ROUTES)
     return parse_params(given)
 
 
 def _is_offline() -> bool:
-    return not serving_http.get()
+    return ignores_field.get() is None

@@ -26,8 +26,9 @@ class SequenceRows:
         prompt = spec.parts.get("prompt")
         # A pooled prompt is sent once, rather than with a pooled row for each step.
         streams = spec.destination == "stream" and not (prompt and prompt.view.wanted.max_pool)
+        streamed = {"prompt": streams} | dict.fromkeys(GENERATED, is_delta)
         self.parts = {
-            name: RowBuffer(part, streams and name == "prompt") for name, part in spec.parts.items()
+            name: RowBuffer(part, streamed.get(name, False)) for name, part in spec.parts.items()
         }
         self.prompt: _PromptRows = (
             sibling.prompt if sibling else _PromptRows(spec, self.parts, streams)
@@ -160,7 +161,8 @@ def _distribute(packet: Packet, states: dict[str, Any]) -> dict[str, str]:
         if (sequence := _rows_of(state := states.get(slice_.request_id))) is not None:
             try:
                 sequence.put(packet, slice_)
-                sequence.prompt.note_arrival(state)
+                if slice_.first is not None:
+                    sequence.prompt.note_arrival(state)
             except Exception as error:
                 failures[slice_.request_id] = f"{type(error).__name__}: {error}"
     return failures

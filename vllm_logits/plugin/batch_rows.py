@@ -87,8 +87,5 @@ class BatchRows:
     @functools.cached_property
     def _prompt_targets(self) -> torch.Tensor:
         """Not part of `_table`, in which a failure is fatal under tensor parallelism."""
-        targets = [
-            s.request.prompt_targets[s.view.positions_of(s.first, s.first + s.count)]
-            for s in self.segments
-        ]
-        return upload({"targets": np.concatenate(targets)}, self.device)["targets"]
+        targets = np.concatenate([segment.prompt_targets() for segment in self.segments])
+        return upload({"targets": targets}, self.device)["targets"]

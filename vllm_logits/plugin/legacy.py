@@ -102,7 +102,7 @@ class Table:
 
 
 def add_to_reply(holder: dict[str, Any], output: Any) -> None:
-    """`holder` is the part of a parsed reply that has the output's `prompt_logprobs`."""
+    """`holder` is the part of a reply that has the output's `prompt_logprobs`."""
     if (table := getattr(output, "_logits_table", None)) is not None:
         _first_entry(holder["prompt_logprobs"])["logprob"] = table
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from vllm_logits.compute.device import is_pinned
 from vllm_logits.compute.results import as_rows
@@ -14,23 +13,26 @@ from vllm_logits.plugin.carrier import Packet, Slice
 from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
 from vllm_logits.request.spec import Part
 
-_NOTHING = np.empty(0, np.uint8)
+_NOTHING = memoryview(b"")
 _WORTH_SHARING = 1 << 20
+_FIRST_BYTES = 32 << 10  # of room for generated rows, so that small ones seldom move
 
 
 class RowBuffer:
     """Holds rows `first` to `end`. Each array is one block, so reading never concatenates.
 
     An array is copied out of its packet, unless it arrives whole and is about half of the packet
-    or more. So a small result never keeps a large packet alive.
+    or more. So a small result never keeps a large packet alive. `put` runs for every generated
+    token, so it works on memoryviews, which slice several times faster than numpy's arrays.
     """
 
     def __init__(self, part: Part, is_streamed: bool) -> None:
+        """`is_streamed` says that rows will be taken as they arrive, and need no spare room."""
         self.first = self.end = 0
         self.is_generated = part.source != "prompt"
         self._view, self._is_streamed = part.view, is_streamed
         self._head_id: str | None = None
-        self._arrays: dict[str, NDArray[np.uint8]] = {}
+        self._arrays: dict[str, memoryview] = {}
         self._capacity = 0
         self._expect(part.head)
 
@@ -39,49 +41,51 @@ class RowBuffer:
         return self.end == self._view.num_rows
 
     def put(self, packet: Packet, slice_: Slice) -> None:
-        header, buffer = packet
+        header, offsets, count, repeated = packet.header, slice_.offsets, slice_.count, 0
         # A preempted prefill starts again, and sends rows that are already here.
-        repeated = 0 if slice_.first is None else self.end - slice_.first
-        if repeated < 0:
-            raise LookupError(f"the engine skipped prompt rows {self.end} to {slice_.first}")
-        if (count := slice_.count - repeated) <= 0:
+        if slice_.first is not None:
+            if (repeated := self.end - slice_.first) < 0:
+                raise LookupError(f"the engine skipped prompt rows {self.end} to {slice_.first}")
+            count -= repeated
+        if count <= 0:
             return
         if header.head != self._head:
             if self.end:
                 raise ValueError(f"its rows changed from {self._head} to {header.head}")
             self._expect(header.head)
-        self._head_id = header.head_id if self._view.wanted.hidden else None
+        if self._view.wanted.hidden:
+            self._head_id = header.head_id
 
-        def array(name: str, skipped: int, rows: int) -> NDArray[np.uint8]:
-            size = self._row_bytes[name]
-            begin = slice_.offsets[name] + skipped * size
-            if begin + rows * size > len(buffer):
-                raise ValueError(f"the packet that holds its {name} is cut short")
-            return buffer[begin : begin + rows * size]
-
+        data, held = packet.buffer.data, self.end - self.first
         if self._pool is not None:
-            pooled = array("pooled", 0, count if self.is_generated else 1)
-            self._pool.add(pooled, may_be_cut=self.is_generated)
-        held = self.end - self.first
+            size = (count if self.is_generated else 1) * self._pool.column.row_bytes
+            self._pool.add(_cut(packet, "pooled", offsets["pooled"], size), self.is_generated)
         if not held and (count == self._view.num_rows or self._is_streamed):
             self._arrays = {
-                name: _keep(array(name, repeated, count), buffer) for name in self._sizes
+                name: _keep(
+                    _cut(packet, name, offsets[name] + repeated * size, count * size), packet
+                )
+                for name, size in self._sizes
             }
             self._capacity = count
         else:
-            self._reserve(held + count)
-            for name, size in self._sizes.items():
-                self._arrays[name][held * size : (held + count) * size] = array(
-                    name, repeated, count
-                )
+            if (stop := held + count) > self._capacity:
+                self._grow(stop)
+            arrays = self._arrays
+            for name, size in self._sizes:
+                begin = offsets[name] + repeated * size
+                try:
+                    arrays[name][held * size : stop * size] = data[begin : begin + count * size]
+                except ValueError:
+                    raise _cut_short(name) from None
         self.end += count
 
     def ends_with(self, token_ids: list[int]) -> bool:
         """Whether the newest rows are those of these tokens."""
         if (held := self.end - self.first) < len(token_ids):
             return False
-        targets = self._arrays["target_ids"].view(np.int64)
-        return bool(targets[held - len(token_ids) : held].tolist() == token_ids)
+        targets = self._arrays["target_ids"].cast("q")
+        return targets[held - len(token_ids) : held].tolist() == token_ids
 
     def read(self, count: int | None = None) -> Logits:
         """The first `count` rows held, or all. Later rows never change them."""
@@ -89,7 +93,7 @@ class RowBuffer:
         count = held if count is None else min(count, held)
         fields: dict[str, Any] = {
             name: as_rows(self._arrays.get(name, _NOTHING)[: count * size], self._columns[name])
-            for name, size in self._sizes.items()
+            for name, size in self._sizes
         }
         if view.positions:
             positions = view.positions_of(self.first, self.first + count).copy()
@@ -112,8 +116,8 @@ class RowBuffer:
         if self._pool is not None:
             self._pool.clear()
         self._arrays = {
-            name: self._arrays[name][count * size : held * size].copy()
-            for name, size in self._sizes.items()
+            name: _copy(self._arrays[name][count * size : held * size])
+            for name, size in self._sizes
             if self._capacity
         }
         return taken
@@ -121,23 +125,22 @@ class RowBuffer:
     def _expect(self, head: HeadShape) -> None:
         """A model's head may give another dtype or width than its configuration says."""
         self._head, self._columns = head, columns(self._view.wanted, head)
-        self._row_bytes = row_bytes(self._view.wanted, head)
-        self._sizes = {name: size for name, size in self._row_bytes.items() if name != "pooled"}
+        sizes = row_bytes(self._view.wanted, head)
+        self._sizes = [(name, size) for name, size in sizes.items() if name != "pooled"]
         self._pool = _Pool(self._columns["pooled"]) if self._view.wanted.max_pool else None
 
-    def _reserve(self, rows: int) -> None:
+    def _grow(self, rows: int) -> None:
         """A prompt gets all its room at once. Generated rows get twice what they had."""
-        if rows <= self._capacity:
-            return
         most, held = self._view.num_rows - self.first, self.end - self.first
-        grows = self.is_generated or self._is_streamed
-        capacity = max(rows, min(most, 2 * self._capacity) if grows else most)
-        for name, size in self._sizes.items():
-            grown = np.empty(capacity * size, np.uint8)
+        if self.is_generated or self._is_streamed:
+            least = _FIRST_BYTES // sum(size for _, size in self._sizes)
+            most = min(most, max(least, 2 * self._capacity))
+        self._capacity = max(rows, most)
+        for name, size in self._sizes:
+            grown = np.empty(self._capacity * size, np.uint8).data
             if held:
                 grown[: held * size] = self._arrays[name][: held * size]
             self._arrays[name] = grown
-        self._capacity = capacity
 
 
 class _Pool:
@@ -151,8 +154,8 @@ class _Pool:
         self._peak: torch.Tensor | None = None
         self._newest: torch.Tensor | None = None
 
-    def add(self, raw: NDArray[np.uint8], may_be_cut: bool) -> None:
-        self._peak, self._newest = self._with(self._newest), as_rows(raw.copy(), self.column)
+    def add(self, raw: memoryview, may_be_cut: bool) -> None:
+        self._peak, self._newest = self._with(self._newest), as_rows(_copy(raw), self.column)
         if not may_be_cut:
             self._peak, self._newest = self._with(self._newest), None
 
@@ -169,7 +172,22 @@ class _Pool:
         return rows.amax(0) if self._peak is None else rows.amax(0).maximum(self._peak)
 
 
-def _keep(array: NDArray[np.uint8], buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _cut(packet: Packet, name: str, begin: int, size: int) -> memoryview:
+    if len(raw := packet.buffer.data[begin : begin + size]) < size:
+        raise _cut_short(name)
+    return raw
+
+
+def _cut_short(name: str) -> ValueError:
+    return ValueError(f"the packet that holds its {name} is cut short")
+
+
+def _keep(raw: memoryview, packet: Packet) -> memoryview:
     """Pinned memory is scarce, and a read-only buffer would make a read-only tensor."""
-    stays = len(array) >= _WORTH_SHARING and may_share(len(array), len(buffer))
-    return array if stays and buffer.flags.writeable and not is_pinned(buffer) else array.copy()
+    stays = len(raw) >= _WORTH_SHARING and may_share(len(raw), len(packet.buffer))
+    return raw if stays and not raw.readonly and not is_pinned(packet.buffer) else _copy(raw)
+
+
+def _copy(raw: memoryview) -> memoryview:
+    """numpy asks for huge pages where they pay, but is slower to start."""
+    return np.array(raw).data if len(raw) >= _WORTH_SHARING else memoryview(bytearray(raw))

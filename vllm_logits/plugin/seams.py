@@ -30,8 +30,9 @@ class Seam:
 
 RUNNER = ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner")
 _OPENAI = "vllm.entrypoints.openai"
-_REFUSE_ELSEWHERE = {"to_sampling_params": "http.handlers:refuse_elsewhere"}
-_FLAGS = "stream echo max_tokens prompt_logprobs return_token_ids use_beam_search"
+_TOKENS = "vllm.entrypoints.scale_out.token_in_token_out"
+_TOKENIZE = "vllm.entrypoints.serve.tokenize"
+_FLAGS = "stream stream_options echo max_tokens prompt_logprobs return_token_ids use_beam_search"
 
 SHARED = (
     # Front: admission
@@ -161,7 +162,8 @@ SHARED = (
             "completion_stream_generator request engine_inputs result_generator request_id "
             "created_time model_name": "http.stream:completion_stream",
         },
-        uses="engine_client",
+        uses="engine_client enable_force_include_usage enable_prompt_tokens_details "
+        "enable_per_request_metrics request_output_to_completion_response",
     ),
     Seam(
         f"{_OPENAI}.chat_completion.serving",
@@ -171,16 +173,31 @@ SHARED = (
             "chat_completion_stream_generator request result_generator request_id "
             "model_name": "http.stream:chat_stream",
         },
-        uses="engine_client parser_cls",
+        uses="engine_client parser_cls enable_force_include_usage",
     ),
-    Seam(f"{_OPENAI}.completion.protocol", "CompletionRequest", _REFUSE_ELSEWHERE, _FLAGS),
+    Seam(
+        f"{_TOKENS}.serving",
+        "ServingTokens",
+        {
+            "serve_tokens request raw_request": "http.handlers:serve_tokens",
+            "serve_tokens_stream_generator request result_generator "
+            "request_id": "http.stream:token_stream",
+        },
+        uses="engine_client",
+    ),
+    Seam(f"{_TOKENIZE}.serving", "ServingTokenization", uses="create_tokenize renderer"),
+    Seam(f"{_TOKENIZE}.protocol", "TokenizeChatRequest", uses="model messages"),
+    Seam(f"{_OPENAI}.completion.protocol", "CompletionRequest", uses=_FLAGS),
     Seam(
         f"{_OPENAI}.chat_completion.protocol",
         "ChatCompletionRequest",
-        _REFUSE_ELSEWHERE,
-        f"{_FLAGS} include_reasoning",
+        uses=f"{_FLAGS} include_reasoning",
     ),
-    Seam(f"{_OPENAI}.responses.protocol", "ResponsesRequest", _REFUSE_ELSEWHERE),
+    Seam(
+        f"{_TOKENS}.protocol",
+        "GenerateRequest",
+        uses="stream stream_options sampling_params return_token_ids output_mode parse_context",
+    ),
 )
 
 # Where a logits request is refused when a seam is missing. These are vLLM's public entrances.

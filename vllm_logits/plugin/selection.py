@@ -63,6 +63,13 @@ class SelectedRows(Segment):
     batch_index: int
     offsets: NDArray[np.int64]
 
+    def prompt_targets(self) -> NDArray[np.int64]:
+        view, stop = self.view, self.first + self.count
+        targets = self.request.prompt_targets[view.positions_of(self.first, stop)]
+        if view.next_ids and stop == view.num_rows:  # rows of one position come in one step
+            targets[-len(view.next_ids) :] = view.next_ids
+        return targets
+
 
 def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[SelectedRows]]:
     """Groups the wanted rows by where their logits come from: our own call of the head ("prompt"),
@@ -90,7 +97,7 @@ def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[Sel
                 first = view.rows_before(begin)
                 offsets = view.positions_of(first, view.rows_before(end)) - begin
                 # vLLM runs the head on the last position anyway, to sample the first token.
-                if view.start + 1 == end == prefill_lens[i] and not drafts:
+                if view.start + 1 == end == prefill_lens[i] and not (drafts or view.next_ids):
                     source, offsets = "output", np.arange(1)
             if count := len(offsets):
                 # Generated rows are pooled in the front, after a stop string has cut any.

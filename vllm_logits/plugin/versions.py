@@ -93,3 +93,12 @@ def kv_cache_specs(runner: Any) -> list[Any]:
     if installed() < (0, 35):
         return list(runner.get_kv_cache_spec().values())
     return [layer.spec for layer in runner.get_kv_cache_layer_configs().values()]
+
+
+def chosen_tokenize_limit(args: Any) -> int | None:
+    """The limit on `/tokenize`, if the server's operator has set one. 0.33 has none."""
+    from vllm import envs
+
+    flag = getattr(args, "max_tokenize_tokens", None)
+    limit = getattr(envs, "VLLM_MAX_TOKENIZE_TOKENS", None) if flag is None else flag
+    return limit if limit is not None and limit > 0 else None

@@ -1,4 +1,4 @@
-"""Reads the options that hold many numbers, `gather` and `spans`, with no loop over them.
+"""Reads the options that hold many numbers: `gather`, `next_ids` and `spans`.
 
 Errors name only the place inside the option, such as `[2]`; `fields.validate` adds the rest.
 """
@@ -20,6 +20,7 @@ from vllm_logits.checks import OptionError, is_integer, refuse
 
 PADDING = -1
 MAX_PER_ROW = 1 << 20  # the most ids that `gather` or `sample` may ask of one row
+MAX_NEXT_IDS = 256  # each is a row of the head, and all fall in one step
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _INT32_MAX = 2**31 - 1
 _LONG_LIST = 256
@@ -91,6 +92,13 @@ def _read_ids(value: Any) -> TokenIds:
     check_width(len(given[0]) if by_row else len(given))
     if by_row:
         _check_rectangular(given)
+    ids = _token_ids(given, by_row)
+    data = ids.tobytes()
+    digest = b"" if by_row else hashlib.sha256(data).digest()
+    return TokenIds(data, ids.shape, int(ids.max()), digest)
+
+
+def _token_ids(given: Any, by_row: bool) -> NDArray[np.int32]:
     lowest = PADDING if by_row else 0
     expected = f"a token id (an integer of 0 or more){', or -1 to pad' if by_row else ''}"
     ids = _integers(given, by_row, expected)
@@ -99,8 +107,25 @@ def _read_ids(value: Any) -> TokenIds:
         refuse(_path(place), expected, int(ids[place]))
     if (largest := int(ids.max())) > _INT32_MAX:
         raise OptionError("", f"holds the id {largest}, which is past any vocabulary.")
-    data = ids.astype(np.int32).tobytes()
-    return TokenIds(data, ids.shape, largest, hashlib.sha256(data).digest() if not by_row else b"")
+    return ids.astype(np.int32, copy=False)
+
+
+def read_id_list(value: Any) -> NDArray[np.int32]:
+    """One flat list of token ids."""
+    given = _as_numpy(value)
+    if not _is_list(given) or not len(given):
+        refuse("", "a list of one or more token ids", value)
+    return _token_ids(given, by_row=False)
+
+
+def read_next_ids(value: Any) -> tuple[int, ...]:
+    if len(ids := read_id_list(value)) > MAX_NEXT_IDS:
+        raise OptionError(
+            "",
+            f"has {len(ids):,} ids; the limit is {MAX_NEXT_IDS}. For more, use gather, or score "
+            "them as completions.",
+        )
+    return tuple(ids.tolist())
 
 
 def read_spans(value: Any) -> tuple[tuple[int, int], ...]:

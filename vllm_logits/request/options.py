@@ -1,7 +1,6 @@
 """What a request asks for, checked as far as is possible without knowing the model."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
@@ -35,6 +34,7 @@ def _within_limit(count: int) -> int:
 
 _Table = Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 Gather = Annotated[Sequence[int] | _Table | TokenIds, PlainValidator(arrays.read_gather)]
+NextIds = Annotated[Sequence[int] | np.ndarray | torch.Tensor, PlainValidator(arrays.read_next_ids)]
 Spans = Annotated[_Table, PlainValidator(arrays.read_spans)]
 
 
@@ -53,6 +53,7 @@ class View:
         hidden: Return the head's input. Alone, it skips the head, and so the statistics.
         start: The first prompt position to return; negative counts from the end.
         spans: Instead of `start`, the prompt positions to return, as ascending `[first, stop]`.
+        next_ids: The prompt's last position gets a row for each of these ids, as its target.
         temperature: The statistics and the draws are of softmax(logits / temperature).
         dtype: The type of returned logits and hidden states; by default, as computed.
     """
@@ -66,6 +67,7 @@ class View:
     hidden: Flag = False
     start: Integer = 0
     spans: Spans | None = None
+    next_ids: NextIds | None = None
     temperature: Temperature = 1.0
     dtype: Annotated[str, _one_of(list(VALUE_DTYPES))] | None = None
 
@@ -90,6 +92,13 @@ def gathered_ids(view: View) -> TokenIds | None:
 
 def parse_view(value: object, path: str) -> View:
     return fields.parse(View, value, path, 'a mapping of options, such as {"top_k": 5}')
+
+
+def lay_over(shared: Mapping[str, Any], own: object, path: str) -> View:
+    """The view of one prompt: its `own` options in place of the `shared` ones."""
+    if own is None or isinstance(own, View):
+        own = given_options(own or _DEFAULT_VIEW)
+    return parse_view({**shared, **own} if isinstance(own, Mapping) else own, path)
 
 
 _Part = Annotated[View, PlainValidator(lambda value: parse_view(value, ""))]
@@ -121,11 +130,10 @@ class LogitsParams:
 
 
 def _check_generated(view: View, part: str) -> None:
-    for option in ("start", "spans"):
+    for option in ("start", "spans", "next_ids"):
         if getattr(view, option):
-            raise OptionError(
-                f"{part}.{option}", "applies to the prompt only. Slice the result instead."
-            )
+            instead = "Use gather" if option == "next_ids" else "Slice the result"
+            raise OptionError(f"{part}.{option}", f"applies to the prompt only. {instead} instead.")
     if isinstance(view.gather, TokenIds):
         raise OptionError(
             f"{part}.gather",
@@ -150,10 +158,22 @@ def views_of(params: LogitsParams) -> dict[str, View]:
     return {part: view for part in PARTS if (view := getattr(params, part)) is not None}
 
 
-def view_options(view: View) -> dict[str, Any]:
-    """The options that differ from their defaults, as data that JSON holds and `View` accepts."""
-    options = ((field, getattr(view, field.name)) for field in dataclasses.fields(view))
-    plain = {field.name: value for field, value in options if value != field.default}
-    if (ids := view.gather) is not None:
+def given_options(view: View, base: View | None = None) -> dict[str, Any]:
+    """The options that differ from those of `base`, or from their defaults."""
+    others = vars(base or _DEFAULT_VIEW)
+    return {
+        name: value
+        for name, value in vars(view).items()
+        if value is not others[name] and value != others[name]
+    }
+
+
+def view_options(view: View, base: View | None = None) -> dict[str, Any]:
+    """`given_options`, as data that JSON holds and `View` accepts."""
+    plain = given_options(view, base)
+    if (ids := plain.get("gather")) is not None:
         plain["gather"] = ids.encoded() if isinstance(ids, TokenIds) else tuple(ids)
     return plain
+
+
+_DEFAULT_VIEW = View()

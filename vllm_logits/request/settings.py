@@ -62,7 +62,9 @@ class Settings:
         # Without a limit, top_k or gather could fetch the dense rows that are not allowed.
         unset = math.inf if "dense" in self.allowed_views else _IDS_WITHOUT_DENSE
         limit, ids = self.max_ids_per_row or unset, gathered_ids(view)
+        widths: dict[str, Any]
         widths = {"top_k": view.top_k, "gather": ids and ids.shape[-1], "sample": view.sample}
+        widths["next_ids"] = len(view.next_ids or ())
         for option, width in widths.items():
             if width and width > limit:
                 raise OptionError(

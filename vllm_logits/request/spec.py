@@ -29,6 +29,7 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
         gather_digest: Names the ids if they are one list for all rows, and is otherwise empty.
         start: The position of row 0.
         positions: int64 `[num_rows]`; empty if the rows are consecutive.
+        next_ids: The targets of the last rows, which are all at the prompt's last position.
     """
 
     wanted: Wanted
@@ -39,32 +40,18 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
     start: int
     num_rows: int
     positions: bytes
+    next_ids: tuple[int, ...]
 
     @classmethod
     def of(cls, view: View, positions: Positions, vocab_size: int) -> "ViewSpec":
         """Refuses a view that does not fit these rows, or a vocabulary of this size."""
         ids = gathered_ids(view)
         check_vocabulary(view.top_k or 0, ids.largest if ids else 0, vocab_size)
-        if ids and ids.shape[:-1] not in ((), (len(positions),)):
-            raise OptionError(
-                "gather",
-                f"has {ids.shape[0]:,} lists of ids, but the view returns {len(positions):,} rows. "
-                "Give a list for each row, counting the prompt's last position if it is among "
-                "them, or one list for all.",
-            )
-        wanted = Wanted(
-            dense=view.dense,
-            top_k=view.top_k or 0,
-            gather=ids.shape[-1] if ids else 0,
-            sample=view.sample or 0,
-            max_pool=view.max_pool,
-            hidden=view.hidden,
-            dtype=view.dtype,
-            needs_head=view.needs_head,
-        )
+        check_id("next_ids", max(view.next_ids or [0]), vocab_size)
+        check_lists_of_ids(view, len(positions))
         is_run = isinstance(positions, range) or (np.diff(positions) == 1).all()
         return cls(
-            wanted,
+            wanted_by(view),
             view.temperature,
             seed=secrets.randbits(63) if view.sample and view.seed is None else view.seed or 0,
             gather_ids=memoryview(ids.data if ids else b""),
@@ -72,6 +59,7 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
             start=int(positions[0]) if len(positions) else 0,
             num_rows=len(positions),
             positions=b"" if is_run else np.asarray(positions, np.int64).tobytes(),
+            next_ids=tuple(view.next_ids or ()),
         )
 
     def positions_of(self, first: int, stop: int) -> NDArray[np.int64]:
@@ -122,9 +110,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
         parts = {}
         for name, part in self.parts.items():
             if part.source != "prompt":
-                # A hash, since users give consecutive seeds to other requests.
-                digest = hashlib.sha256(f"{part.view.seed} {index}".encode()).digest()
-                view = msgspec.structs.replace(part.view, seed=int.from_bytes(digest[:8]) >> 1)
+                view = msgspec.structs.replace(part.view, seed=derived_seed(part.view.seed, index))
                 parts[name] = msgspec.structs.replace(part, view=view)
         return msgspec.structs.replace(self, parts=parts)
 
@@ -146,8 +132,41 @@ def extra_args(params: Any) -> dict[str, Any]:
     return getattr(params, "extra_args", None) or {}
 
 
+def wanted_by(view: View) -> Wanted:
+    ids = gathered_ids(view)
+    return Wanted(
+        dense=view.dense,
+        top_k=view.top_k or 0,
+        gather=ids.shape[-1] if ids else 0,
+        sample=view.sample or 0,
+        max_pool=view.max_pool,
+        hidden=view.hidden,
+        dtype=view.dtype,
+        needs_head=view.needs_head,
+    )
+
+
+def derived_seed(seed: int, index: int) -> int:
+    """A hash, since users give consecutive seeds to other requests."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8]) >> 1
+
+
 def prompt_positions(view: View, prompt_len: int) -> Positions:
-    """The positions that `start` or `spans` choose in a prompt of this length."""
+    """Each row's position, in a prompt of this length."""
+    positions = _chosen_positions(view, prompt_len)
+    if view.next_ids is None:
+        return positions
+    if not len(positions) or positions[-1] != prompt_len - 1:
+        raise OptionError(
+            "next_ids",
+            f"follow the prompt's last position, {prompt_len - 1}, which spans leaves out. "
+            "Include it, or leave out next_ids.",
+        )
+    repeats = len(view.next_ids) - 1
+    return np.append(positions, [prompt_len - 1] * repeats) if repeats else positions
+
+
+def _chosen_positions(view: View, prompt_len: int) -> Positions:
     if view.spans is not None:
         if (stop := view.spans[-1][1]) > prompt_len:
             raise OptionError(
@@ -167,6 +186,24 @@ def prompt_positions(view: View, prompt_len: int) -> Positions:
     return range(prompt_len)[view.start :]
 
 
+def check_lists_of_ids(view: View, num_rows: int) -> None:
+    if (ids := gathered_ids(view)) and ids.shape[:-1] not in ((), (num_rows,)):
+        raise OptionError(
+            "gather",
+            f"has {ids.shape[0]:,} lists of ids, but the view returns {num_rows:,} rows. "
+            "Give a list for each row, or one list for all. A prompt's last position has a row "
+            "too; a completion has one for each of its tokens.",
+        )
+
+
+def no_room(max_model_len: int) -> str:
+    """What to say of a prompt that leaves vLLM no room for the token that it must generate."""
+    return (
+        f"is too long: the model takes {max_model_len:,} tokens, and vLLM keeps one of those to "
+        f"generate. Shorten it, or score it with a window of at most {max_model_len - 1:,}."
+    )
+
+
 def check_vocabulary(top_k: int, largest_id: int, vocab_size: int) -> None:
     if top_k > vocab_size:
         raise OptionError(
@@ -174,9 +211,13 @@ def check_vocabulary(top_k: int, largest_id: int, vocab_size: int) -> None:
             f"is {top_k:,}, but the vocabulary has {vocab_size:,} tokens. "
             "Lower it, or ask for dense.",
         )
+    check_id("gather", largest_id, vocab_size)
+
+
+def check_id(option: str, largest_id: int, vocab_size: int) -> None:
     if largest_id >= vocab_size:
         raise OptionError(
-            "gather",
+            option,
             f"holds the id {largest_id}, but this model's ids end at {vocab_size - 1}. "
             "Take the ids from this model's tokenizer.",
         )

@@ -7,17 +7,17 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm_logits.checks import OptionError
-from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
-from vllm_logits.plugin.admit import ONLY_TWO_ROUTES, field_asks
+from vllm_logits.plugin.admit import ONLY_OUR_ROUTES, field_asks
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.http import reply
+from vllm_logits.plugin.http.ask import Ask
 from vllm_logits.plugin.http.limits import Refused
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.http.middleware import SCOPE_KEY
 from vllm_logits.plugin.http.tee import LogitsTee, Tee
-from vllm_logits.request.options import LogitsParams, parse_params
 from vllm_logits.request.settings import Settings
+from vllm_logits.request.spec import no_room
 
 Create = Callable[..., Awaitable[Any]]
 
@@ -30,86 +30,101 @@ async def serve(create: Create, handler: Any, request: Any, raw_request: Any = N
         settings.always_return_token_ids and ".openai." in type(handler).__module__
     )
     asks = field_asks(request) or legacy.is_default_for(request)
+    if not asks and _has_unread_field(raw_request):  # the engine's refusal would log a traceback
+        return handler.create_error_response(refusal(f"logits {ONLY_OUR_ROUTES}"))
     if not (asks or wants_ids):
         return await create(handler, request, raw_request)
 
     handler, request = copy.copy(handler), request.model_copy()
+    is_chat = hasattr(request, "messages")
+    hides_reasoning = is_chat and handler.parser_cls is not None and not request.include_reasoning
     # In a completion the flag also drops the echoed text, which the setting must not do.
-    if wants_ids and (_is_chat(request) or not request.echo):
+    if wants_ids and (is_chat or not request.echo):
         request.return_token_ids = True
-    if asks:
-        response = await _with_logits(create, handler, request, raw_request, settings)
-    else:
-        handler.engine_client = Tee(handler.engine_client)
+
+    async def run() -> Any:
         response = await create(handler, request, raw_request)
-    if wants_ids and hasattr(response, "choices") and not request.use_beam_search:
-        outputs = handler.engine_client.outputs
-        reply.add_token_ids(response, outputs, _hides_reasoning(handler, request))
-    return response
+        if wants_ids and hasattr(response, "choices") and not request.use_beam_search:
+            reply.add_token_ids(response, handler.engine_client.outputs, hides_reasoning)
+        return response
+
+    if not asks:
+        handler.engine_client = Tee(handler.engine_client)
+        return await run()
+    if not is_chat and _reports_details(handler):
+        handler.request_output_to_completion_response = functools.partial(
+            reply.with_each_prompts_usage, handler.request_output_to_completion_response
+        )
+    given, score_only = request.model_extra.pop("logits", None), _allow_zero_tokens(request)
+    return await _with_logits(
+        run, handler, request, raw_request, given, hides_reasoning, not is_chat, score_only
+    )
 
 
-def refuse_elsewhere(
-    to_sampling_params: Callable[..., Any], request: Any, *a: Any, **k: Any
-) -> Any:
-    """`serve` removes the field, so here it is on a route that would silently ignore it."""
-    if field_asks(request):
-        raise refusal(f"logits {ONLY_TWO_ROUTES}")
-    return to_sampling_params(request, *a, **k)
+async def serve_tokens(create: Create, handler: Any, request: Any, raw_request: Any = None) -> Any:
+    """The token route's request drops the fields that it does not know, but its body has them."""
+    if not _has_unread_field(raw_request):
+        return await create(handler, request, raw_request)
+    handler, given = copy.copy(handler), (await raw_request.json())["logits"]
+    context = request.parse_context if request.output_mode == "derender" else None
+    hides_reasoning = context is not None and not context.include_reasoning
+    run = functools.partial(create, handler, request, raw_request)
+    return await _with_logits(run, handler, request, raw_request, given, hides_reasoning)
 
 
 async def _with_logits(
-    create: Create, handler: Any, request: Any, raw_request: Any, settings: Settings
+    run: Callable[[], Awaitable[Any]],
+    handler: Any,
+    request: Any,
+    raw_request: Any,
+    given: Any,
+    hides_reasoning: bool,
+    lists_prompts: bool = False,
+    score_only: bool = False,
 ) -> Any:
+    """`run` calls vLLM's handler. `handler` is this request's own copy of that."""
+    config = handler.engine_client.vllm_config
     try:
         if raw_request is None or (writer := raw_request.scope.get(SCOPE_KEY)) is None:
-            raise OptionError("logits", ONLY_TWO_ROUTES)
+            raise OptionError("logits", ONLY_OUR_ROUTES)
+        writer.field.forget()
         _check_api_key(raw_request)
-        ask = _take_ask(handler, request)
         tee = handler.engine_client = LogitsTee(
             handler.engine_client,
             writer,
-            ask,
-            is_chat=_is_chat(request),
+            Ask.read(given, request, hides_reasoning),
+            lists_prompts=lists_prompts,
             streamed=bool(request.stream),
-            score_only=_allow_zero_tokens(request),
+            score_only=score_only,
         )
-        writer.begin(tee.encoding, settings.stall_timeout_seconds)
-        response = await create(handler, request, raw_request)
-        if hasattr(response, "choices"):
-            writer.rewrite = functools.partial(reply.with_logits, tee)
-        elif not hasattr(response, "error"):
+        writer.begin(tee.encoding, Settings.of(config).stall_timeout_seconds)
+        response = await run()
+        if reply.is_whole(response):
+            return reply.take_over(tee, response)
+        if not hasattr(response, "error"):
             tee.admit()  # now, since a stream that has started can no longer have a status
         return response
     except Refused as error:
-        metrics().refusals.labels(error.reason).inc()
+        metrics().refusals[error.reason].inc()
         return handler.create_error_response(
             str(error), error.status.phrase, error.status, "logits"
         )
-    except ValueError as error:
+    except Exception as error:
         if isinstance(error, OptionError):
             error = refusal(str(error), error.option)
-        if str(getattr(error, "parameter", "")).startswith("logits"):
-            metrics().refusals.labels("invalid").inc()
-            return handler.create_error_response(error)
-        raise
+        parameter = str(getattr(error, "parameter", ""))
+        # vLLM lowers `max_tokens` to the room that is left, and then blames that option.
+        if parameter == "max_tokens" and getattr(error, "value", None) == 0:
+            error = refusal(f"The prompt {no_room(config.model_config.max_model_len)}", "prompt")
+        elif not parameter.startswith("logits"):
+            raise
+        metrics().refusals["invalid"].inc()
+        return handler.create_error_response(error)
 
 
-def _take_ask(handler: Any, request: Any) -> LogitsParams:
-    given = request.model_extra.pop("logits", None)
-    ask = parse_params({} if given is None else given, allow_empty=legacy.is_default_for(request))
-    if request.use_beam_search:
-        raise OptionError("logits", "is not available with beam search. Sample with n instead.")
-    if request.stream and ask.encoding == "binary":
-        raise OptionError("logits.encoding", "cannot be binary in a stream. Use base64 or json.")
-    ask = legacy.for_http(ask, request)
-    for part in GENERATED:
-        if getattr(ask, part) is not None and _hides_reasoning(handler, request):
-            raise OptionError(
-                f"logits.{part}",
-                "would reveal the reasoning that include_reasoning=false hides. "
-                "Include the reasoning, or ask for prompt logits only.",
-            )
-    return ask
+def _has_unread_field(raw_request: Any) -> bool:
+    writer = None if raw_request is None else raw_request.scope.get(SCOPE_KEY)
+    return writer is not None and writer.field.is_ignored()
 
 
 def _check_api_key(raw_request: Any) -> None:
@@ -136,9 +151,7 @@ def _allow_zero_tokens(request: Any) -> bool:
     return True
 
 
-def _hides_reasoning(handler: Any, request: Any) -> bool:
-    return _is_chat(request) and handler.parser_cls is not None and not request.include_reasoning
-
-
-def _is_chat(request: Any) -> bool:
-    return hasattr(request, "messages")
+def _reports_details(handler: Any) -> bool:
+    """Whether replies say more of a prompt than a client can count for itself."""
+    speculates = handler.engine_client.vllm_config.speculative_config is not None
+    return speculates or handler.enable_prompt_tokens_details or handler.enable_per_request_metrics

@@ -26,8 +26,9 @@ def metrics() -> Metrics:
     return Metrics()
 
 
-def _counter(name: str, description: str, label: str, values: tuple[str, ...]) -> Counter:
+def _counter(
+    name: str, description: str, label: str, values: tuple[str, ...]
+) -> dict[str, Counter]:
+    """A series for each value of the label. Each starts at 0, rather than at its first event."""
     counter = Counter(f"vllm_logits_{name}", description, [label])
-    for value in values:  # so that each series starts at 0, rather than at its first event
-        counter.labels(value)
-    return counter
+    return {value: counter.labels(value) for value in values}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from typing import Any
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vllm_logits.plugin.admit import serving_http
+from vllm_logits.plugin.admit import ignores_field
+from vllm_logits.plugin.http import tokenize
+from vllm_logits.plugin.http.field import FieldWatch
 from vllm_logits.plugin.http.limits import InflightBudget
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.wire import PIECE_BYTES, Piece
@@ -36,64 +39,75 @@ class ReplyWriter:
     """Sends one HTTP request's reply, which it leaves untouched unless a handler calls `begin`.
 
     Attributes:
+        field: Whether the request has a `"logits"` that nobody has taken.
         cleanup: Runs when the reply is out, or never will be.
-        rewrite: If set, makes the reply from vLLM's own, which has no logits.
+        make_body: If set, makes the body, and vLLM's own response gives only the headers.
         is_large: Whether to encode off the event loop.
+        refused: Whether a 400 went out in place of a reply that would have ignored the field.
     """
 
-    def __init__(self, budget: InflightBudget, send: Send) -> None:
-        self.budget = budget
+    def __init__(self, budget: InflightBudget, field: FieldWatch, send: Send) -> None:
+        self.budget, self.field = budget, field
         self.cleanup = contextlib.ExitStack()
-        self.rewrite: Callable[[bytes], Body] | None = None
-        self.is_large = False
+        self.make_body: Callable[[], Body] | None = None
+        self.is_large = self.stalled = self.refused = False
         self._send = send
         self._encoding: str | None = None
         self._timeout = 0
-        self._held: list[Message] = []
-        self.stalled = False
+        self._start: Message | None = None
 
     def begin(self, encoding: str, stall_timeout: int) -> None:
         self._encoding, self._timeout = encoding, stall_timeout
 
     async def send(self, message: Message) -> None:
-        if self._encoding is None:
+        status = message.get("status")  # which only the first message has
+        if status is not None and status // 100 != 4 and self.field.is_ignored():
+            self.refused = True
+            await self.field.refuse(self._send)
+        elif self.refused:
+            pass
+        elif self._encoding is None:
             await self._send(message)
-        elif self.rewrite is not None:
-            self._held.append(message)
-        elif message["type"] == "http.response.body":
+        elif status is not None and status != HTTPStatus.OK:
+            if status == HTTPStatus.TOO_MANY_REQUESTS:
+                MutableHeaders(scope=message)["retry-after"] = "1"
+            self._encoding = None
+            await self._send(message)
+        elif self.make_body is not None:
+            self._start = self._start or message
+        elif status is None:
             await self._write(message.get("body", b""), message.get("more_body", False))
         else:
-            if message.get("status") == HTTPStatus.TOO_MANY_REQUESTS:
-                MutableHeaders(scope=message)["retry-after"] = "1"
-            elif message.get("status") != HTTPStatus.OK:
-                self._encoding = None
             await self._send(message)
 
-    async def send_rewritten(self, receive: Receive) -> None:
-        if self.rewrite is None or not self._held:
+    async def send_own_body(self, receive: Receive) -> None:
+        if self.make_body is None or self._start is None:
             return
-        start, *parts = self._held
-        if not (stock := b"".join(part["body"] for part in parts)):  # the client has gone
-            return
-        body = await self._run(self.rewrite, stock)
-        headers = MutableHeaders(scope=start)
+        body = await self._run(self.make_body)
+        headers = MutableHeaders(scope=self._start)
         headers["content-type"] = body.content_type
         del headers["content-length"]
         if body.length is not None:
             headers["content-length"] = str(body.length)
-        await self._send(start)
+        await self._send(self._start)
         disconnect = asyncio.ensure_future(receive())
         self.cleanup.callback(disconnect.cancel)
-        while not disconnect.done() and (batch := await self._run(_next_batch, body.pieces)):
+        next_batch = functools.partial(_next_batch, body.pieces)
+        # Pieces of a known length are the tensors' own bytes, and take no time to make.
+        while not disconnect.done() and (
+            batch := next_batch() if body.length is not None else await self._run(next_batch)
+        ):
             await self._write(batch, more=True)
+            await asyncio.sleep(0)  # a write to a quick reader never yields to other requests
         await self._write(b"", more=False)
 
     def close(self) -> None:
-        self.rewrite, self._held = None, []
+        self.make_body = None
+        self.field.forget()  # a task that the request started may keep its context for ever
         self.cleanup.close()
 
-    async def _run(self, work: Callable[[Any], Any], argument: Any) -> Any:
-        return await asyncio.to_thread(work, argument) if self.is_large else work(argument)
+    async def _run(self, work: Callable[[], Any]) -> Any:
+        return await asyncio.to_thread(work) if self.is_large else work()
 
     async def _write(self, data: bytes, more: bool) -> None:
         """In bounded pieces: the server buffers each one whole, and only then waits."""
@@ -108,7 +122,7 @@ class ReplyWriter:
             except TimeoutError:
                 self.stalled = True
                 raise Stalled from None
-            metrics().bytes.labels(self._encoding).inc(len(piece))
+            metrics().bytes[str(self._encoding)].inc(len(piece))
 
 
 class ReplyMiddleware:
@@ -119,24 +133,27 @@ class ReplyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        writer = scope[SCOPE_KEY] = ReplyWriter(self._budget, send)
-        token = serving_http.set(True)
+        field = FieldWatch(scope, receive)
+        writer = scope[SCOPE_KEY] = ReplyWriter(self._budget, field, send)
+        token = ignores_field.set(field.is_ignored)
         try:
-            await self._app(scope, receive, writer.send)
-            await writer.send_rewritten(receive)
+            await self._app(scope, field.receive, writer.send)
+            await writer.send_own_body(receive)
         except Exception:
-            if not writer.stalled:
+            if writer.stalled:
+                metrics().refusals["stalled"].inc()
+                logger.warning("Dropped a reply with logits: its client stopped reading.")
+            elif not writer.refused:  # else its stream has gone on to the engine, and failed there
                 raise
-            metrics().refusals.labels("stalled").inc()
-            logger.warning("Dropped a reply with logits: its client stopped reading.")
         finally:
             writer.close()
-            serving_http.reset(token)
+            ignores_field.reset(token)
 
 
 def add_middleware(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any) -> None:
     """Added before vLLM's and the user's layers, it lies inside them all."""
     app.add_middleware(ReplyMiddleware)
+    app.add_api_route(tokenize.PATH, tokenize.serve, methods=["POST"])
     add_stock(args, app, *rest)
 
 

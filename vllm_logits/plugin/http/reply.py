@@ -1,7 +1,10 @@
-"""Adds logits and token ids to a reply that is not streamed."""
+"""Writes a reply that is not streamed: vLLM's own fields, with logits and token ids."""
 
-import json
+import functools
+from collections.abc import Callable
 from typing import Any
+
+import orjson
 
 from vllm_logits import wire
 from vllm_logits.outputs import GENERATED
@@ -10,21 +13,52 @@ from vllm_logits.plugin.http.middleware import Body
 from vllm_logits.plugin.http.tee import LogitsTee
 
 
-def with_logits(tee: LogitsTee, stock: bytes) -> Body:
+def is_whole(response: Any) -> bool:
+    """Whether a handler's result is a complete reply, rather than a stream or an error."""
+    return hasattr(response, "choices") or hasattr(response, "parts")
+
+
+def take_over(tee: LogitsTee, response: Any) -> Any:
+    """Leaves the body to our middleware. Returns an empty response for vLLM's router to send."""
+    tee.writer.make_body = functools.partial(_with_logits, tee, response)
+    if hasattr(response, "parts"):
+        return type(response)([b"{}"])
+    return type(response).model_construct()
+
+
+def _with_logits(tee: LogitsTee, response: Any) -> Body:
     """vLLM lists each prompt's choices in turn."""
-    reply = json.loads(stock)
+    # With `logprobs`, the token route has only the bytes of its reply.
+    is_bytes = hasattr(response, "parts")
+    reply = orjson.loads(b"".join(response.parts)) if is_bytes else response.model_dump()
     choices = iter(reply["choices"])
     for output in tee.outputs:
         for completion in output.outputs:
             choice = next(choices)
             choice |= generated_fields(completion)
-            holder = reply if tee.is_chat else choice
-            if output.prompt_logits is not None:
-                holder["prompt_logits"] = output.prompt_logits
+            holder = choice if tee.lists_prompts else reply
+            if (rows := output.prompt_logits) is not None:
+                holder["prompt_logits"] = rows
             legacy.add_to_reply(holder, output)
     if tee.encoding == "binary":
         return Body("application/octet-stream", *wire.encode_binary(reply))
     return Body("application/json", None, wire.encode_json(reply, tee.encoding))
+
+
+def with_each_prompts_usage(
+    build: Callable[..., Any], outputs: list[Any], request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """vLLM reports cached tokens and timings only for a lone prompt. In a list, each choice gets
+    the `usage` and `metrics` that its prompt would have had alone.
+    """
+    if len(outputs) == 1 or request.echo:
+        return build(outputs, request, *args, **kwargs)
+    alone = [build([output], request, *args, **kwargs) for output in outputs]
+    response = build(outputs, request, *args, **kwargs)  # last, since it also records the usage
+    owners = (own for own in alone for _ in own.choices)
+    for choice, own in zip(response.choices, owners, strict=True):
+        choice.usage, choice.metrics = own.usage, own.metrics
+    return response
 
 
 def generated_fields(completion: Any) -> dict[str, Any]:

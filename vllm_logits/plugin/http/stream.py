@@ -7,13 +7,16 @@ one, and otherwise get a chunk of their own, as prompt rows always do.
 
 import asyncio
 import contextlib
-import json
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
 
+import orjson
+
 from vllm_logits import wire
 from vllm_logits.logits import Logits
+from vllm_logits.plugin.admit import prompt_length
 from vllm_logits.plugin.http.reply import generated_fields
 from vllm_logits.plugin.http.tee import LogitsTee
 
@@ -38,10 +41,11 @@ def completion_stream(
         named = (request_id, created_time, model_name)
         return build(handler, request, engine_inputs, results, *named, *args, **kwargs)
 
-    if not isinstance(tee := handler.engine_client, LogitsTee):
+    if not isinstance(handler.engine_client, LogitsTee):
         return stock(result_generator)
     head = _head(request_id, "text_completion", created_time, model_name)
-    return _Stream(tee, head, request.n or 1).frames(stock, result_generator)
+    stream = _Stream(handler, request, request.n or 1, head, {"text": ""})
+    return stream.frames(stock, result_generator)
 
 
 def chat_stream(
@@ -57,15 +61,50 @@ def chat_stream(
     def stock(results: Any) -> Frames:
         return build(handler, request, results, request_id, model_name, *args, **kwargs)
 
-    if not isinstance(tee := handler.engine_client, LogitsTee):
+    if not isinstance(handler.engine_client, LogitsTee):
         return stock(result_generator)
     head = _head(request_id, "chat.completion.chunk", int(time.time()), model_name)
-    return _Stream(tee, head, request.n or 1).frames(stock, result_generator)
+    stream = _Stream(handler, request, request.n or 1, head, {"delta": {}})
+    return stream.frames(stock, result_generator)
+
+
+def token_stream(
+    build: Callable[..., Frames],
+    handler: Any,
+    request: Any,
+    result_generator: Any,
+    request_id: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Frames:
+    def stock(results: Any) -> Frames:
+        return build(handler, request, results, request_id, *args, **kwargs)
+
+    if not isinstance(handler.engine_client, LogitsTee):
+        return stock(result_generator)
+    head = {"request_id": request_id, "output_mode": request.output_mode, "usage": None}
+    by_mode: dict[str, Any] = {"text": {"text": ""}, "derender": {"delta": {}}}
+    nothing = {"token_ids": []} | by_mode.get(request.output_mode, {})
+    stream = _Stream(handler, request, request.sampling_params.n, head, nothing)
+    return stream.frames(stock, result_generator)
 
 
 class _Stream:
-    def __init__(self, tee: LogitsTee, head: dict[str, Any], n: int) -> None:
-        self._tee, self._head, self._n = tee, head, n
+    """A chunk of our own has the fields `head`, and one choice with the fields `nothing`."""
+
+    def __init__(
+        self, handler: Any, request: Any, n: int, head: dict[str, Any], nothing: dict[str, Any]
+    ) -> None:
+        self._tee: LogitsTee = handler.engine_client
+        self._n, self._head, self._nothing = n, head, nothing
+        options = request.stream_options
+        self._has_usage = getattr(handler, "enable_force_include_usage", False) or bool(
+            options and options.include_usage and options.continuous_usage_stats
+        )
+        self._has_ids = bool(request.return_token_ids)
+        self._begun: set[int] = set()  # the choices that have had prompt rows
+        self._moved_ids: set[int] = set()  # those whose prompt ids vLLM must not send again
+        self._generated: Counter[int] = Counter()  # tokens, by choice
         self._held: list[Any] = []  # what vLLM has made of the current output
         self._ready: asyncio.Queue[str | bytes | Exception | None] = asyncio.Queue(maxsize=1)
 
@@ -95,7 +134,7 @@ class _Stream:
 
     async def _follow(self, results: Any) -> AsyncIterator[Any]:
         async for item in results:
-            prompt, output = (0, item) if self._tee.is_chat else item
+            prompt, output = item if self._tee.lists_prompts else (0, item)
             if output.prompt_logits is not None:
                 await self._send_prompt(prompt * self._n, output)
             if output.outputs:
@@ -107,28 +146,43 @@ class _Stream:
         at_once = max(1, _PROMPT_CHUNK_BYTES * len(rows) // max(1, _size(rows)))
         if rows.pooled is not None:  # which a slice would lose
             at_once = max(1, len(rows))
+        copies = self._n if self._tee.lists_prompts else 1
         for first in range(0, len(rows), at_once):
-            field = {"prompt_logits": rows[first : first + at_once]}
-            if self._tee.is_chat:
-                await self._send(self._empty_chunk(0) | field)
-                continue
-            for index in range(first_choice, first_choice + self._n):
+            piece = rows[first : first + at_once]
+            for index in range(first_choice, first_choice + copies):
                 chunk = self._empty_chunk(index)
-                chunk["choices"][0] |= field
+                holder = chunk["choices"][0] if self._tee.lists_prompts else chunk
+                holder["prompt_logits"] = piece
+                if self._has_ids and index not in self._begun:  # a choice's first chunk has them
+                    holder["prompt_token_ids"] = self._prompt_of(index).get("prompt_token_ids")
+                    self._moved_ids.add(index)
+                self._begun.add(index)
                 await self._send(chunk)
 
     async def _send_generated(self, first_choice: int, completions: list[Any]) -> None:
-        chunks = [json.loads(frame.removeprefix("data: ")) for frame in self._held]
+        chunks = [orjson.loads(frame.removeprefix("data: ")) for frame in self._held]
         self._held.clear()
+        if self._moved_ids:
+            self._drop_moved_ids(chunks)
         latest = {choice["index"]: choice for chunk in chunks for choice in chunk["choices"]}
         for completion in completions:
+            index = first_choice + completion.index
+            self._generated[index] += len(completion.token_ids)
             if fields := generated_fields(completion):
-                if (choice := latest.get(index := first_choice + completion.index)) is None:
+                if (choice := latest.get(index)) is None:
                     chunks.append(self._empty_chunk(index))
                     [choice] = chunks[-1]["choices"]
                 choice |= fields | {"token_ids": completion.token_ids}
         for chunk in chunks:
             await self._send(chunk)
+
+    def _drop_moved_ids(self, chunks: list[dict[str, Any]]) -> None:
+        for chunk in chunks:
+            for holder in chunk["choices"] if self._tee.lists_prompts else [chunk]:
+                index = holder.get("index", 0)
+                if index in self._moved_ids and holder.get("prompt_token_ids") is not None:
+                    holder["prompt_token_ids"] = None
+                    self._moved_ids.remove(index)
 
     async def _send(self, chunk: dict[str, Any]) -> None:
         def encode() -> bytes:
@@ -139,9 +193,19 @@ class _Stream:
         await self._ready.put(await asyncio.to_thread(encode) if size > 1 << 16 else encode())
 
     def _empty_chunk(self, index: int) -> dict[str, Any]:
-        nothing: dict[str, Any] = {"delta": {}} if self._tee.is_chat else {"text": ""}
-        choice = {"index": index, **nothing, "logprobs": None, "finish_reason": None}
-        return self._head | {"choices": [choice]}
+        choice = {"index": index, **self._nothing, "logprobs": None, "finish_reason": None}
+        chunk = self._head | {"choices": [choice]}
+        if self._has_usage:
+            prompt, generated = prompt_length(self._prompt_of(index)), self._generated[index]
+            chunk["usage"] = {
+                "prompt_tokens": prompt,
+                "total_tokens": prompt + generated,
+                "completion_tokens": generated,
+            }
+        return chunk
+
+    def _prompt_of(self, choice: int) -> Any:
+        return self._tee.prompts[choice // self._n]
 
 
 def _head(request_id: str, kind: str, created: int, model: str) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import admit
 from vllm_logits.plugin.http import limits
+from vllm_logits.plugin.http.ask import Ask
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.http.middleware import ReplyWriter
-from vllm_logits.request.options import LogitsParams
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import Destination, Spec
 from vllm_logits.wire import PIECE_BYTES
@@ -49,43 +49,53 @@ class Tee:
 
 
 class LogitsTee(Tee):
-    """Also asks for logits, within the server's limits."""
+    """Also asks for logits, within the server's limits.
+
+    Attributes:
+        lists_prompts: Whether the route takes several prompts, and so has each one's fields in
+            its choices. The others have them at the top of the reply.
+        prompts: As rendered for the engine.
+    """
 
     def __init__(
         self,
         engine: Any,
         writer: ReplyWriter,
-        ask: LogitsParams,
+        ask: Ask,
         *,
-        is_chat: bool,
+        lists_prompts: bool,
         streamed: bool,
         score_only: bool,
     ) -> None:
         super().__init__(engine)
-        self.writer, self.ask, self.is_chat = writer, ask, is_chat
-        self.encoding = ask.encoding or "base64"
+        self.writer, self.lists_prompts = writer, lists_prompts
+        self.encoding = ask.shared.encoding or "base64"
+        self.prompts: list[Any] = []
+        self._ask, self._score_only = ask, score_only
+        self._generated = [part for part in GENERATED if getattr(ask.shared, part) is not None]
         self._destination: Destination = "stream" if streamed else "reply"
-        self._score_only = score_only
-        self._prompts: list[Any] = []
         self._asked: list[tuple[Spec, int]] = []
         self._admitted = False
         writer.cleanup.callback(self._forget)
 
     def generate(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        config = self._engine.vllm_config
-        self._prompts.append(prompt)
-        with admit.refusing(self._engine.renderer, self._prompts):
-            length = admit.prompt_length(prompt)
-            spec = admit.make_spec(params, length, config, self.ask, self._destination)
+        index, config = len(self.prompts), self._engine.vllm_config
+        self.prompts.append(prompt)
+        with admit.refusing(self._engine.renderer, self.prompts):
+            length, ask = admit.prompt_length(prompt), self._ask.of_prompt(index)
+            spec = admit.make_spec(params, length, config, ask, self._destination)
         self._asked.append((spec, params.n))
-        return super().generate(prompt, admit.with_spec(params, spec), *args, **kwargs)
+        params = admit.with_spec(params, spec)
+        params.detokenize &= self._ask.wants_text
+        return super().generate(prompt, params, *args, **kwargs)
 
     def admit(self) -> None:
         if self._admitted:
             return
         config = self._engine.vllm_config
-        settings, copies = Settings.of(config), 1 if self.is_chat else self._asked[0][1]
-        with admit.refusing(self._engine.renderer, self._prompts):
+        settings, copies = Settings.of(config), self._asked[0][1] if self.lists_prompts else 1
+        with admit.refusing(self._engine.renderer, self.prompts):
+            self._ask.check_count(len(self.prompts))
             size = limits.worst_case(self._asked, settings, self.encoding, copies)
             self.writer.budget.reserve(size, settings)
             self.writer.cleanup.callback(self.writer.budget.release, size)
@@ -94,14 +104,13 @@ class LogitsTee(Tee):
         self._admitted = True
 
     def _see(self, index: int, output: Any) -> None:
-        if output.prompt_logits is not None:
-            metrics().rows.labels("prompt").inc(len(output.prompt_logits))
+        if (rows := output.prompt_logits) is not None:
+            metrics().rows["prompt"].inc(len(rows))
         for choice in output.outputs:
             if self._score_only:
                 _drop_tokens(choice)
-            for part in GENERATED:
-                if getattr(self.ask, part) is not None:
-                    metrics().rows.labels(part).inc(len(choice.token_ids))
+            for part in self._generated:
+                metrics().rows[part].inc(len(choice.token_ids))
         if self._destination == "reply":
             super()._see(index, output)
 
