@@ -64,8 +64,10 @@ format: .venv/.tools
 	$(BIN)/clang-format -i csrc/*
 
 bench: .venv/.tools
+	$(BIN)/python benchmarks/host_cost.py
+	$(BIN)/python benchmarks/jobs.py HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/speed.py --rounds 9 --plot docs/speed.png
-	$(BIN)/python benchmarks/speed.py HuggingFaceTB/SmolLM2-135M-Instruct --rounds 2
 	$(BIN)/python benchmarks/views.py
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/product.py

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import orjson
 import torch
 
 from vllm_logits import Client, Logits
@@ -138,17 +137,8 @@ class Server(Contestant):
     def ours(self, prompts: Prompts, top_k: int) -> Run:
         return partial(self._client.score, prompts, top_k=top_k)
 
-    def stock(self, prompts: Prompts, top_k: int) -> Run:
-        """Parsed, but not turned into tensors."""
-        body = {"prompt": prompts, "max_tokens": 1, "prompt_logprobs": top_k}
-        return lambda: orjson.loads(self._server.post(**body).raise_for_status().content)
-
-    def excerpt(self, reply: Any) -> Excerpt:
-        if isinstance(reply, list):
-            return _of_rows(reply[0])
-        rows = [list(row.items())[:8] for row in reply["choices"][0]["prompt_logprobs"][1:]]
-        ids = [[int(token_id) for token_id, _ in row] for row in rows]
-        return np.array(ids), np.array([[entry["logprob"] for _, entry in row] for row in rows])
+    def excerpt(self, results: list[Logits]) -> Excerpt:
+        return _of_rows(results[0])
 
     def close(self) -> None:
         self._stack.close()

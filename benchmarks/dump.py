@@ -8,9 +8,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import workload  # isort: skip
 
+import torch
+from support.oracle import Oracle
 from timing import machine, medians
 
 from vllm_logits import View, open_store
@@ -22,6 +25,7 @@ from vllm_logits.store import manifest
 
 VIEW, RECORDS = {"top_k": 128, "dtype": "bfloat16"}, 40
 FLAGS = ["--max-model-len", "512", "--max-num-batched-tokens", "1024"]
+SHARD_MIB = 0.25  # a few records, so that whatever grows with each shard shows
 
 
 def write_corpus(file: Path, count: int) -> list[str]:
@@ -35,7 +39,7 @@ def compare_speed(model: str, folder: Path, texts: list[str]) -> None:
     """On one engine, so that its start-up does not count."""
     from vllm import SamplingParams
 
-    options = job.Options(View(**VIEW), None, [], False, False, 128 << 20)
+    options = job.Options(View(**VIEW), None, [], False, False, SHARD_MIB * 2**20)
     teacher, _ = scorers.on_engines(model, FLAGS, options.view, False, None)
     params = SamplingParams(max_tokens=1, temperature=0, extra_args={"logits": {"prompt": VIEW}})
     with engine.running(engine.engine_args(model, FLAGS)) as llm:
@@ -58,10 +62,16 @@ def compare_speed(model: str, folder: Path, texts: list[str]) -> None:
 
 def peak_of_command(model: str, corpus: Path) -> int:
     command = [Path(sys.executable).parent / "vllm-logits", "dump", model, corpus, f"{corpus}.out"]
-    command += ["--top-k", "128", "--store-dtype", "bfloat16", *FLAGS]
+    command += ["--top-k", "128", "--store-dtype", "bfloat16", "--shard-mib", str(SHARD_MIB)]
+    command += FLAGS
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
     assert status == 0
     return usage.ru_maxrss
+
+
+def check(record: Any, oracle: Oracle) -> None:
+    want = oracle.logits(record.token_ids.tolist()).topk(128).values[: len(record.logits)]
+    torch.testing.assert_close(record.logits.top_logits.float(), want, rtol=0.02, atol=0.02)
 
 
 def main() -> None:
@@ -72,7 +82,9 @@ def main() -> None:
         small, large = (peak_of_command(model, folder / f"{n}.jsonl") for n in ("small", "large"))
         print(f"{machine()}; {sum(map(len, texts)):,} tokens")
         print(f"peak memory at ten times the corpus: {large / small:.2f} times")
-        stored = open_store(folder / "large.jsonl.out").manifest
+        store = open_store(folder / "large.jsonl.out")
+        check(store[len(store) - 1], Oracle(model))
+        print(f"shards: {len((stored := store.manifest)['shards'])}")
         size, tokens = (manifest.total(stored, name) for name in ("bytes", "tokens"))
         print(f"bytes a token: {size / tokens:.0f}")
         compare_speed(model, folder, texts)

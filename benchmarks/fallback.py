@@ -26,13 +26,16 @@ def main() -> None:
     llm = LLM(MODEL)
     peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
-    def fallback(options: dict, count: int) -> None:
+    def fallback(options: dict, count: int) -> list[int]:
         params = SamplingParams(max_tokens=count, ignore_eos=True, **options)
-        llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+        [output] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+        return list(output.outputs[0].token_ids)
 
-    def reference(options: dict, count: int) -> None:
-        peer.generate(torch.tensor([PROMPT]), min_new_tokens=count, max_new_tokens=count, **options)
+    def reference(options: dict, count: int) -> list[int]:
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        return peer.generate(torch.tensor([PROMPT]), **lengths, **options)[0, -count:].tolist()
 
+    assert fallback(SAMPLING["greedy"][0], 8) == reference(SAMPLING["greedy"][1], 8)
     print(machine())
     print("| sampling | fallback, ms a step | transformers, ms a step | ratio |\n|---|---|---|---|")
     for name, options in SAMPLING.items():

@@ -53,6 +53,12 @@ def measure(logits: torch.Tensor, targets: torch.Tensor) -> None:
     cases = {name: partial(repeat, call) for name, call in (kernels | others).items()}
     seconds = medians(cases, rounds=9)
     exact = reduce_alike(partial(reference.reduce, precision=torch.float64), *problem).entropy
+    want = kernels["torch reference"]()
+    for kernel in kernels.values():
+        got = kernel()
+        torch.testing.assert_close(got.entropy, exact, rtol=0, atol=1e-4, check_dtype=False)
+        assert torch.equal(got.target_ranks, want.target_ranks)
+        assert got.top_ids is None or torch.equal(got.top_ids, want.top_ids)
     for name, took in seconds.items():
         error = f"{(kernels[name]().entropy - exact).abs().max():.0e}" if name in kernels else ""
         speed = f"{took / CALLS / ROWS * 1e6:,.2f} | {seconds['torch reference'] / took:.1f}"

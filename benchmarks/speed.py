@@ -22,22 +22,23 @@ from support.oracle import Oracle
 from timing import machine
 
 PROMPTS, DECODES, STEPS = workload.prompts(4, 256), workload.prompts(32, 4), 16
-RATIOS = (  # a case, what it is set against, and the target
-    ("top-128", "floor", 0.9),
-    ("top-128", "stock top-128", 3),
-    ("top-128", "stock top-128, logprobs", 3),
-    ("dense", "transformers", 0.9),
-    ("dense", "stock dense", 3),
-    ("top-128, multi-process", "floor", 0.85),
-    ("dense, multi-process", "transformers", 0.75),
-    ("hidden", "prefill", 0.95),
-    ("start=-1", "prefill", 0.95),
-    ("prefill, not asked", "stock prefill", 0.99),
-    ("decode, not asked", "stock decode", 0.99),
-    ("decode top-20", "decode", 0.95),
-    ("HTTP top-128", "top-128", 0.85),
-    ("HTTP top-128", "stock HTTP top-128", 5),
-    ("top-128, 10 times the prompts", "top-128", 10 / 11),
+TOLERANCE = 0.05 if torch.cuda.device_count() else 1e-4  # of the largest logit; a GPU has 16 bits
+RATIOS = (  # a case, and what it is set against
+    ("top-128", "floor"),
+    ("top-128", "stock top-128"),
+    ("top-128", "stock top-128, logprobs"),
+    ("dense", "transformers"),
+    ("dense", "stock dense"),
+    ("top-128, multi-process", "floor"),
+    ("top-128, multi-process", "stock top-128, multi-process"),
+    ("dense, multi-process", "transformers"),
+    ("hidden", "prefill"),
+    ("start=-1", "prefill"),
+    ("prefill, not asked", "stock prefill"),
+    ("decode, not asked", "stock decode"),
+    ("decode top-20", "decode"),
+    ("HTTP top-128", "top-128"),
+    ("top-128, 10 times the prompts", "top-128"),
 )
 
 
@@ -78,7 +79,7 @@ def contests(
         "HTTP top-128": Case(server, ("ours", PROMPTS, 128)),
         "stock top-128": prefill(stock, prompt_logprobs=128, flat_logprobs=True),
         "stock top-128, logprobs": prefill(ours, prompt_logprobs=128, flat_logprobs=True),
-        "stock HTTP top-128": Case(server, ("stock", PROMPTS, 128)),
+        "stock top-128, multi-process": prefill(apart, prompt_logprobs=128, flat_logprobs=True),
         "dense": prefill(ours, **asking(dense=True)),
         "dense, multi-process": prefill(apart, **asking(dense=True)),
         "transformers": Case(peer, ("forward", PROMPTS)),
@@ -118,17 +119,19 @@ def describe(cases: dict[str, Case], oracle: np.ndarray) -> None:
         if excerpt is not None:
             ids, values = excerpt
             rows = oracle[-1:] if len(ids) == 1 else oracle[: len(ids)]
-            error = f"{abs(np.take_along_axis(rows, ids, 1) - values).max():.0e}"
+            largest = abs(np.take_along_axis(rows, ids, 1) - values).max()
+            assert largest <= TOLERANCE * abs(rows).max(), f"{name} is off by {largest}"
+            error = f"{largest:.0e}"
         low, median, high = np.percentile(case.rates(), [25, 50, 75])
         print(f"| {name} | {median:,.0f} | {low:,.0f} to {high:,.0f} | {peak >> 20:,} | {error} |")
 
 
 def judge(cases: dict[str, Case], ours: Host, dense_bytes: int) -> None:
-    print("\n| case | against | ratio | quartiles | target |\n|---|---|---|---|---|")
-    for name, other, target in RATIOS:
+    print("\n| case | against | ratio | quartiles |\n|---|---|---|---|")
+    for name, other in RATIOS:
         ratios = cases[name].rates() / cases[other].rates()
         low, median, high = np.percentile(ratios, [25, 50, 75])
-        print(f"| {name} | {other} | {median:.2f} | {low:.2f} to {high:.2f} | {target:.2g} |")
+        print(f"| {name} | {other} | {median:.2f} | {low:.2f} to {high:.2f} |")
 
     def peak(length: int, options: dict[str, Any]) -> int:
         return ours.inspect("generate", workload.prompts(1, length), options)[0]
@@ -178,7 +181,7 @@ def main() -> None:
                 (partial(Engine, model, args.engine), env),
                 (partial(Engine, model, args.engine), {}),
                 (partial(Engine, model, raw), env | {"VLLM_PLUGINS": "vllm_logits_cpu"}),
-                (partial(Server, model, raw), {}),
+                (partial(Server, model, args.engine), {}),
                 (partial(Transformers, model), {}),
             )
         ]

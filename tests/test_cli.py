@@ -41,7 +41,7 @@ def test_a_long_file_from_windows_is_scored_in_windows(models, oracle, tmp_path)
     check_rows(Logits.load(tmp_path / "rows"), want, [*ids[1:], -100], {"top_k": 3})
     perplexity = torch.nn.functional.cross_entropy(want[:-1], torch.tensor(ids[1:])).exp()
     count, shown = done.stdout.split(" tokens, perplexity ")
-    assert (int(count), float(shown)) == (len(ids), pytest.approx(perplexity, rel=1e-3))
+    assert (int(count), float(shown)) == (len(ids), pytest.approx(perplexity.item(), rel=1e-3))
 
 
 def test_the_head_command_writes_the_models_head(models, oracle, tmp_path):

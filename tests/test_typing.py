@@ -5,7 +5,8 @@ import sys
 
 from support.docs import ROOT, code_blocks
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("api", "http", "store", "using-logits"))]
+NAMES = ("api", "http", "scoring", "store", "using-logits")
+PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 # Of vLLM, only what the examples touch is read. All of it would take minutes.
 CONFIG = """
 [mypy]

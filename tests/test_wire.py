@@ -93,9 +93,9 @@ def test_a_binary_reply_of_format_version_2_opens():
     assert_same(reply["choices"][0]["logits"], Logits.load(data / "logits-v2.safetensors"))
 
 
-def test_a_small_array_does_not_keep_a_large_reply_alive():
+def test_no_array_keeps_its_reply_alive():
     rows = Logits(vocab_size=300_000, dense=torch.ones(1, 300_000), entropy=torch.ones(1))
     body = bytearray(encode({"choices": [{"logits": rows}]}, "binary"))
-    decoded = decode_binary(body)["choices"][0]["logits"]
+    decoded = decode_binary(memoryview(body), len(body))["choices"][0]["logits"]
     body[:] = bytes(len(body))
-    assert (decoded.dense.sum(), decoded.entropy.sum()) == (0, 1)
+    assert (decoded.dense.sum(), decoded.entropy.sum()) == (300_000, 1)

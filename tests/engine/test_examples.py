@@ -7,8 +7,13 @@ import re
 import runpy
 
 import pytest
+import torch
 from support.docs import ROOT, code_blocks
 from support.engines import in_own_process
+from support.models import SMOLLM
+from support.oracle import Oracle
+
+FLOAT32 = 'Instruct", dtype="float32")'  # which a GPU would not choose
 
 
 def run(script, folder):
@@ -53,6 +58,40 @@ def test_constrained_generation(tmp_path):
     assert '{"city": "' in printed
     assert removed[0] > 90  # the model meant to answer in words
     assert 0 <= min(removed) < 50
+
+
+@in_own_process
+def test_the_scoring_recipes():
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    oracle, names = Oracle(SMOLLM), {}
+    exec("".join(code_blocks("docs/scoring.md", "python")).replace('Instruct")', FLOAT32), names)
+    tokenizer = names["llm"].get_tokenizer()
+
+    def close(got, want):
+        torch.testing.assert_close(torch.as_tensor(got), want, rtol=1e-3, atol=1e-3)
+
+    def likelihood(context, completion):
+        ids = tokenizer.encode(completion)
+        return oracle.generated(context, ids).log_softmax(1)[range(len(ids)), ids].sum()
+
+    question = tokenizer.encode("The capital of France is")
+    close(names["likelihoods"], torch.stack([likelihood(question, c) for c in names["choices"]]))
+    assert names["answer"] == " Paris"
+    for chat, got in zip(names["chats"], names["yes_no"], strict=True):
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        close(got, torch.stack([likelihood(ids, reply) for reply in ("Yes", "No")]))
+    assert names["relevance"][0] > names["relevance"][1]
+    ids = tokenizer.encode(names["text"])
+    assert len(ids) > 96
+    loss = torch.nn.functional.cross_entropy(
+        oracle.windowed(ids, 64, 32)[:-1], torch.tensor(ids[1:])
+    )
+    close(names["perplexity"], loss.exp())
+    for index, got in enumerate(names["teacher"]):
+        want = oracle.generated(names["prompts"][index], names["replies"][index]).log_softmax(1)
+        close(got, want.gather(1, names["views"][index]["gather"]))
+    assert (names["kept"] == -1).any()
+    close(names["ratios"], torch.ones(len(names["kept"])))
 
 
 @pytest.mark.parametrize(

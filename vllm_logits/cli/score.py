@@ -46,7 +46,7 @@ def score(
     """
     flags = context.args
     if file is not None and text is not None and text.startswith("-") and text != "-":
-        text, flags = None, [text, *flags]  # with no TEXT, vLLM's first flag lands in its place
+        flags, text = [text, *flags], None  # with no TEXT, vLLM's first flag lands in its place
     with reporting():
         text, windows = _read_text(text, file), read_windows(window, stride)
     if save is not None:
