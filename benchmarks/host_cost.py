@@ -67,6 +67,16 @@ class Case:
         return np.sum(self.seconds[1:], axis=1)  # the first round warms up
 
 
+@dataclass
+class Contest:
+    """`plain` sends the same prompts to stock in one list, and asks for no scores."""
+
+    rows: int
+    ours: Case
+    plain: Case
+    stock: list[Case]
+
+
 def post_all(server: Server, path: str, bodies: list[dict[str, Any]]) -> list[Any]:
     """The cheapest client that we know. Replies are parsed, and not turned into tensors."""
 
@@ -83,8 +93,8 @@ def post_all(server: Server, path: str, bodies: list[dict[str, Any]]) -> list[An
     return asyncio.run(run())
 
 
-def contests(ours: Server, stock: Server, client: Client, oracle: Oracle) -> dict[str, Any]:
-    """Each has its number of rows, our case, and stock's cases. The last prompt is checked."""
+def contests(ours: Server, stock: Server, client: Client, oracle: Oracle) -> dict[str, Contest]:
+    """Each case checks the result of its last prompt."""
 
     def logprobs(prompt: list[int]) -> torch.Tensor:
         return oracle.logits(prompt).log_softmax(1)
@@ -118,6 +128,10 @@ def contests(ours: Server, stock: Server, client: Client, oracle: Oracle) -> dic
         top = sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)
         close(top, logprobs(FEW[-1])[-1].topk(20).values)
 
+    def check_last_ids(choice: dict[str, Any]) -> None:
+        [top] = choice["logprobs"]["top_logprobs"]
+        close([top[f"token_id:{id_}"] for id_ in IDS], logprobs(SHORT[-1])[-1, IDS])
+
     def check_plain(choice: dict[str, Any]) -> None:
         assert choice["finish_reason"] in ("length", "stop")
 
@@ -129,50 +143,59 @@ def contests(ours: Server, stock: Server, client: Client, oracle: Oracle) -> dic
         run = partial(client.score, prompts, **options)
         return Case(ours, run, lambda all: oracle.check_prompt(all[-1], prompts[-1], last_view))
 
+    def plain(prompts: list[Any], options: dict[str, Any]) -> Case:
+        return in_a_list(prompts, options, check_plain)
+
     top, last, ask = {"top_k": 128}, {"start": -1, "gather": IDS}, {"output": {"top_k": 20}}
-    flat, views = {"flat_logprobs": True}, [{"gather": ids} for ids in STUDENT]
+    views = [{"gather": ids} for ids in STUDENT]
+    top_128 = [GREEDY | {"flat_logprobs": True, "prompt_logprobs": 128}] * len(LONG)
+    top_20 = DECODE | {"logprobs": 20}
+    last_ids = GREEDY | {"logprob_token_ids": IDS, "logprobs": len(IDS)}
     at_ids = [GREEDY | {"prompt_logprob_token_ids": ids[:-1]} for ids in STUDENT]
     generate = partial(client.generate, FEW, ask, **DECODE)
     return {
-        "32 prompts of 500 tokens, top-128": (
+        "32 prompts of 500 tokens, top-128": Contest(
             16_000,
             scoring(LONG, top, **top),
-            {
-                "token route": by_tokens(
-                    LONG, [GREEDY | flat | {"prompt_logprobs": 128}] * 32, check_prompt_logprobs
-                )
-            },
+            plain(LONG, GREEDY),
+            [by_tokens(LONG, top_128, check_prompt_logprobs)],
         ),
-        "64 prompts, 32 generated tokens each, top-20": (
-            2048,
-            Case(ours, generate, lambda replies: oracle.check(replies[-1], ask)),
-            {
-                "token route": by_tokens(FEW, [DECODE | {"logprobs": 20}] * 64, check_generated),
-                "one list": in_a_list(FEW, DECODE | {"logprobs": 20}, check_first_generated),
-            },
-        ),
-        "1,000 prompts of 16 tokens, 4 ids at the last position": (
-            1000,
-            scoring(SHORT, last, **last),
-            {"one list, with no scores": in_a_list(SHORT, GREEDY, check_plain)},
-        ),
-        "32 prompts of 500 tokens, 32 ids for each position": (
+        "32 prompts of 500 tokens, 32 ids for each position": Contest(
             16_000,
             scoring(LONG, views[-1], views=views),
-            {"token route": by_tokens(LONG, at_ids, check_at_ids)},
+            plain(LONG, GREEDY),
+            [by_tokens(LONG, at_ids, check_at_ids)],
+        ),
+        "64 prompts, 32 generated tokens each, top-20": Contest(
+            2048,
+            Case(ours, generate, lambda replies: oracle.check(replies[-1], ask)),
+            plain(FEW, DECODE),
+            [
+                by_tokens(FEW, [top_20] * len(FEW), check_generated),
+                in_a_list(FEW, top_20, check_first_generated),
+            ],
+        ),
+        "1,000 prompts of 16 tokens, 4 ids at the last position": Contest(
+            1000,
+            scoring(SHORT, last, **last),
+            plain(SHORT, GREEDY),
+            [in_a_list(SHORT, last_ids, check_last_ids)],
         ),
     }
 
 
-def report(name: str, rows: int, ours: Case, stock: dict[str, Case]) -> None:
+def report(name: str, contest: Contest) -> None:
     def cost(case: Case) -> str:
-        server, client = np.median(case.seconds[1:], axis=0) / rows * 1e6
-        return f"{np.median(case.totals()) / rows * 1e6:,.1f} ({server:,.1f} + {client:,.1f})"
+        return f"{np.median(case.totals()) / contest.rows * 1e6:,.1f}"
 
-    way = min(stock, key=lambda way: np.median(stock[way].totals()))
-    low, median, high = np.percentile(stock[way].totals() / ours.totals(), [25, 50, 75])
-    ratio = f"{median:.3g} ({low:.3g} to {high:.3g})"
-    print(f"| {name} | {cost(ours)} | {cost(stock[way])}, {way} | {ratio} |", flush=True)
+    def ratio(a: Case, b: Case) -> str:
+        low, median, high = np.percentile(a.totals() / b.totals(), [25, 50, 75])
+        return f"{median:.3g} ({low:.3g} to {high:.3g})"
+
+    ours, plain = contest.ours, contest.plain
+    stock = min(contest.stock, key=lambda case: np.median(case.totals()))
+    cells = (name, cost(ours), cost(stock), cost(plain), ratio(stock, ours), ratio(ours, plain))
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -184,15 +207,16 @@ def main() -> None:
         ours = stack.enter_context(serve(model, **ENGINE))
         stock = stack.enter_context(serve(model, {"VLLM_PLUGINS": "vllm_logits_cpu"}, **ENGINE))
         client = stack.enter_context(Client(ours.url, progress=False))
-        print(f"{machine()}; microseconds a row (the server's + the client's)\n")
-        print("| case | ours | stock at its best | stock over ours |\n|---|---|---|---|")
+        print(f"{machine()}; microseconds a row\n")
+        print("| case | ours | stock | plain | stock over ours | ours over plain |")
+        print("|---" * 6 + "|")
         held = contests(ours, stock, client, Oracle(model))
         gc.freeze()  # so that no contestant pays for walking the oracle's objects
-        for name, (rows, own, others) in held.items():
+        for name, contest in held.items():
             for _ in range(args.rounds + 1):
-                for case in (own, *others.values()):
+                for case in (contest.ours, contest.plain, *contest.stock):
                     case.measure()
-            report(name, rows, own, others)
+            report(name, contest)
 
 
 if __name__ == "__main__":

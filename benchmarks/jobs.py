@@ -67,8 +67,11 @@ def multiple_choice(llm: LLM, oracle: Oracle, length: int) -> Job:
         outputs = generate(llm, contexts, [{"logprob_token_ids": ids, "logprobs": 4}] * 4)
         return torch.tensor([o.outputs[0].logprobs[0][i].logprob for o in outputs for i in ids])
 
-    texts = [context + choice for context, choice in pairs]
-    stock = partial(stock_likelihoods, llm, texts, [250] * len(texts))
+    def stock() -> torch.Tensor:
+        """Stock runs the head on every token that it computes, so the contexts go first, alone."""
+        generate(llm, [context for context, _ in pairs[::4]], [{}] * 4)
+        return stock_likelihoods(llm, [context + choice for context, choice in pairs], [250] * 16)
+
     return Job(want, ours, stock_one_token if length == 1 else stock)
 
 

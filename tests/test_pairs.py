@@ -49,6 +49,19 @@ def test_the_completion_begins_with_the_first_token_that_holds_any_of_it(model):
                     split(tokenizer, context, completion)
 
 
+def test_the_search_for_the_boundary_ends_within_a_character():
+    tokenizer, calls = transformers.AutoTokenizer.from_pretrained(DISTILGPT2), []
+    decode = tokenizer.decode
+    tokenizer.decode = lambda *args, **kwargs: calls.append(1) or decode(*args, **kwargs)
+    assert split(tokenizer, "Bytes: ", "\ufffd" * 2000)[0] == ["Bytes", ":"]
+    assert len(calls) < 10
+
+
+def test_a_reply_after_messages_is_refused_on_gpt_oss():
+    with pytest.raises(ValueError, match="begin by naming a channel"):
+        PairEncoder(None, "gpt_oss").encode(Chat(b"[]"), "Yes")
+
+
 @pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
 def test_no_special_token_or_space_gets_into_a_completion(template):
     tokenizer, chat = sentencepiece(template), Chat(b"[]")

@@ -123,11 +123,18 @@ def test_a_request_that_may_be_too_large_is_halved(server, status, sizes):
     assert server.sizes == sizes
 
 
+def test_after_a_timeout_prompts_go_one_at_a_time_as_they_may_by_choice(server):
+    server.script = ["silent"]
+    assert len(Client(server.url, timeout=0.5).score(["a"] * 4)) == 4
+    assert len(Client(server.url, max_prompts_per_request=1).score(["a"] * 3)) == 3
+    assert server.sizes == [1] * 7
+
+
 def test_a_refusal_of_every_prompt_ends_a_long_call_early(server):
     server.script = [400] * 10_000
-    with pytest.raises(ServerError, match="32 refusals in a row"):
+    with pytest.raises(ServerError, match="32 refusals and no success"):
         Client(server.url, progress=False).score(["a"] * 5000)
-    assert len(server.arrivals) < 200
+    assert len(server.arrivals) < 300
 
 
 def test_rows_are_never_matched_to_the_wrong_prompts_or_cut_short(server):

@@ -11,9 +11,10 @@ ADDRESS = "http://localhost:8000"
 
 
 def test_curl(server):
-    [command] = code_blocks("docs/http.md", "sh")
-    reply = subprocess.check_output(["sh", "-c", command.replace(ADDRESS, server.url)])
-    assert from_openai(json.loads(reply)).top_ids.shape == (24, 3)
+    commands = code_blocks("docs/http.md", "sh")
+    for command, shape in zip(commands, [(24, 3), (4, 64)], strict=True):
+        reply = subprocess.check_output(["sh", "-c", command.replace(ADDRESS, server.url)])
+        assert from_openai(json.loads(reply)).top_ids.shape == shape
 
 
 def test_python(server):

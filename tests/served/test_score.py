@@ -60,6 +60,24 @@ def test_bad_prompts_of_each_kind_leave_all_the_rest(score, oracle):
         check_pair(oracle, rows, prompts[index], completions[index], {})
 
 
+def test_a_long_run_of_bad_prompts_leaves_the_rest_too(score):
+    prompts = [tokens(300)] * 40 + [tokens(3)] * 4
+    for completions in (None, [[id_] for id_ in range(44)]):
+        with pytest.raises(ServerError, match="prompt 0, and 39 more failed") as raised:
+            score(prompts, completions)
+        assert sorted(raised.value.completed) == [40, 41, 42, 43]
+
+
+def test_behind_a_prefill_proxy_no_prompt_gets_anothers_cache(server, oracle):
+    """vLLM gives every prompt of a list the connector's parameters, which are the first's."""
+    added, prompts = {"kv_transfer_params": {"do_remote_decode": True}}, [tokens(3), tokens(4)]
+    refused = server.post(prompt=prompts, logits={"output": {}}, **added)
+    assert (refused.status_code, "first one's cache" in refused.text) == (400, True)
+    with json_proxy(server, added) as url, Client(url, encoding="base64") as client:
+        for reply in client.generate(prompts, {"output": {}}, max_tokens=2):
+            oracle.check(reply, {"output": {}})
+
+
 def test_the_client_keeps_within_a_servers_limits(guarded):
     """It takes 10 prompts a request, and 100 ids a row."""
     with Client(guarded.url, guarded.key) as client:
@@ -134,6 +152,8 @@ def test_detokenize_false_gives_no_text(server):
 def test_a_text_past_the_default_limit_of_tokenize_is_taken_and_an_endless_one_is_not(score):
     [rows] = score("a" * 140_000, window=16, start=-1)
     assert rows.start == 139_999
+    [rows] = score([{"role": "user", "content": "a" * 140_000}], window=16, start=-1)
+    assert rows.start == 140_001
     with pytest.raises(ServerError, match="Tokenize it yourself"):
         score("a" * 9_000_000, window=16)
 

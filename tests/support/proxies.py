@@ -5,15 +5,20 @@ import http.server
 import json
 import threading
 
+import httpx2
+
 
 @contextlib.contextmanager
-def json_proxy(server):
+def json_proxy(server, added=None):
+    """`added` has fields to put in each request. Any failure becomes a bare 500."""
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             try:
-                status, reply = 200, json.dumps(server.http.post(self.path, json=body).json())
-            except ValueError:
+                response = server.http.post(self.path, json=body | (added or {}))
+                status, reply = 200, json.dumps(response.raise_for_status().json())
+            except (ValueError, httpx2.HTTPStatusError):
                 status, reply = 500, "Internal Server Error"
             self.send_response(status)
             self.end_headers()

@@ -30,13 +30,14 @@ def check_pair(oracle, rows, context, completion, view):
 def test_every_form_of_prompt_with_a_view_of_its_own(score, oracle):
     prompts = ["Hello", tokens(40), CHAT, np.array(tokens(3)), "there", tokens(5)]
     student = torch.tensor([[5, 6], [7, -1], [8, 9]])
-    views = [{}, {"spans": [[1, 3], [30, 31]]}, View(start=-2), {"gather": student}, None]
+    views = [{}, {"spans": [[1, 3], [30, 31]]}, {"start": -2}, {"gather": student}, None]
     views.append({"top_k": 4, "gather": None, "temperature": 2})
     results = score(prompts, views=iter(views), top_k=2, gather=[1])
-    prompts[2], views[2], views[4] = RENDERED, {"start": -2}, {}
+    prompts[2], views[4] = RENDERED, {}
     for rows, prompt, view in zip(results, prompts, views, strict=True):
         view = {k: v for k, v in ({"top_k": 2, "gather": [1]} | view).items() if v is not None}
         oracle.check_prompt(rows, [int(id_) for id_ in encode(prompt)], view)
+    oracle.check_prompt(*score("Hi", views=[View(start=-1)]), encode("Hi"), {"start": -1})
     assert [len(score(one)) for one in ("Hi", tokens(3), CHAT, [CHAT, CHAT], [])] == [1, 1, 1, 2, 0]
 
 
@@ -156,6 +157,7 @@ def test_next_ids(score, oracle):
         ({"completions": [[1], [VOCAB]]}, f"holds the id {VOCAB}"),
         ({"prompts": [[1], [1]], "completions": [[1], [VOCAB]]}, f"holds the id {VOCAB}"),
         ({"prompts": [[1], [1]], "completions": [[1], [2, 1.5]]}, r"completion\[1\] must be"),
+        ({"prompts": [[1], [1, 2**70]]}, ""),
         ({"completions": ["b", None]}, "A completion must be"),
         ({"prompts": ["a", "\ud800"]}, "not valid Unicode"),
         ({"prompts": ["a", [{"role": "user", "content": [{"type": "image_url"}]}]]}, "not text"),
@@ -180,6 +182,9 @@ def test_a_bad_prompt_is_named(score, call, message):
         ({"completions": ["b", "c"]}, "has 2 entries for 1 prompts"),
         ({"views": []}, "has 0 entries for 1 prompts"),
         ({"views": {"top_k": 1}}, "views must be a list"),
+        ({"views": [View()], "temperature": 2}, "is a View, which sets every option"),
+        ({"views": [{}], "topk": 2}, "^view.topk is not an option"),
+        ({"next_ids": [1], "window": 8}, "cannot go with window"),
         ({"stride": 2}, "Give window too"),
         ({"window": 2, "stride": 3}, "would leave tokens out"),
         ({"window": 0}, "window must be an integer of 1 or more"),

@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar, overload
 from vllm_logits.checks import check_count, is_integer, refuse
 from vllm_logits.client import batches, replies
 from vllm_logits.client.calls import Entry, ListCall
-from vllm_logits.client.errors import NO_PLUGIN, ServerError, listed
+from vllm_logits.client.errors import NO_PLUGIN, ServerError, require_list
 from vllm_logits.client.replies import Reply
-from vllm_logits.client.scorer import Scorer
+from vllm_logits.client.scorer import ServerScoring
 from vllm_logits.client.transport import Transport
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
@@ -23,13 +23,14 @@ from vllm_logits.request.options import (
     views_of,
 )
 from vllm_logits.scoring import inputs
-from vllm_logits.scoring.inputs import Messages, Prompts, Text, Texts, Views
+from vllm_logits.scoring.inputs import Messages, Prompts, TextOrIds, Texts, Views
 
 Ask = LogitsParams | Mapping[str, Any]
 
 # With these, a reply to several prompts could not be split into the replies to each.
 _FOR_ONE_PROMPT = ("echo", "prompt_embeds", "kv_transfer_params", "ec_transfer_params")
 _DEFAULT_MAX_TOKENS = 16  # of /v1/completions
+_BYTES_PER_LOGPROB = 40
 _T = TypeVar("_T")
 
 
@@ -42,8 +43,9 @@ class AsyncClient:
         model: A served name or a LoRA adapter; by default, the server's own model.
         timeout: Seconds that the server may stay silent; `None` waits for ever.
         max_retries: Further tries after a 429, a 503 or a broken connection.
-        max_concurrency: The most requests in flight at once. One that holds several prompts counts
-            as up to four.
+        max_concurrency: The most requests in flight at once. One with k prompts takes min(k, 4)
+            of these slots.
+        max_prompts_per_request: How many prompts `score` and `generate` may send together.
         progress: Whether a long list of prompts shows a progress bar.
         encoding: The form of replies; by default "binary" wherever that is possible. Give
             "base64" behind a proxy that reads replies as JSON.
@@ -60,11 +62,13 @@ class AsyncClient:
         max_concurrency: int = 32,
         progress: bool = True,
         encoding: str | None = None,
+        max_prompts_per_request: int = batches.MAX_PROMPTS,
     ) -> None:
         if not is_integer(max_retries) or max_retries < 0:
             refuse("max_retries", "an integer of 0 or more", max_retries)
         if encoding not in (None, *ENCODINGS):
             refuse("encoding", f"one of {', '.join(ENCODINGS)}", encoding)
+        self._max_prompts = check_count("max_prompts_per_request", max_prompts_per_request)
         self._concurrency = check_count("max_concurrency", max_concurrency)
         self._model, self._progress, self._encoding = model, progress, encoding or "binary"
         self._transport = Transport(base_url, api_key, timeout, max_retries, self._concurrency)
@@ -92,23 +96,27 @@ class AsyncClient:
             **view: The options of `View`, such as `top_k=5`.
 
         Raises:
+            ValueError: An argument is malformed, and nothing was sent.
             ServerError: A note names the refused prompt, and `completed` holds the others.
         """
         windows = inputs.read_windows(window, stride)
         items = inputs.read_items(prompts, completions, views, view)
-        scorer = Scorer(self._transport, self._model, self._encoding, windows)
-        with self._call(scorer.plan.completed, len(items)) as call:
-            await scorer.run(items, call)
+        scoring = ServerScoring(self._transport, self._model, self._encoding, windows)
+        with self._call(scoring.plan.completed, len(items)) as call:
+            await scoring.run(items, call, self._max_prompts)
             return call.results()
 
     async def generate(self, prompts: Texts, logits: Ask, **options: Any) -> list[Reply]:
         """Each prompt's reply, in order. `options` are the other fields of `/v1/completions`."""
         body = self._body(ask := parse_params(logits), **options, stream=False)
-        entries = [Entry(_plain(each), [i]) for i, each in enumerate(inputs.as_list(prompts))]
-        if body["return_token_ids"] and not any(map(body.get, _FOR_ONE_PROMPT)):
-            packed = list(batches.pack(entries, functools.partial(_size, ask, options)))
-        else:
-            packed = [[entry] for entry in entries]
+        entries = []
+        for index, prompt in enumerate(inputs.as_list(prompts)):
+            with inputs.noting_index(index):
+                entries.append(Entry(_plain(prompt), [index]))
+        # The size of prompt logprobs is unknown here, and may be that of dense rows.
+        can_share = body["return_token_ids"] and options.get("prompt_logprobs") is None
+        most = self._max_prompts if can_share and not any(map(body.get, _FOR_ONE_PROMPT)) else 1
+        packed = list(batches.pack(entries, functools.partial(_size, ask, options), most))
         return await self._send_all("completions", body, "prompt", packed)
 
     @overload
@@ -125,14 +133,14 @@ class AsyncClient:
         `options` are the other fields of `/v1/chat/completions`.
         """
         body = self._body(logits, **options, stream=False)
-        if isinstance(messages, list | tuple) and not (
-            messages and isinstance(messages[0], Mapping)
+        if isinstance(messages, list | tuple) and (
+            not messages or isinstance(messages[0], list | tuple)
         ):
             packed = [[Entry(each, [index])] for index, each in enumerate(messages)]
             return await self._send_all("chat/completions", body, "messages", packed)
         return await self._post("chat/completions", body | {"messages": messages})
 
-    def stream(self, prompt: Text, logits: Ask, **options: Any) -> AsyncGenerator[Reply, None]:
+    def stream(self, prompt: TextOrIds, logits: Ask, **options: Any) -> AsyncGenerator[Reply, None]:
         """Like `generate` for one prompt, but yields each chunk. Closing it ends the request."""
         body = self._body(logits, **options, prompt=_plain(prompt), stream=True)
         return self._replies("completions", body)
@@ -173,7 +181,7 @@ class AsyncClient:
         awaited = _parts(body)
         async with contextlib.aclosing(self._transport.replies(path, body)) as responses:
             async for response in responses:
-                listed(response, "choices")
+                require_list(response, "choices")
                 reply = Reply.read(response)
                 awaited -= reply.parts()
                 # Every part has begun by the first choice's first token: no need to read on.
@@ -191,14 +199,15 @@ class AsyncClient:
         async def send(batch: list[Entry]) -> None:
             if len(batch) == 1:
                 [entry] = batch
-                completed[entry.owners[0]] = await self._post(path, body | {field: entry.value})
+                completed[entry.indexes[0]] = await self._post(path, body | {field: entry.value})
                 return
-            values = [entry.value for entry in batch]
-            response = await self._transport.post(path, body | {field: values}, can_halve=True)
-            listed(response, "choices")
+            own_fields = {field: [entry.value for entry in batch]}
+            several = body | own_fields | {"logits": body["logits"] | batches.several_prompts()}
+            response = await self._transport.post(path, several, can_halve=True)
+            require_list(response, "choices")
             _check_none_missing(_parts(body) - Reply.read(response).parts())
             own = replies.split(response, len(batch), body.get("n") or 1)
-            completed.update((e.owners[0], Reply.read(r)) for e, r in zip(batch, own, strict=True))
+            completed.update((e.indexes[0], Reply.read(r)) for e, r in zip(batch, own, strict=True))
 
         with self._call(completed, sum(map(len, packed))) as call:
             await call.run(packed, send)
@@ -225,6 +234,8 @@ def _size(ask: LogitsParams, options: dict[str, Any], entry: Entry) -> batches.S
     tokens, size, is_text = batches.size_of_prompt(entry.value, ask.prompt)
     for view in filter(None, (ask.output, ask.processed)):
         size += batches.result_bytes(view, max_tokens)
+    if is_integer(options.get("logprobs")):
+        size += max_tokens * options["logprobs"] * _BYTES_PER_LOGPROB
     return batches.Size(tokens + n * max_tokens, n * size, is_text)
 
 

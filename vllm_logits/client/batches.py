@@ -11,7 +11,7 @@ from vllm_logits.request.columns import Column, HeadShape, Wanted, row_bytes
 from vllm_logits.request.options import View
 from vllm_logits.request.spec import wanted_by
 
-_MAX_PROMPTS = 256
+MAX_PROMPTS = 256
 _MAX_TOKENS = 8192  # bounds how long a request waits, and how far the progress bar lags
 _MAX_BYTES = 16 << 20
 _BYTES_PER_TOKEN, _BYTES_PER_ID = 4, 8  # of typical text; of an id in JSON
@@ -35,19 +35,33 @@ class Size(NamedTuple):
     is_text: bool = False
 
 
-def pack(entries: Iterable[_T], size_of: Callable[[_T], Size]) -> Iterator[list[_T]]:
+def pack(
+    entries: Iterable[_T],
+    size_of: Callable[[_T], Size],
+    max_prompts: int = MAX_PROMPTS,
+    max_bytes: int = _MAX_BYTES,
+) -> Iterator[list[_T]]:
     """Keeps the order among texts, and among lists of ids. A prompt past a bound goes alone."""
     filling: dict[bool, tuple[list[_T], int, int]] = {}
     for entry in entries:
         size = size_of(entry)
         batch, tokens, bytes_ = filling.get(size.is_text, ([], 0, 0))
         tokens, bytes_ = tokens + size.tokens, bytes_ + size.bytes
-        if batch and (len(batch) == _MAX_PROMPTS or tokens > _MAX_TOKENS or bytes_ > _MAX_BYTES):
+        if batch and (len(batch) == max_prompts or tokens > _MAX_TOKENS or bytes_ > max_bytes):
             yield batch
             batch, tokens, bytes_ = [], size.tokens, size.bytes
         batch.append(entry)
         filling[size.is_text] = batch, tokens, bytes_
     yield from (batch for batch, _, _ in filling.values())
+
+
+def several_prompts(views: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+    """What the ask of a request with several prompts must have.
+
+    A server too old to know `views` refuses even a null, and so gets one prompt at a time. It
+    would not refuse a list to which a prefill proxy has given the first prompt's cache.
+    """
+    return {"views": views}
 
 
 def size_of_prompt(prompt: Any, view: View | None) -> Size:

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, overload
 from vllm_logits.client.asynchronous import Ask, AsyncClient
 from vllm_logits.client.replies import Reply
 from vllm_logits.logits import Logits
-from vllm_logits.scoring.inputs import Messages, Prompts, Text, Texts, Views
+from vllm_logits.scoring.inputs import Messages, Prompts, TextOrIds, Texts, Views
 
 _T = TypeVar("_T")
 
@@ -51,6 +51,7 @@ class Client:
             **view: The options of `View`, such as `top_k=5`.
 
         Raises:
+            ValueError: An argument is malformed, and nothing was sent.
             ServerError: A note names the refused prompt, and `completed` holds the others.
         """
         options: dict[str, Any] = {"views": views, "window": window, "stride": stride}
@@ -74,7 +75,9 @@ class Client:
         replies: Reply | list[Reply] = _wait(self._client().chat(messages, logits, **options))
         return replies
 
-    def stream(self, prompt: Text, logits: Ask, **options: Any) -> Generator[Reply, None, None]:
+    def stream(
+        self, prompt: TextOrIds, logits: Ask, **options: Any
+    ) -> Generator[Reply, None, None]:
         return self._iterate(self._client().stream(prompt, logits, **options))
 
     def stream_chat(

@@ -4,33 +4,45 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from vllm_logits.client.errors import BadRequest, ServerError, blames_a_prompt
-from vllm_logits.scoring.plan import Request
+from vllm_logits.client.errors import BadRequest, ServerError, Silent, blames_a_prompt
+from vllm_logits.scoring.inputs import MIN_PROMPTS_FOR_BAR
 
-_LONG_LIST = 32
 _MOST_SLOTS = 4  # of `max_concurrency`, which one request takes for its prompts
-_MOST_REFUSALS_IN_A_ROW = 32  # then the cause is likely to be common to all
+# A long call ends after this many refusals and no success, as their cause is then common to all.
+_MOST_REFUSALS, _LONG_CALL = 32, 256
 
-_R = TypeVar("_R")
+
+class Sendable(Protocol):
+    """A part of a request, which serves the prompts with these indexes in the caller's list."""
+
+    indexes: list[int]
+
+    def halves(self) -> list[Self]:
+        """Called only if it serves several prompts."""
 
 
 @dataclass(slots=True)
 class Entry:
-    """One prompt of a request, as `Request` is for `score`."""
+    """A prompt or a conversation to send."""
 
     value: Any
-    owners: list[int]
+    indexes: list[int]
+
+    def halves(self) -> list["Entry"]:
+        return [self]
 
 
-_E = TypeVar("_E", Entry, Request)
+_E = TypeVar("_E", bound=Sendable)
+_R = TypeVar("_R")
+Send = Callable[[list[_E]], Awaitable[None]]
 
 
 class ListCall(Generic[_R]):
-    """A refused request is halved until the refused prompts are alone, and the others go on.
+    """A failed request is halved until the refused prompts are alone, and the others go on.
 
     That also finds what a server's limits allow, which the client cannot know beforehand.
     """
@@ -41,25 +53,26 @@ class ListCall(Generic[_R]):
         """Whoever sends the requests puts their results into `completed`."""
         self._completed, self._count, self._concurrency = completed, count, concurrency
         self._refused: dict[int, ServerError] = {}
-        self._refusals = self._refusals_in_a_row = 0
+        self._has_succeeded, self._refused_before = False, 0  # of the current `run`
         self._most_entries = float("inf")  # that the server has been found to take at once
-        self._bar = tqdm(total=count, unit="prompt", disable=not progress or count < _LONG_LIST)
+        hidden = not progress or count < MIN_PROMPTS_FOR_BAR
+        self._bar = tqdm(total=count, unit="prompt", disable=hidden)
 
-    def __enter__(self) -> "ListCall[_R]":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._bar.close()
         if isinstance(error, ServerError):
-            error.completed = self._completed
+            error.completed = dict(sorted(self._completed.items()))
 
-    async def run(
-        self, batches: Iterable[list[_E]], send: Callable[[list[_E]], Awaitable[None]]
-    ) -> None:
+    async def run(self, batches: Iterable[list[_E]], send: Send[_E]) -> None:
         slots = asyncio.Semaphore(self._concurrency)
+        self._has_succeeded, self._most_entries = False, float("inf")
+        self._refused_before = len(self._refused)
 
         async def one(batch: list[_E], taken: int) -> None:
-            await self._send(batch, send)
+            await self._send_all([batch], send)
             for _ in range(taken):
                 slots.release()
 
@@ -82,45 +95,54 @@ class ListCall(Generic[_R]):
             raise self._first_refusal("all the others")
         return [self._completed[index] for index in range(self._count)]
 
-    async def _send(self, batch: list[_E], send: Callable[[list[_E]], Awaitable[None]]) -> None:
-        if self._refused and not (batch := [e for e in batch if e.owners[0] not in self._refused]):
-            return  # further windows of a text that is already refused
-        is_over_a_limit = False
-        if len(batch) <= self._most_entries:
-            try:
-                await send(batch)
-            except ServerError as error:
-                if not self._may_halve(batch, error):
-                    return
-                is_over_a_limit = error.status in (400, 413) and len(batch) > 1
-            else:
-                self._refusals_in_a_row = 0
-                self._bar.update(len(self._completed) - self._bar.n)
-                return
-        refusals = self._refusals
-        for half in (halves := _halves(batch)):
-            await self._send(half, send)
-        if is_over_a_limit and self._refusals == refusals:
-            self._most_entries = min(self._most_entries, len(halves[0]))
+    async def _send_all(self, batches: list[list[_E]], send: Send[_E]) -> None:
+        """Tries each before it halves any, so that the good prompts get through first."""
+        to_halve: list[tuple[list[_E], ServerError | None]] = []
+        for whole in batches:
+            # Further windows of a text that is already refused are left out.
+            batch = [entry for entry in whole if entry.indexes[0] not in self._refused]
+            if len(batch) > self._most_entries:
+                to_halve.append((batch, None))
+            elif batch and (error := await self._try(batch, send)) is not None:
+                to_halve.append((batch, error))
+        for batch, error in to_halve:
+            refused, middle = len(self._refused), (len(batch) + 1) // 2
+            halves = [batch[:middle], batch[middle:]]
+            await self._send_all(halves if halves[1] else [[x] for x in batch[0].halves()], send)
+            # If both halves passed, the size was the cause. A full queue (503) does not last.
+            is_limit = error and halves[1] and error.status != HTTPStatus.SERVICE_UNAVAILABLE
+            if is_limit and len(self._refused) == refused:
+                self._most_entries = min(self._most_entries, middle)
 
-    def _may_halve(self, batch: list[_E], error: ServerError) -> bool:
-        """Otherwise notes the refusal of a lone prompt, or ends the call."""
-        owners = [index for entry in batch for index in entry.owners]
-        # A server with a bound on its queue answers 503 to more prompts than that holds.
-        is_queue_full = error.status == HTTPStatus.SERVICE_UNAVAILABLE and len(batch) > 1
-        if not (blames_a_prompt(error) or is_queue_full):
-            which = f"prompt {owners[0]}" + f" and {len(owners) - 1:,} more" * (len(owners) > 1)
-            error.add_note(f"This was {which}; .completed holds what had arrived.")
-            raise error
-        if len(owners) > 1:
-            return True
-        self.refuse(owners[0], error)
-        self._refusals, self._refusals_in_a_row = self._refusals + 1, self._refusals_in_a_row + 1
-        if self._refusals_in_a_row == _MOST_REFUSALS_IN_A_ROW:
-            raise self._first_refusal(
-                f"what had arrived when {_MOST_REFUSALS_IN_A_ROW} refusals in a row ended the call"
-            )
-        return False
+    async def _try(self, batch: list[_E], send: Send[_E]) -> ServerError | None:
+        """Returns the error if the batch should be halved. Records the refusal of a lone prompt,
+        and raises any other error.
+        """
+        try:
+            await send(batch)
+        except ServerError as error:
+            first, *others = (index for entry in batch for index in entry.indexes)
+            if len(batch) > 1 and isinstance(error, Silent):
+                self._most_entries = 1  # halving would wait as long again at each step
+                return error
+            # A proxy may turn a refusal into a 500, and a server with a short queue answers 503.
+            if (len(batch) > 1 and (error.status or 0) >= 500) or (
+                others and blames_a_prompt(error)
+            ):
+                return error
+            if not blames_a_prompt(error):
+                more = f" and {len(others):,} more" if others else ""
+                error.add_note(f"This was prompt {first}{more}; .completed holds what had arrived.")
+                raise
+            self.refuse(first, error)
+            refusals = len(self._refused) - self._refused_before
+            if refusals >= _MOST_REFUSALS and not self._has_succeeded and self._count > _LONG_CALL:
+                cause = f"nothing: the call ended after {_MOST_REFUSALS} refusals and no success"
+                raise self._first_refusal(cause) from None
+        else:
+            self._has_succeeded = True
+            self._bar.update(len(self._completed) - self._bar.n)
+        return None
 
     def _first_refusal(self, held: str) -> ServerError:
         first, *others = sorted(self._refused)
@@ -129,13 +151,5 @@ class ListCall(Generic[_R]):
             listed = ", ".join(map(str, others[:10])) + ", ..." * (len(others) > 10)
             more = f", and {len(others):,} more failed ({listed})"
         error = self._refused[first]
-        error.add_note(f"This was prompt {first}{more}; .completed holds {held}.")
+        error.__notes__ = [f"This was prompt {first}{more}; .completed holds {held}."]
         return error
-
-
-def _halves(batch: list[_E]) -> list[list[_E]]:
-    if len(batch) == 1 and isinstance(shared := batch[0], Request):
-        middle = len(shared.owners) // 2
-        return [[shared.of_some_owners(half)] for half in (slice(middle), slice(middle, None))]
-    middle = (len(batch) + 1) // 2
-    return [batch[:middle], batch[middle:]]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vllm_logits.outputs import FAILED_IN_ENGINE
+
 NO_PLUGIN = (
     "The server's reply has no {field}. Install vllm-logits where the server runs, check that "
     "VLLM_PLUGINS does not leave it out, and restart the server."
@@ -10,7 +12,6 @@ NO_ROUTE = (
     "Texts are tokenized by the route {path}, which this server lacks. Install this release of "
     "vllm-logits where it runs, let any proxy pass that route, or give token ids."
 )
-_FAILED_IN_ENGINE = "could not be given its logits"
 
 
 class ServerError(RuntimeError):
@@ -32,6 +33,10 @@ class BadRequest(ServerError, ValueError):
     """A 400. It is also a ValueError, as the same mistake is offline."""
 
 
+class Silent(ServerError):
+    """The server sent nothing within the timeout."""
+
+
 def from_reply(status: int | None, reply: Any, sent: dict[str, Any] | None = None) -> ServerError:
     """`reply` is the parsed body or stream chunk, or else its text. `sent` is the request."""
     error = reply.get("error", reply) if isinstance(reply, dict) else reply
@@ -45,7 +50,7 @@ def from_reply(status: int | None, reply: Any, sent: dict[str, Any] | None = Non
         # Stock vLLM gives this answer before it would ignore the field.
         message += " " + NO_PLUGIN.format(field="logits")
     elif status not in (403, 404, 413, 429, 503) and not (is_vllms and status == 400):
-        message += proxy_hint(sent) if _FAILED_IN_ENGINE not in message else ""
+        message += proxy_hint(sent) if FAILED_IN_ENGINE not in message else ""
     return (BadRequest if status == 400 else ServerError)(message, status)
 
 
@@ -61,10 +66,10 @@ def proxy_hint(sent: dict[str, Any] | None) -> str:
 
 def blames_a_prompt(error: ServerError) -> bool:
     """Whether the other prompts of the request might succeed without one of them."""
-    return error.status in (400, 413) or _FAILED_IN_ENGINE in str(error)
+    return error.status in (400, 413) or FAILED_IN_ENGINE in str(error)
 
 
-def listed(reply: Any, name: str, count: int | None = None) -> list[Any]:
+def require_list(reply: Any, name: str, count: int | None = None) -> list[Any]:
     """The list `name` of a reply, which must have `count` entries."""
     entries = reply.get(name) if isinstance(reply, dict) else None
     if not isinstance(entries, list):

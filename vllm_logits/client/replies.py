@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_logits import wire
 from vllm_logits.checks import refuse
-from vllm_logits.client.errors import NO_PLUGIN, ServerError, listed
+from vllm_logits.client.errors import NO_PLUGIN, ServerError, require_list
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
 
@@ -57,7 +57,7 @@ class Reply:
 
 def split(response: dict[str, Any], count: int, n: int) -> list[dict[str, Any]]:
     """The replies that `count` prompts would have had alone. Their choices must have token ids."""
-    choices, replies = listed(response, "choices", count * n), []
+    choices, replies = require_list(response, "choices", count * n), []
     for first in range(0, len(choices), n):
         own = [choice | {"index": i} for i, choice in enumerate(choices[first : first + n])]
         prompt, generated = own[0]["prompt_token_ids"], [choice["token_ids"] for choice in own]

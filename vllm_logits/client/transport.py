@@ -55,7 +55,10 @@ class Transport:
 
         A caller that `can_halve` its request gets a 503 at once, since the size may be the cause.
         """
-        content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+        try:
+            content = orjson.dumps(body, None, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+        except TypeError as cause:
+            raise errors.BadRequest(f"The request cannot be sent as JSON: {cause}.", 400) from None
         read = _chunks if body.get("stream") else _whole
         async with self._slots:
             failures, delivered = 0, False
@@ -79,7 +82,7 @@ class Transport:
                     hint = errors.proxy_hint(body) if is_cut else ""
                     error = ServerError(f"The connection to {self._url} failed: {cause!r}.{hint}")
                 except httpx2.TimeoutException as cause:
-                    raise ServerError(
+                    raise errors.Silent(
                         f"{self._url} was silent for {self._timeout} seconds. Raise timeout, or "
                         "lower max_concurrency."
                     ) from cause

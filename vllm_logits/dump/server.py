@@ -8,7 +8,7 @@ from typing import Any
 import httpx2
 import torch
 
-from vllm_logits.client import Client, ServerError, errors
+from vllm_logits.client import Client, ServerError, batches, errors
 from vllm_logits.client.transport import api_url
 from vllm_logits.dump.examples import Example
 from vllm_logits.dump.teacher import Teacher, revision_of
@@ -16,7 +16,7 @@ from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.request.options import View
 
-_IN_FLIGHT = 64
+_IN_FLIGHT = 8  # requests, each of many records
 
 
 class Server:
@@ -41,27 +41,28 @@ class Server:
         )
 
     def score(self, view: View, head: Head | None, examples: Iterable[Example]) -> Iterator[Logits]:
-        client = Client(
-            self._url, self._api_key, model=self._card["id"], max_concurrency=_IN_FLIGHT
-        )
-        pending: collections.deque[Future[Logits]] = collections.deque()
+        client = Client(self._url, self._api_key, model=self._card["id"], progress=False)
+        pending: collections.deque[Future[list[Logits]]] = collections.deque()
 
-        def one(example: Example) -> Logits:
-            [rows] = client.score([example.token_ids], **example.options(view))
-            if head is not None and rows.head_id != head.id:
-                raise ValueError(
-                    f"--head is {head.id}, but the server's head is {rows.head_id}. Write it "
-                    "with the server's --revision and --dtype."
-                )
-            return rows
+        def send(batch: list[Example]) -> list[Logits]:
+            views = [example.options(view) for example in batch]
+            results = client.score([example.token_ids for example in batch], views=views)
+            for rows in results:
+                if head is not None and rows.head_id != head.id:
+                    raise ValueError(
+                        f"--head is {head.id}, but the server's head is {rows.head_id}. Write it "
+                        "with the server's --revision and --dtype."
+                    )
+            return results
 
+        packed = batches.pack(examples, lambda each: batches.size_of_prompt(each.token_ids, view))
         with client, ThreadPoolExecutor(_IN_FLIGHT) as pool:
-            for example in examples:
-                pending.append(pool.submit(one, example))
+            for batch in packed:
+                pending.append(pool.submit(send, batch))
                 if len(pending) == _IN_FLIGHT:
-                    yield pending.popleft().result()
+                    yield from pending.popleft().result()
             while pending:
-                yield pending.popleft().result()
+                yield from pending.popleft().result()
 
     def _find_model(self) -> dict[str, Any]:
         headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}

@@ -34,8 +34,8 @@ ONLY_OUR_ROUTES = (
     "/inference/v1/generate, from vllm serve. Send the request there."
 )
 
-# Set while an HTTP request is served. It tells whether its route has ignored a `"logits"` field.
-ignores_field: ContextVar[Callable[[], bool] | None] = ContextVar("ignores_field", default=None)
+# Set while serving HTTP. It tells whether the body has a `"logits"` that no handler has claimed.
+unclaimed_field: ContextVar[Callable[[], bool] | None] = ContextVar("unclaimed_field", default=None)
 
 
 def admit_call(
@@ -71,7 +71,7 @@ def admit_request(
     **kwargs: Any,
 ) -> Any:
     """Every request passes through `process_inputs`, which returns its own copy of the params."""
-    if (is_ignored := ignores_field.get()) is not None and is_ignored():
+    if (is_unclaimed := unclaimed_field.get()) is not None and is_unclaimed():
         with refusing(processor.renderer, [prompt]):
             raise OptionError("logits", ONLY_OUR_ROUTES)
     if not asks(params) and STAMP not in extra_args(params):
@@ -203,4 +203,4 @@ def _read_ask(params: Any) -> LogitsParams:
 
 
 def _is_offline() -> bool:
-    return ignores_field.get() is None
+    return unclaimed_field.get() is None

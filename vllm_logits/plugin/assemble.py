@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from vllm_logits.outputs import GENERATED
+from vllm_logits.outputs import FAILED_IN_ENGINE, GENERATED
 from vllm_logits.plugin import carrier, legacy
 from vllm_logits.plugin.admit import asks
 from vllm_logits.plugin.carrier import CARRIER, Packet, Slice
@@ -173,7 +173,7 @@ def _error_output(request_id: str, cause: str) -> Any:
     from vllm.outputs import RequestError
     from vllm.v1.engine import EngineCoreOutput, FinishReason
 
-    message = f"This request could not be given its logits: {cause}."
+    message = f"{FAILED_IN_ENGINE}: {cause}."
     logger.error("Request %s: %s", request_id, message)
     return EngineCoreOutput(
         request_id,

@@ -147,7 +147,7 @@ SHARED = (
     Seam(
         "vllm.entrypoints.launchers.app",
         "",
-        {"init_entrypoints_middleware": "http.middleware:add_middleware"},
+        {"init_entrypoints_middleware": "http.middleware:extend_app"},
     ),
     Seam(
         "vllm.entrypoints.serve.middleware.authenticate",

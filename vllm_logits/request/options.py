@@ -96,8 +96,11 @@ def parse_view(value: object, path: str) -> View:
 
 def lay_over(shared: Mapping[str, Any], own: object, path: str) -> View:
     """The view of one prompt: its `own` options in place of the `shared` ones."""
-    if own is None or isinstance(own, View):
-        own = given_options(own or _DEFAULT_VIEW)
+    if isinstance(own, View) and shared:
+        raise OptionError(
+            path, "is a View, which sets every option. Give a dict, to keep the shared ones."
+        )
+    own = {} if own is None else own
     return parse_view({**shared, **own} if isinstance(own, Mapping) else own, path)
 
 

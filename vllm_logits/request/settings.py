@@ -52,6 +52,12 @@ class Settings:
         expected = 'a mapping of settings, such as {"max_request_bytes": 1000000}'
         return fields.parse(cls, given, "additional_config.logits", expected)
 
+    @property
+    def ids_per_row(self) -> float:
+        """Without a limit, top_k or gather could fetch the dense rows that are not allowed."""
+        unset = math.inf if "dense" in self.allowed_views else _IDS_WITHOUT_DENSE
+        return self.max_ids_per_row or unset
+
     def check_view(self, view: View) -> None:
         for option in VIEWS[1:]:
             if getattr(view, option) and option not in self.allowed_views:
@@ -59,9 +65,7 @@ class Settings:
                     option,
                     f"is not allowed on this engine. Its allowed_views are {self.allowed_views}.",
                 )
-        # Without a limit, top_k or gather could fetch the dense rows that are not allowed.
-        unset = math.inf if "dense" in self.allowed_views else _IDS_WITHOUT_DENSE
-        limit, ids = self.max_ids_per_row or unset, gathered_ids(view)
+        limit, ids = self.ids_per_row, gathered_ids(view)
         widths: dict[str, Any]
         widths = {"top_k": view.top_k, "gather": ids and ids.shape[-1], "sample": view.sample}
         widths["next_ids"] = len(view.next_ids or ())

@@ -7,17 +7,17 @@ import numpy as np
 from vllm_logits.checks import OptionError, refuse
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import from_output
+from vllm_logits.request.arrays import MAX_NEXT_IDS
 from vllm_logits.request.options import LogitsParams
+from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import ViewSpec, check_id, no_room, prompt_positions
 from vllm_logits.scoring import inputs
 from vllm_logits.scoring.inputs import Chat, Prompts, Texts, Views
-from vllm_logits.scoring.plan import Plan, Request
+from vllm_logits.scoring.plan import Plan, Prefill
 from vllm_logits.scoring.tokens import PairEncoder
 
 if TYPE_CHECKING:
     from vllm import LLM
-
-_LONG_LIST = 32
 
 
 def score(
@@ -52,21 +52,23 @@ def score(
         refuse("llm", "a vllm.LLM (for a server, use Client.score)", llm)
     windows = inputs.read_windows(window, stride)
     items = inputs.read_items(prompts, completions, views, view)
-    plan, encoder = Plan(), PairEncoder(llm.get_tokenizer)
+    plan, settings = Plan(), Settings.of(llm.llm_engine.vllm_config)
+    encoder = PairEncoder(llm.get_tokenizer, llm.model_config.hf_config.model_type)
     for index, (prompt, completion, own) in enumerate(items):
-        with inputs.naming(index):
+        with inputs.noting_index(index):
             if isinstance(prompt, Chat) and prompt not in encoder.rendered:
                 encoder.rendered[prompt] = _render(llm, prompt)
             tokens = encoder.encode(prompt, completion)
             name = "The prompt" if completion is None else "The pair"
             check_id(name, int(tokens.ids.max()), llm.model_config.get_vocab_size())
             plan.add(index, tokens, own, windows)
-    requests = plan.requests()
+    requests = plan.finish(int(min(MAX_NEXT_IDS, settings.ids_per_row)))
     for request in requests:
-        with inputs.naming(request.owners[0]):
+        with inputs.noting_index(request.indexes[0]):
+            settings.check_view(request.view)
             _check(request, llm.model_config)
     for request, output in zip(requests, _run(llm, requests), strict=True):
-        with inputs.naming(request.owners[0]):
+        with inputs.noting_index(request.indexes[0]):
             plan.receive(request, from_output(output, "prompt"))
     return [plan.completed[index] for index in range(len(items))]
 
@@ -81,7 +83,7 @@ def _render(llm: Any, chat: Chat) -> list[int]:
     return list(rendered["prompt_token_ids"])
 
 
-def _check(request: Request, model: Any) -> None:
+def _check(request: Prefill, model: Any) -> None:
     """Admission would refuse these too, but could not say for which prompt."""
     if len(request.prompt) >= model.max_model_len:
         raise OptionError("The prompt", no_room(model.max_model_len))
@@ -89,7 +91,7 @@ def _check(request: Request, model: Any) -> None:
     ViewSpec.of(request.view, positions, model.get_vocab_size())
 
 
-def _run(llm: Any, requests: list[Request]) -> Any:
+def _run(llm: Any, requests: list[Prefill]) -> Any:
     from vllm import SamplingParams
 
     prompts = [{"prompt_token_ids": np.asarray(each.prompt).tolist()} for each in requests]
@@ -98,4 +100,8 @@ def _run(llm: Any, requests: list[Request]) -> Any:
         SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
         for ask in asks
     ]
-    return llm.generate(prompts, params, use_tqdm=len(prompts) >= _LONG_LIST) if prompts else []
+    return (
+        llm.generate(prompts, params, use_tqdm=len(prompts) >= inputs.MIN_PROMPTS_FOR_BAR)
+        if prompts
+        else []
+    )

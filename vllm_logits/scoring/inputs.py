@@ -2,22 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 import torch
 
-from vllm_logits.checks import OptionError, check_count, is_integer, refuse
+from vllm_logits.checks import OptionError, check_count, check_names, is_integer, refuse
 from vllm_logits.request.arrays import read_gather
 from vllm_logits.request.options import View, lay_over, parse_view
 
+MIN_PROMPTS_FOR_BAR = 32
+
 # What callers give.
-Text = str | Sequence[int] | np.ndarray | torch.Tensor
-Texts = Text | Iterable[Text]
+TextOrIds = str | Sequence[int] | np.ndarray | torch.Tensor
+Texts = TextOrIds | Iterable[TextOrIds]
 Messages = Sequence[Mapping[str, Any]]
-Prompts = Text | Messages | Iterable[Text | Messages]
+Prompts = TextOrIds | Messages | Iterable[TextOrIds | Messages]
 Views = Iterable[Mapping[str, Any] | View | None]
 
 
@@ -54,10 +56,12 @@ def read_items(
 ) -> list[Item]:
     given = as_list(prompts)
     texts = [None] * len(given) if completions is None else as_list(completions)
-    _check_length("completions", texts, given, "To score several after one prompt, repeat it.")
+    advice = "Repeat a prompt for each of its choices, and give one-token ids as [[319], [350]]."
+    _check_length("completions", texts, given, advice)
+    check_names(options, [field.name for field in fields(View)], "view")
     own: list[Any]
     if views is None:
-        shared, own = parse_view(options, "logits.prompt"), [None] * len(given)
+        shared, own = parse_view(options, "view"), [None] * len(given)
     else:
         if isinstance(views, Mapping | View | str) or not isinstance(views, Iterable):
             refuse("views", "a list with a mapping of options for each prompt", views)
@@ -66,7 +70,7 @@ def read_items(
 
     items = []
     for index, (prompt, text, view) in enumerate(zip(given, texts, own, strict=True)):
-        with naming(index):
+        with noting_index(index):
             items.append(
                 Item(
                     read_prompt(prompt),
@@ -129,7 +133,7 @@ def read_text(given: Any, name: str, expected: str) -> str | list[int]:
 
 
 @contextmanager
-def naming(index: int) -> Iterator[None]:
+def noting_index(index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -141,7 +145,7 @@ def _read_chat(messages: Any) -> Chat:
     """Only token ids are scored, so an image would silently count as its placeholder."""
     for message in messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            refuse("A message", 'a mapping with a "role"', message)
+            refuse("A prompt", 'a text, a plain list of ids, or messages with a "role"', messages)
         if isinstance(parts := message.get("content"), list | tuple):
             for part in parts:
                 if not isinstance(part, str) and not (

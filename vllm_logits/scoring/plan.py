@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,23 +19,35 @@ from vllm_logits.scoring.tokens import Tokens
 
 
 @dataclass(slots=True)
-class Request:
-    """One prefill.
+class Prefill:
+    """One request to the engine.
 
     Attributes:
-        owners: The index of the prompt whose rows these are. One-token choices share a request,
-            which then has an owner for each row.
-        offset: The position, in the owner's text, of the first token of `prompt`.
+        indexes: Of the caller's prompt whose rows these are. One-token choices share a prefill,
+            which then has an index for each row.
+        offset: The position, in that prompt's whole text, of the first token of `prompt`.
     """
 
     prompt: Any
     view: View
-    owners: list[int]
+    indexes: list[int]
     offset: int = 0
 
-    def of_some_owners(self, chosen: slice) -> "Request":
-        view = dataclasses.replace(self.view, next_ids=(self.view.next_ids or ())[chosen])
-        return Request(self.prompt, view, self.owners[chosen], self.offset)
+    def halves(self) -> list["Prefill"]:
+        """Of the choices that share it."""
+        middle, found = len(self.indexes) // 2, []
+        for half in (slice(middle), slice(middle, None)):
+            view = dataclasses.replace(self.view, next_ids=(self.view.next_ids or ())[half])
+            found.append(Prefill(self.prompt, view, self.indexes[half], self.offset))
+        return found
+
+
+class _Question(NamedTuple):
+    """What one-token choices must have in common to share a prefill. `context` is int32 ids."""
+
+    context: bytes
+    offset: int
+    view: View
 
 
 class Plan:
@@ -47,29 +59,32 @@ class Plan:
 
     def __init__(self) -> None:
         self.completed: dict[int, Logits] = {}
-        self._by_context: dict[object, list[Request]] = defaultdict(list)
-        self._choices: dict[object, list[tuple[int, int]]] = defaultdict(list)
+        # A prompt without a completion shares nothing, and has its index as its key.
+        self._by_context: dict[bytes | int, list[Prefill]] = defaultdict(list)
+        # Each choice is a prompt's index, and its token.
+        self._choices: dict[_Question, list[tuple[int, int]]] = defaultdict(list)
         self._num_windows: dict[int, int] = {}
         self._arrived: dict[int, dict[int, Logits]] = defaultdict(dict)
 
     def add_plain(self, index: int, prompt: Any, view: View) -> None:
-        self._by_context[index].append(Request(prompt, view, [index]))
+        self._by_context[index].append(Prefill(prompt, view, [index]))
 
     def add(self, index: int, tokens: Tokens, view: View, windows: Windows | None) -> None:
         ids, start = tokens
+        if windows is not None and view.next_ids is not None:
+            raise OptionError("next_ids", "cannot go with window. Give them as completions.")
         if start is not None:
             positions = np.arange(start - 1, len(ids) - 1)
         elif windows is None or len(ids) <= windows.size:
             return self.add_plain(index, ids, view)
-        elif view.next_ids is not None:
-            raise OptionError("next_ids", "cannot go with window. Give them as completions.")
         else:
             positions = np.asarray(prompt_positions(view, len(ids)))
         check_lists_of_ids(view, len(positions))
         runs = list(_by_window(positions, windows))
         context = index if start is None else ids[runs[0][0] : start].tobytes()
-        if len(positions) == 1 and start is not None and not isinstance(view.gather, TokenIds):
-            self._choices[context, runs[0][0], view].append((index, int(ids[-1])))
+        is_choice = len(positions) == 1 and not isinstance(view.gather, TokenIds)
+        if is_choice and isinstance(context, bytes):
+            self._choices[_Question(context, runs[0][0], view)].append((index, int(ids[-1])))
             self._by_context.setdefault(context, [])
             return
         if len(runs) > 1:
@@ -77,28 +92,26 @@ class Plan:
         for offset, rows in runs:
             self._by_context[context].append(_request(index, ids, view, positions, rows, offset))
 
-    def requests(self) -> list[Request]:
-        """Those with one context are adjacent, so that the prefix cache still holds it.
+    def finish(self, most_choices: int = MAX_NEXT_IDS) -> list[Prefill]:
+        """The prefills. Those with one context are adjacent, so the cache still holds it.
 
         vLLM caches a block when it schedules it, so they share it even within one step.
         """
-        key: Any
-        for key, choices in self._choices.items():
-            context, offset, view = key
-            for first in range(0, len(choices), MAX_NEXT_IDS):
-                owners, next_ids = zip(*choices[first : first + MAX_NEXT_IDS], strict=True)
+        for (context, offset, view), choices in self._choices.items():
+            for first in range(0, len(choices), most_choices):
+                indexes, next_ids = zip(*choices[first : first + most_choices], strict=True)
                 own = _in_window(view, offset, start=-1, next_ids=next_ids)
-                request = Request(np.frombuffer(context, np.int32), own, list(owners), offset)
+                request = Prefill(np.frombuffer(context, np.int32), own, list(indexes), offset)
                 self._by_context[context].append(request)
         self._choices.clear()
         return [request for requests in self._by_context.values() for request in requests]
 
-    def receive(self, request: Request, rows: Logits) -> None:
+    def receive(self, request: Prefill, rows: Logits) -> None:
         rows.start += request.offset
-        if len(request.owners) > 1:
-            for row, index in enumerate(request.owners):
+        if len(request.indexes) > 1:
+            for row, index in enumerate(request.indexes):
                 self.completed[index] = _one_row(rows, row)
-        elif (index := request.owners[0]) not in self._num_windows:
+        elif (index := request.indexes[0]) not in self._num_windows:
             self.completed[index] = rows
         else:
             self._arrived[index][request.offset] = rows
@@ -127,7 +140,7 @@ def _request(
     positions: NDArray[np.int64],
     rows: slice,
     offset: int,
-) -> Request:
+) -> Prefill:
     """The prompt ends at the last wanted position, and the token after that is only a target."""
     own = positions[rows] - offset
     stop = offset + int(own[-1]) + 1
@@ -139,7 +152,7 @@ def _request(
         options |= {"start": int(own[0]), "spans": None}
     if isinstance(view.gather, TokenIds) and len(own) < len(positions):
         options["gather"] = np.asarray(view.gather)[rows]
-    return Request(ids[offset:stop], _in_window(view, offset, **options), [index], offset)
+    return Prefill(ids[offset:stop], _in_window(view, offset, **options), [index], offset)
 
 
 def _in_window(view: View, offset: int, **options: Any) -> View:
@@ -150,7 +163,7 @@ def _in_window(view: View, offset: int, **options: Any) -> View:
 
 
 def _one_row(rows: Logits, row: int) -> Logits:
-    """A copy, which keeps no other row alive. All are of one position, so `pooled` fits each."""
+    """Copies one row. All the rows share a position, so `pooled` is the same for each."""
     arrays: dict[str, Any] = {
         name: (array if name == "pooled" else array[row : row + 1]).clone()
         for name, array in rows.arrays().items()

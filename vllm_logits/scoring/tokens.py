@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from vllm_logits.checks import OptionError
 from vllm_logits.request.arrays import read_id_list
-from vllm_logits.scoring.inputs import Chat, Completion, Item, Prompt, Windows
+from vllm_logits.scoring.inputs import Chat, Completion, Prompt
 
 _LOOK_BACK = 8  # tokens; enough to begin decoding before the character at the boundary
+_MOST_CHARACTER_BYTES = 4
 
 
 class Tokens(NamedTuple):
@@ -19,15 +20,6 @@ class Tokens(NamedTuple):
 
     ids: NDArray[np.int32]
     start: int | None
-
-
-def is_plain(item: Item, windows: Windows | None) -> bool:
-    """Whether the prompt can go to the engine as it is."""
-    return item.completion is None and windows is None and not isinstance(item.prompt, Chat)
-
-
-def needs_tokenizer(item: Item) -> bool:
-    return not isinstance(item.prompt, list) or isinstance(item.completion, str)
 
 
 def of_ids(prompt: Any, completion: Any) -> Tokens:
@@ -44,7 +36,8 @@ class PairEncoder:
         rendered: Each conversation's ids, up to where the assistant begins. The caller fills it.
     """
 
-    def __init__(self, get_tokenizer: Callable[[], Any]) -> None:
+    def __init__(self, get_tokenizer: Callable[[], Any], model_type: str | None = None) -> None:
+        self._model_type = model_type
         self.rendered: dict[Chat, list[int]] = {}
         self._get_tokenizer = get_tokenizer  # an engine that is given only ids may have none
         # The choices of one question usually follow each other.
@@ -55,10 +48,16 @@ class PairEncoder:
             if isinstance(prompt, str):
                 return of_ids(self._encode(prompt, special=True), None)
             return of_ids(self.rendered[prompt] if isinstance(prompt, Chat) else prompt, None)
+        if isinstance(prompt, Chat) and self._model_type == "gpt_oss":
+            raise OptionError(
+                "The completion",
+                "cannot follow messages on gpt-oss, whose replies begin by naming a channel. "
+                "Render the chat up to the final channel's message, and give that as the prompt.",
+            )
         text, context = (None, prompt) if isinstance(prompt, list) else self._context(prompt)
         if text is not None and isinstance(completion, str):
             special = isinstance(prompt, str)  # a template has written its own
-            ids = self._without_end(self._encode(text + completion, special), special)
+            ids = self._strip_appended_specials(self._encode(text + completion, special), special)
             start = self._boundary(context, ids)
             context, completion = ids[:start], ids[start:]
         elif isinstance(completion, str):
@@ -74,9 +73,11 @@ class PairEncoder:
         return of_ids(context, completion)
 
     def _encode_context(self, prompt: str | Chat) -> tuple[str | None, list[int]]:
-        """Its text, if that spells its ids, and the ids."""
+        """Its text and its ids. The text is None if encoding it would not give these ids."""
         if isinstance(prompt, str):
-            return prompt, self._without_end(self._encode(prompt, special=True), special=True)
+            return prompt, self._strip_appended_specials(
+                self._encode(prompt, special=True), special=True
+            )
         text = self._decode(ids := self.rendered[prompt])
         return text if self._encode(text, special=False) == ids else None, ids
 
@@ -86,15 +87,16 @@ class PairEncoder:
             return len(context)
         pairs = enumerate(zip(context, joined, strict=False))
         start = next((i for i, (a, b) in pairs if a != b), len(joined))
-        # What follows can split the context's end anew, as "\n\n" into "\n" and "\n".
+        # The completion can change how the context's end is split, as "\n\n" into "\n" and "\n".
+        # Tokens that still lie within the context's text are skipped.
         first = max(0, start - _LOOK_BACK)
         tail = self._decode(context[first:])
         for stop in range(start + 1, len(joined) + 1):
             text = self._decode(joined[first:stop])
             if tail.startswith(text):
                 start = stop
-            elif not tail.startswith(text.rstrip("\ufffd")):  # else it ends inside a character
-                break
+            elif not text.endswith("\ufffd") or stop - start >= _MOST_CHARACTER_BYTES:
+                break  # else the token may end inside a character of the context
         return start
 
     def _encode_continuation(self, text: str) -> list[int]:
@@ -102,7 +104,7 @@ class PairEncoder:
         anchor, ids = self._encode("\n", False), self._encode("\n" + text, False)
         return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self._encode(text, False)
 
-    def _without_end(self, ids: list[int], special: bool) -> list[int]:
+    def _strip_appended_specials(self, ids: list[int], special: bool) -> list[int]:
         return ids[: len(ids) - self._num_appended] if special else ids
 
     @functools.cached_property
@@ -111,7 +113,9 @@ class PairEncoder:
         return self._encode("a", True)[::-1].index(self._encode("a", False)[-1])
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        return list(self._get_tokenizer().encode(text, add_special_tokens=special))
+        # With no limit given, transformers warns of a text that is longer than the model takes.
+        unlimited = {"truncation": True, "max_length": 2**31 - 1}
+        return list(self._get_tokenizer().encode(text, add_special_tokens=special, **unlimited))
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._get_tokenizer().decode(ids, skip_special_tokens=False))

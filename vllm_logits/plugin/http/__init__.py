@@ -2,7 +2,8 @@
 
 vLLM's own handlers do all that they always do, and we add to their replies:
 
-handlers -> tee (between a handler and the engine) -> reply or stream -> middleware (ASGI)
+handlers -> tee (between a handler and the engine) -> reply or stream -> writer
 
-`field` finds the field on any other route, and `tokenize` is a route of our own.
+`middleware` sets these up for each request, `field` finds the field on any other route,
+and `tokenize` is a route of our own.
 """

@@ -1,4 +1,4 @@
-"""The `"logits"` field of an HTTP request: the ask of offline, and a view for each prompt."""
+"""The `"logits"` field of an HTTP request: the same options as offline, plus `views`."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -16,17 +16,18 @@ class Ask:
 
     Attributes:
         views: Each prompt's own options, to lay over those of `shared.prompt`.
-        wants_text: False if the request has `"detokenize": false`, which the token route has in
-            its sampling params, and which we also honour on the other two.
+        wants_text: False if a completion or a chat has `"detokenize": false`.
+        has_connector_params: Whether it carries the state of a KV or encoder cache connector.
     """
 
     shared: LogitsParams
     views: list[Any] | None
     wants_text: bool
+    has_connector_params: bool
 
     @classmethod
     def read(cls, given: Any, request: Any, hides_reasoning: bool) -> "Ask":
-        """`given` is None where the server's default asks in the request's place."""
+        """`given` is None if the request has no field, and the 0.1 fork's default applies."""
         views = None
         if isinstance(given, dict) and "views" in given:
             given = dict(given)
@@ -50,17 +51,25 @@ class Ask:
                     "would reveal the reasoning that include_reasoning=false hides. "
                     "Include the reasoning, or ask for prompt logits only.",
                 )
-        return cls(legacy.for_http(ask, request), views, _wants_text(request))
+        connects = any(getattr(request, f"{kind}_transfer_params", None) for kind in ("kv", "ec"))
+        return cls(legacy.for_http(ask, request), views, _wants_text(request), connects)
 
     def of_prompt(self, index: int) -> LogitsParams:
-        """A prompt past the end of `views` gets the shared ask, until `check_count` refuses."""
+        """A prompt past the end of `views` gets the shared ask. The request is refused later."""
         if self.views is None or index >= len(self.views) or self.views[index] in (None, {}):
             return self.shared
         shared = given_options(self.shared.prompt or View())
         view = lay_over(shared, self.views[index], f"logits.views[{index}]")
         return dataclasses.replace(self.shared, prompt=view)
 
-    def check_count(self, num_prompts: int) -> None:
+    def check_num_prompts(self, num_prompts: int) -> None:
+        if num_prompts > 1 and self.has_connector_params:
+            raise OptionError(
+                "logits",
+                "cannot be had for a list of prompts with kv_transfer_params or "
+                "ec_transfer_params, since vLLM gives each the first one's cache. Send one prompt "
+                "in a request; in our client, set max_prompts_per_request=1.",
+            )
         if self.views is not None and len(self.views) != num_prompts:
             raise OptionError(
                 "logits.views",

@@ -1,6 +1,6 @@
 """Finds a `"logits"` field that its route would ignore, whatever the route.
 
-A handler that serves the field says so. If none has by the time that the request reaches the
+A handler that serves the field claims it. If none has by the time that the request reaches the
 engine, or that its reply begins, the request is refused.
 """
 
@@ -15,35 +15,43 @@ from vllm_logits.plugin.http.metrics import metrics
 
 
 class FieldWatch:
-    """Keeps a request's body as its route reads it, until the first time that it is asked."""
+    """Keeps a request's body as its route reads it, to tell whether it has an unclaimed field.
 
-    def __init__(self, scope: Scope, receive: Receive) -> None:
-        self._scope, self._receive = scope, receive
+    Attributes:
+        refused: Whether a 400 went out in place of the route's own reply.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.refused = False
+        self._scope, self._receive, self._send = scope, receive, send
         self._pieces: list[bytes] = []
-        self._is_ignored: bool | None = None
+        self._is_unclaimed: bool | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
-        if self._is_ignored is None:
+        if self._is_unclaimed is None:
             self._pieces.append(message.get("body", b""))
         return message
 
-    def forget(self) -> None:
-        """A handler has taken the field, or the request is over."""
-        self._is_ignored, self._pieces = False, []
+    async def send(self, message: Message) -> None:
+        """A route's own refusal goes out as it is."""
+        if "status" in message and message["status"] // 100 != 4 and self.is_unclaimed():
+            self.refused = True
+            metrics().refusals["invalid"].inc()
+            error = {"message": f"logits {ONLY_OUR_ROUTES}", "type": "BadRequestError"}
+            content = {"error": {**error, "param": "logits", "code": HTTPStatus.BAD_REQUEST.value}}
+            response = JSONResponse(content, HTTPStatus.BAD_REQUEST)
+            await response(self._scope, self._receive, self._send)
+        elif not self.refused:
+            await self._send(message)
 
-    def is_ignored(self) -> bool:
-        if self._is_ignored is None:
-            self._is_ignored, self._pieces = _has_field(b"".join(self._pieces)), []
-        return self._is_ignored
+    def claim(self) -> None:
+        self._is_unclaimed, self._pieces = False, []
 
-    async def refuse(self, send: Send) -> None:
-        metrics().refusals["invalid"].inc()
-        error: dict[str, str | int]
-        error = {"message": f"logits {ONLY_OUR_ROUTES}", "type": "BadRequestError"}
-        error |= {"param": "logits", "code": HTTPStatus.BAD_REQUEST.value}
-        response = JSONResponse({"error": error}, HTTPStatus.BAD_REQUEST)
-        await response(self._scope, self._receive, send)
+    def is_unclaimed(self) -> bool:
+        if self._is_unclaimed is None:
+            self._is_unclaimed, self._pieces = _has_field(b"".join(self._pieces)), []
+        return self._is_unclaimed
 
 
 def _has_field(body: bytes) -> bool:

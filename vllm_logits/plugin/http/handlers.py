@@ -14,7 +14,7 @@ from vllm_logits.plugin.http import reply
 from vllm_logits.plugin.http.ask import Ask
 from vllm_logits.plugin.http.limits import Refused
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.http.middleware import SCOPE_KEY
+from vllm_logits.plugin.http.middleware import FIELD_KEY, WRITER_KEY
 from vllm_logits.plugin.http.tee import LogitsTee, Tee
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import no_room
@@ -30,7 +30,8 @@ async def serve(create: Create, handler: Any, request: Any, raw_request: Any = N
         settings.always_return_token_ids and ".openai." in type(handler).__module__
     )
     asks = field_asks(request) or legacy.is_default_for(request)
-    if not asks and _has_unread_field(raw_request):  # the engine's refusal would log a traceback
+    # Such a route has dropped the field. The engine would refuse too, but log a traceback.
+    if not asks and _has_unclaimed_field(raw_request):
         return handler.create_error_response(refusal(f"logits {ONLY_OUR_ROUTES}"))
     if not (asks or wants_ids):
         return await create(handler, request, raw_request)
@@ -56,38 +57,47 @@ async def serve(create: Create, handler: Any, request: Any, raw_request: Any = N
             reply.with_each_prompts_usage, handler.request_output_to_completion_response
         )
     given, score_only = request.model_extra.pop("logits", None), _allow_zero_tokens(request)
-    return await _with_logits(
-        run, handler, request, raw_request, given, hides_reasoning, not is_chat, score_only
+    return await _serve_with_logits(
+        run,
+        handler,
+        request,
+        raw_request,
+        given,
+        hides_reasoning=hides_reasoning,
+        lists_prompts=not is_chat,
+        score_only=score_only,
     )
 
 
 async def serve_tokens(create: Create, handler: Any, request: Any, raw_request: Any = None) -> Any:
     """The token route's request drops the fields that it does not know, but its body has them."""
-    if not _has_unread_field(raw_request):
+    if not _has_unclaimed_field(raw_request):
         return await create(handler, request, raw_request)
     handler, given = copy.copy(handler), (await raw_request.json())["logits"]
     context = request.parse_context if request.output_mode == "derender" else None
     hides_reasoning = context is not None and not context.include_reasoning
     run = functools.partial(create, handler, request, raw_request)
-    return await _with_logits(run, handler, request, raw_request, given, hides_reasoning)
+    return await _serve_with_logits(
+        run, handler, request, raw_request, given, hides_reasoning=hides_reasoning
+    )
 
 
-async def _with_logits(
+async def _serve_with_logits(
     run: Callable[[], Awaitable[Any]],
     handler: Any,
     request: Any,
     raw_request: Any,
     given: Any,
+    *,
     hides_reasoning: bool,
     lists_prompts: bool = False,
     score_only: bool = False,
 ) -> Any:
     """`run` calls vLLM's handler. `handler` is this request's own copy of that."""
-    config = handler.engine_client.vllm_config
     try:
-        if raw_request is None or (writer := raw_request.scope.get(SCOPE_KEY)) is None:
+        if raw_request is None or (writer := raw_request.scope.get(WRITER_KEY)) is None:
             raise OptionError("logits", ONLY_OUR_ROUTES)
-        writer.field.forget()
+        raw_request.scope[FIELD_KEY].claim()
         _check_api_key(raw_request)
         tee = handler.engine_client = LogitsTee(
             handler.engine_client,
@@ -97,34 +107,40 @@ async def _with_logits(
             streamed=bool(request.stream),
             score_only=score_only,
         )
-        writer.begin(tee.encoding, Settings.of(config).stall_timeout_seconds)
+        writer.begin(tee.encoding, Settings.of(tee.vllm_config).stall_timeout_seconds)
         response = await run()
         if reply.is_whole(response):
             return reply.take_over(tee, response)
         if not hasattr(response, "error"):
             tee.admit()  # now, since a stream that has started can no longer have a status
         return response
-    except Refused as error:
-        metrics().refusals[error.reason].inc()
-        return handler.create_error_response(
-            str(error), error.status.phrase, error.status, "logits"
-        )
     except Exception as error:
-        if isinstance(error, OptionError):
-            error = refusal(str(error), error.option)
-        parameter = str(getattr(error, "parameter", ""))
-        # vLLM lowers `max_tokens` to the room that is left, and then blames that option.
-        if parameter == "max_tokens" and getattr(error, "value", None) == 0:
-            error = refusal(f"The prompt {no_room(config.model_config.max_model_len)}", "prompt")
-        elif not parameter.startswith("logits"):
+        if (response := _error_response(handler, error)) is None:
             raise
-        metrics().refusals["invalid"].inc()
-        return handler.create_error_response(error)
+        return response
 
 
-def _has_unread_field(raw_request: Any) -> bool:
-    writer = None if raw_request is None else raw_request.scope.get(SCOPE_KEY)
-    return writer is not None and writer.field.is_ignored()
+def _error_response(handler: Any, error: Exception) -> Any:
+    """None if the error is not about logits."""
+    if isinstance(error, Refused):
+        metrics().refusals[error.reason].inc()
+        status = error.status
+        return handler.create_error_response(str(error), status.phrase, status, "logits")
+    if isinstance(error, OptionError):
+        error = refusal(str(error), error.option)
+    parameter = str(getattr(error, "parameter", ""))
+    # vLLM lowers `max_tokens` to the room that is left, and then blames that option.
+    if parameter == "max_tokens" and getattr(error, "value", None) == 0:
+        error = refusal(f"The prompt {no_room(handler.model_config.max_model_len)}", "prompt")
+    elif not parameter.startswith("logits"):
+        return None
+    metrics().refusals["invalid"].inc()
+    return handler.create_error_response(error)
+
+
+def _has_unclaimed_field(raw_request: Any) -> bool:
+    field = None if raw_request is None else raw_request.scope.get(FIELD_KEY)
+    return field is not None and field.is_unclaimed()
 
 
 def _check_api_key(raw_request: Any) -> None:

@@ -1,128 +1,22 @@
 """The innermost ASGI layer: it sees each reply leave, whether or not anyone reads it."""
 
-import asyncio
-import contextlib
-import functools
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from http import HTTPStatus
+from collections.abc import Callable
 from typing import Any
 
-from starlette.datastructures import MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vllm_logits.plugin.admit import ignores_field
+from vllm_logits.plugin.admit import unclaimed_field
 from vllm_logits.plugin.http import tokenize
 from vllm_logits.plugin.http.field import FieldWatch
 from vllm_logits.plugin.http.limits import InflightBudget
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.wire import PIECE_BYTES, Piece
+from vllm_logits.plugin.http.writer import ReplyWriter
 
 logger = logging.getLogger("vllm.logits")
 
-SCOPE_KEY = "vllm_logits"
-
-
-@dataclass
-class Body:
-    content_type: str
-    length: int | None
-    pieces: Iterator[Piece]
-
-
-class Stalled(OSError):
-    """Starlette takes an OSError from `send` to mean that the client is gone."""
-
-
-class ReplyWriter:
-    """Sends one HTTP request's reply, which it leaves untouched unless a handler calls `begin`.
-
-    Attributes:
-        field: Whether the request has a `"logits"` that nobody has taken.
-        cleanup: Runs when the reply is out, or never will be.
-        make_body: If set, makes the body, and vLLM's own response gives only the headers.
-        is_large: Whether to encode off the event loop.
-        refused: Whether a 400 went out in place of a reply that would have ignored the field.
-    """
-
-    def __init__(self, budget: InflightBudget, field: FieldWatch, send: Send) -> None:
-        self.budget, self.field = budget, field
-        self.cleanup = contextlib.ExitStack()
-        self.make_body: Callable[[], Body] | None = None
-        self.is_large = self.stalled = self.refused = False
-        self._send = send
-        self._encoding: str | None = None
-        self._timeout = 0
-        self._start: Message | None = None
-
-    def begin(self, encoding: str, stall_timeout: int) -> None:
-        self._encoding, self._timeout = encoding, stall_timeout
-
-    async def send(self, message: Message) -> None:
-        status = message.get("status")  # which only the first message has
-        if status is not None and status // 100 != 4 and self.field.is_ignored():
-            self.refused = True
-            await self.field.refuse(self._send)
-        elif self.refused:
-            pass
-        elif self._encoding is None:
-            await self._send(message)
-        elif status is not None and status != HTTPStatus.OK:
-            if status == HTTPStatus.TOO_MANY_REQUESTS:
-                MutableHeaders(scope=message)["retry-after"] = "1"
-            self._encoding = None
-            await self._send(message)
-        elif self.make_body is not None:
-            self._start = self._start or message
-        elif status is None:
-            await self._write(message.get("body", b""), message.get("more_body", False))
-        else:
-            await self._send(message)
-
-    async def send_own_body(self, receive: Receive) -> None:
-        if self.make_body is None or self._start is None:
-            return
-        body = await self._run(self.make_body)
-        headers = MutableHeaders(scope=self._start)
-        headers["content-type"] = body.content_type
-        del headers["content-length"]
-        if body.length is not None:
-            headers["content-length"] = str(body.length)
-        await self._send(self._start)
-        disconnect = asyncio.ensure_future(receive())
-        self.cleanup.callback(disconnect.cancel)
-        next_batch = functools.partial(_next_batch, body.pieces)
-        # Pieces of a known length are the tensors' own bytes, and take no time to make.
-        while not disconnect.done() and (
-            batch := next_batch() if body.length is not None else await self._run(next_batch)
-        ):
-            await self._write(batch, more=True)
-            await asyncio.sleep(0)  # a write to a quick reader never yields to other requests
-        await self._write(b"", more=False)
-
-    def close(self) -> None:
-        self.make_body = None
-        self.field.forget()  # a task that the request started may keep its context for ever
-        self.cleanup.close()
-
-    async def _run(self, work: Callable[[], Any]) -> Any:
-        return await asyncio.to_thread(work) if self.is_large else work()
-
-    async def _write(self, data: bytes, more: bool) -> None:
-        """In bounded pieces: the server buffers each one whole, and only then waits."""
-        for first in range(0, len(data) or 1, 2 * PIECE_BYTES):
-            piece = data[first : first + 2 * PIECE_BYTES]
-            more_body = more or first + len(piece) < len(data)
-            try:
-                async with asyncio.timeout(self._timeout):
-                    await self._send(
-                        {"type": "http.response.body", "body": piece, "more_body": more_body}
-                    )
-            except TimeoutError:
-                self.stalled = True
-                raise Stalled from None
-            metrics().bytes[str(self._encoding)].inc(len(piece))
+# Where handlers find the request's `FieldWatch` and `ReplyWriter`, in its ASGI scope.
+FIELD_KEY, WRITER_KEY = "vllm_logits.field", "vllm_logits.writer"
 
 
 class ReplyMiddleware:
@@ -133,33 +27,27 @@ class ReplyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        field = FieldWatch(scope, receive)
-        writer = scope[SCOPE_KEY] = ReplyWriter(self._budget, field, send)
-        token = ignores_field.set(field.is_ignored)
+        field = scope[FIELD_KEY] = FieldWatch(scope, receive, send)
+        writer = scope[WRITER_KEY] = ReplyWriter(self._budget, field.send)
+        token = unclaimed_field.set(field.is_unclaimed)
         try:
             await self._app(scope, field.receive, writer.send)
             await writer.send_own_body(receive)
         except Exception:
+            # A refused stream still submits its request, and raises. Its 400 has gone out.
+            if not (writer.stalled or field.refused):
+                raise
             if writer.stalled:
                 metrics().refusals["stalled"].inc()
                 logger.warning("Dropped a reply with logits: its client stopped reading.")
-            elif not writer.refused:  # else its stream has gone on to the engine, and failed there
-                raise
         finally:
             writer.close()
-            ignores_field.reset(token)
+            field.claim()  # frees the body: a task that the request started may keep its context
+            unclaimed_field.reset(token)
 
 
-def add_middleware(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any) -> None:
-    """Added before vLLM's and the user's layers, it lies inside them all."""
+def extend_app(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any) -> None:
+    """Added before vLLM's and the user's layers, our middleware lies inside them all."""
     app.add_middleware(ReplyMiddleware)
     app.add_api_route(tokenize.PATH, tokenize.serve, methods=["POST"])
     add_stock(args, app, *rest)
-
-
-def _next_batch(pieces: Iterator[Piece]) -> bytes:
-    batch, size = [], 0
-    while size < PIECE_BYTES and (piece := next(pieces, None)) is not None:
-        batch.append(piece)
-        size += len(piece)
-    return b"".join(batch)

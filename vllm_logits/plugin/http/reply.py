@@ -9,27 +9,31 @@ import orjson
 from vllm_logits import wire
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
-from vllm_logits.plugin.http.middleware import Body
 from vllm_logits.plugin.http.tee import LogitsTee
+from vllm_logits.plugin.http.writer import Body
 
 
 def is_whole(response: Any) -> bool:
     """Whether a handler's result is a complete reply, rather than a stream or an error."""
-    return hasattr(response, "choices") or hasattr(response, "parts")
+    return hasattr(response, "choices") or _is_serialised(response)
+
+
+def _is_serialised(response: Any) -> bool:
+    """With `logprobs`, the token route has only the bytes of its reply."""
+    return hasattr(response, "parts")
 
 
 def take_over(tee: LogitsTee, response: Any) -> Any:
     """Leaves the body to our middleware. Returns an empty response for vLLM's router to send."""
-    tee.writer.make_body = functools.partial(_with_logits, tee, response)
-    if hasattr(response, "parts"):
+    tee.writer.make_body = functools.partial(_make_body, tee, response)
+    if _is_serialised(response):
         return type(response)([b"{}"])
     return type(response).model_construct()
 
 
-def _with_logits(tee: LogitsTee, response: Any) -> Body:
+def _make_body(tee: LogitsTee, response: Any) -> Body:
     """vLLM lists each prompt's choices in turn."""
-    # With `logprobs`, the token route has only the bytes of its reply.
-    is_bytes = hasattr(response, "parts")
+    is_bytes = _is_serialised(response)
     reply = orjson.loads(b"".join(response.parts)) if is_bytes else response.model_dump()
     choices = iter(reply["choices"])
     for output in tee.outputs:

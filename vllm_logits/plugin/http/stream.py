@@ -43,8 +43,8 @@ def completion_stream(
 
     if not isinstance(handler.engine_client, LogitsTee):
         return stock(result_generator)
-    head = _head(request_id, "text_completion", created_time, model_name)
-    stream = _Stream(handler, request, request.n or 1, head, {"text": ""})
+    chunk_fields = _chunk_fields(request_id, "text_completion", created_time, model_name)
+    stream = _Stream(handler, request, request.n or 1, chunk_fields, {"text": ""})
     return stream.frames(stock, result_generator)
 
 
@@ -63,8 +63,8 @@ def chat_stream(
 
     if not isinstance(handler.engine_client, LogitsTee):
         return stock(result_generator)
-    head = _head(request_id, "chat.completion.chunk", int(time.time()), model_name)
-    stream = _Stream(handler, request, request.n or 1, head, {"delta": {}})
+    chunk_fields = _chunk_fields(request_id, "chat.completion.chunk", int(time.time()), model_name)
+    stream = _Stream(handler, request, request.n or 1, chunk_fields, {"delta": {}})
     return stream.frames(stock, result_generator)
 
 
@@ -82,21 +82,26 @@ def token_stream(
 
     if not isinstance(handler.engine_client, LogitsTee):
         return stock(result_generator)
-    head = {"request_id": request_id, "output_mode": request.output_mode, "usage": None}
+    chunk_fields = {"request_id": request_id, "output_mode": request.output_mode, "usage": None}
     by_mode: dict[str, Any] = {"text": {"text": ""}, "derender": {"delta": {}}}
-    nothing = {"token_ids": []} | by_mode.get(request.output_mode, {})
-    stream = _Stream(handler, request, request.sampling_params.n, head, nothing)
+    choice_fields = {"token_ids": []} | by_mode.get(request.output_mode, {})
+    stream = _Stream(handler, request, request.sampling_params.n, chunk_fields, choice_fields)
     return stream.frames(stock, result_generator)
 
 
 class _Stream:
-    """A chunk of our own has the fields `head`, and one choice with the fields `nothing`."""
+    """A chunk of our own has `chunk_fields`, and one choice with `choice_fields`."""
 
     def __init__(
-        self, handler: Any, request: Any, n: int, head: dict[str, Any], nothing: dict[str, Any]
+        self,
+        handler: Any,
+        request: Any,
+        n: int,
+        chunk_fields: dict[str, Any],
+        choice_fields: dict[str, Any],
     ) -> None:
         self._tee: LogitsTee = handler.engine_client
-        self._n, self._head, self._nothing = n, head, nothing
+        self._n, self._chunk_fields, self._choice_fields = n, chunk_fields, choice_fields
         options = request.stream_options
         self._has_usage = getattr(handler, "enable_force_include_usage", False) or bool(
             options and options.include_usage and options.continuous_usage_stats
@@ -193,8 +198,8 @@ class _Stream:
         await self._ready.put(await asyncio.to_thread(encode) if size > 1 << 16 else encode())
 
     def _empty_chunk(self, index: int) -> dict[str, Any]:
-        choice = {"index": index, **self._nothing, "logprobs": None, "finish_reason": None}
-        chunk = self._head | {"choices": [choice]}
+        choice = {"index": index, **self._choice_fields, "logprobs": None, "finish_reason": None}
+        chunk = self._chunk_fields | {"choices": [choice]}
         if self._has_usage:
             prompt, generated = prompt_length(self._prompt_of(index)), self._generated[index]
             chunk["usage"] = {
@@ -208,7 +213,7 @@ class _Stream:
         return self._tee.prompts[choice // self._n]
 
 
-def _head(request_id: str, kind: str, created: int, model: str) -> dict[str, Any]:
+def _chunk_fields(request_id: str, kind: str, created: int, model: str) -> dict[str, Any]:
     return {"id": request_id, "object": kind, "created": created, "model": model}
 
 

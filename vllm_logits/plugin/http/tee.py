@@ -9,7 +9,7 @@ from vllm_logits.plugin import admit
 from vllm_logits.plugin.http import limits
 from vllm_logits.plugin.http.ask import Ask
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.http.middleware import ReplyWriter
+from vllm_logits.plugin.http.writer import ReplyWriter
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import Destination, Spec
 from vllm_logits.wire import PIECE_BYTES
@@ -95,7 +95,7 @@ class LogitsTee(Tee):
         config = self._engine.vllm_config
         settings, copies = Settings.of(config), self._asked[0][1] if self.lists_prompts else 1
         with admit.refusing(self._engine.renderer, self.prompts):
-            self._ask.check_count(len(self.prompts))
+            self._ask.check_num_prompts(len(self.prompts))
             size = limits.worst_case(self._asked, settings, self.encoding, copies)
             self.writer.budget.reserve(size, settings)
             self.writer.cleanup.callback(self.writer.budget.release, size)
