@@ -231,12 +231,7 @@ class Logits:
 
     def description(self) -> dict[str, Any]:
         """All but the arrays."""
-        facts = {
-            "start": self.start,
-            "vocab_size": self.vocab_size,
-            "temperature": self.temperature,
-        }
-        return facts if self.head_id is None else facts | {"head_id": self.head_id}
+        return describe(self.start, self.vocab_size, self.temperature, self.head_id)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {name: compact(array) for name, array in self.arrays().items()}
@@ -285,6 +280,13 @@ def placed_at(positions: torch.Tensor, start_if_empty: int) -> dict[str, Any]:
 def stored_arrays(rows: Logits) -> dict[str, torch.Tensor]:
     """What a file or a reply holds. It has `positions` only if `start` does not imply them."""
     return rows.arrays() | ({} if rows._offsets is None else {"positions": rows.positions})
+
+
+def describe(
+    start: int, vocab_size: int, temperature: float, head_id: str | None
+) -> dict[str, Any]:
+    facts = {"start": start, "vocab_size": vocab_size, "temperature": temperature}
+    return facts if head_id is None else facts | {"head_id": head_id}
 
 
 def described(description: dict[str, Any], arrays: dict[str, Any]) -> Logits:

@@ -5,9 +5,11 @@ Encoders yield bounded pieces, so that a server never holds a second copy of a l
 
 import math
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import orjson
 import pybase64
@@ -36,56 +38,101 @@ _INTEGER_ARRAYS = {
 Piece = bytes | memoryview
 
 
+class _Entry(msgspec.Struct, gc=False):
+    """One tensor in the header of a safetensors file."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
+class RawArray(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    data: memoryview
+
+    @classmethod
+    def of(cls, array: torch.Tensor) -> "RawArray":
+        # numpy has no bfloat16.
+        values = (array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy()
+        data = np.ascontiguousarray(values).data.cast("B") if values.size else memoryview(b"")
+        return cls(array.dtype, [*array.shape], data)
+
+
+@dataclass(slots=True)
+class RawRows:
+    """A `Logits` as its description and its arrays' bytes. A server that only sends rows on
+    makes no tensors of them, which for a short prompt would cost more than the sending.
+    """
+
+    description: dict[str, Any]
+    arrays: dict[str, RawArray]
+
+    @classmethod
+    def of(cls, rows: "Logits | RawRows") -> "RawRows":
+        if isinstance(rows, RawRows):
+            return rows
+        arrays = {name: RawArray.of(array) for name, array in stored_arrays(rows).items()}
+        return cls(rows.description(), arrays)
+
+    def __len__(self) -> int:
+        return self.arrays["target_ids"].shape[0]
+
+    def __getitem__(self, rows: slice) -> Logits:
+        arrays = {name: _tensor(a.data, a.dtype, a.shape) for name, a in self.arrays.items()}
+        return described(self.description, arrays)[rows]
+
+
 def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
-    """`Logits` anywhere in the reply take the given encoding; a bare tensor is a nested list."""
+    """Rows anywhere in the reply take the given encoding; a bare tensor is a nested list."""
     marker, results = uuid.uuid4().hex, []
 
-    def set_aside(value: Logits | torch.Tensor) -> str:
+    def set_aside(value: Logits | RawRows | torch.Tensor) -> str:
         results.append(value)
         return marker
 
     first, *texts = _dumps(reply, set_aside).split(f'"{marker}"'.encode())
     yield first
-    encode_array = _base64 if encoding == "base64" else _nested_list
     for result, text in zip(results, texts, strict=True):
-        if isinstance(result, Logits):
-            yield _dumps(result.description())[:-1]
-            for name, array in stored_arrays(result).items():
-                yield f',"{name}":'.encode()
-                yield from encode_array(array)
-            yield b"}"
-        else:
+        if isinstance(result, torch.Tensor):
             yield from _nested_list(result)
+        else:
+            yield _dumps((rows := RawRows.of(result)).description)[:-1]
+            for name, array in rows.arrays.items():
+                yield f',"{name}":'.encode()
+                if encoding == "base64":
+                    yield from _base64(array)
+                else:
+                    yield from _nested_list(_tensor(array.data, array.dtype, array.shape))
+            yield b"}"
         yield text
 
 
 def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
-    """The length of a safetensors file, and its pieces, which share the tensors' memory."""
-    arrays = [
-        (f"{prefix}{field}.{name}", array)
-        for prefix, holder, field in _places(reply)
-        for name, array in stored_arrays(holder[field]).items()
-    ]
-    arrays.sort(key=lambda item: -item[1].itemsize)  # which leaves each one aligned
-    response = _dumps(reply, Logits.description).decode()
-    version = _VERSIONS[any(name.endswith(".positions") for name, _ in arrays)]
+    """The length of a safetensors file, and its pieces, which share the rows' memory."""
+    # Wider types come first, which leaves each array aligned.
+    by_width: dict[int, list[tuple[str, RawArray]]] = {8: [], 4: [], 2: []}
+    has_positions = False
+    for prefix, holder, field in _places(reply):
+        own = RawRows.of(holder[field]).arrays
+        has_positions |= "positions" in own
+        for name, array in own.items():
+            by_width[array.dtype.itemsize].append((f"{prefix}{field}.{name}", array))
+    arrays = [each for alike in by_width.values() for each in alike]
+    response = _dumps(reply, _description).decode()
+    version = _VERSIONS[has_positions]
     metadata = {"format": _FORMAT, "format_version": version, "response": response}
     entries: dict[str, Any] = {"__metadata__": metadata}
     end = 0
-    for name, array in arrays:
-        offsets = [end, end := end + array.nbytes]
-        entries[name] = {
-            "dtype": _CODES[array.dtype],
-            "shape": [*array.shape],
-            "data_offsets": offsets,
-        }
-    header = _dumps(entries)
+    for name, (dtype, shape, data) in arrays:
+        entries[name] = _Entry(_CODES[dtype], shape, (end, end := end + len(data)))
+    header = msgspec.json.encode(entries)
     header += b" " * (-len(header) % 8)
 
     def pieces() -> Iterator[Piece]:
         yield len(header).to_bytes(8, "little") + header
         for _, array in arrays:
-            yield from _raw_pieces(array)
+            yield from _raw_pieces(array.data)
 
     return 8 + len(header) + end, pieces()
 
@@ -179,18 +226,19 @@ def _dumps(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
     return orjson.dumps(value, default, options)
 
 
-def _raw_pieces(array: torch.Tensor) -> Iterator[memoryview]:
-    # numpy has no bfloat16.
-    values = (array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy()
-    if values.size:
-        raw = np.ascontiguousarray(values).data.cast("B")
-        for first in range(0, len(raw), PIECE_BYTES):
-            yield raw[first : first + PIECE_BYTES]
+def _description(rows: Logits | RawRows) -> dict[str, Any]:
+    return rows.description if isinstance(rows, RawRows) else rows.description()
 
 
-def _base64(array: torch.Tensor) -> Iterator[Piece]:
-    yield _dumps({"dtype": dtype_name(array.dtype), "shape": [*array.shape]})[:-1] + b',"data":"'
-    yield from map(pybase64.b64encode, _raw_pieces(array))
+def _raw_pieces(data: memoryview) -> Iterable[memoryview]:
+    if len(data) <= PIECE_BYTES:
+        return (data,)
+    return (data[first : first + PIECE_BYTES] for first in range(0, len(data), PIECE_BYTES))
+
+
+def _base64(array: RawArray) -> Iterator[Piece]:
+    yield _dumps({"dtype": dtype_name(array.dtype), "shape": array.shape})[:-1] + b',"data":"'
+    yield from map(pybase64.b64encode, _raw_pieces(array.data))
     yield b'"}'
 
 

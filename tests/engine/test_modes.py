@@ -10,7 +10,7 @@ import pytest
 from support.engines import asking, engine, generate
 from support.models import tokens
 
-from vllm_logits.plugin.admit import make_spec
+from vllm_logits.plugin.admit import SpecMaker
 
 
 def test_fast_prefill_refuses_prompt_rows_alone(models, oracle):
@@ -70,7 +70,7 @@ def test_modes_that_no_tiny_model_has(llm, path, value, part, cause):
 
     config = changed(llm.llm_engine.vllm_config, path.split("."))
     with pytest.raises(ValueError, match=f"is not available .*{cause}"):
-        make_spec(asking({part: {}}), 5, config)
+        SpecMaker(config).make(asking({part: {}}), 5)
 
 
 @pytest.mark.parametrize(

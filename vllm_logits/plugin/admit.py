@@ -49,12 +49,12 @@ def admit_call(
     if not any(map(asks, params)):
         return add_requests(llm, prompts, params, **kwargs)
     config, rendered, admitted = llm.llm_engine.vllm_config, list[Any](), list(params)
-    asked = []
+    asked, maker = [], SpecMaker(config)
     with refusing(llm.llm_engine.renderer, rendered):
         for index, prompt in enumerate(prompts):
             rendered.append(prompt)
             if asks(own := params[index]):
-                spec = make_spec(own, prompt_length(prompt), config)
+                spec = maker.make(own, prompt_length(prompt))
                 admitted[index] = with_spec(own, spec)
                 asked.append((spec, own.n))
         check_host_memory(asked, config)
@@ -86,7 +86,7 @@ def admit_request(
             support.check_request(request)
             if not isinstance(spec, Spec):
                 tokens = request.prompt_token_ids or request.prompt_embeds
-                spec = make_spec(params, len(tokens), config)
+                spec = SpecMaker(config).make(params, len(tokens))
                 check_host_memory([(spec, params.n)], config)
         spec.stamp(request.sampling_params)
         # A block that a connector is loading counts as cached, and may turn out to be invalid.
@@ -95,37 +95,44 @@ def admit_request(
     return request
 
 
-def make_spec(
-    params: Any,
-    prompt_len: int,
-    config: Any,
-    ask: LogitsParams | None = None,
-    destination: Destination = "python",
-) -> Spec:
-    """Checks an ask, by default that of `params`, against its prompt, the model and the engine."""
-    ask = ask or _read_ask(params)
-    model, settings = config.model_config, Settings.of(config)
-    if not settings.allowed_views:
-        raise OptionError("logits", "is turned off on this engine: its allowed_views is empty.")
-    hidden, vocab_size = Column(model.dtype, (model.get_hidden_size(),)), model.get_vocab_size()
-    room = max(1, model.max_model_len - prompt_len)
-    generated = range(min(params.max_tokens or room, room))
-    views = [(part, part, part, view) for part, view in views_of(ask).items()]
-    parts = {}
-    for name, source, option, view in views + legacy.views(ask, params, _is_offline()):
-        try:
-            settings.check_view(view)
-            positions = prompt_positions(view, prompt_len) if source == "prompt" else generated
-            resolved = ViewSpec.of(view, positions, vocab_size)
-        except OptionError as error:
-            raise error.under(f"logits.{option}") from None
-        dtype = torch.float32 if source == "processed" else model.head_dtype  # as the sampler works
-        parts[name] = Part(
-            source, option, resolved, HeadShape(hidden, Column(dtype, (vocab_size,)))
-        )
-    spec = Spec(parts, prompt_len, destination, mailbox.own().address)
-    support.check_engine(spec, params, config)
-    return spec
+class SpecMaker:
+    """Makes the specs of one call. vLLM's configuration is slow to read, so it is read once."""
+
+    def __init__(self, config: Any, destination: Destination = "python") -> None:
+        model = config.model_config
+        self._config, self._destination, self._settings = config, destination, Settings.of(config)
+        self._max_model_len, self._vocab_size = model.max_model_len, model.get_vocab_size()
+        hidden = Column(model.dtype, (model.get_hidden_size(),))
+        self._raw = HeadShape(hidden, Column(model.head_dtype, (self._vocab_size,)))
+        # The sampler works in float32.
+        self._processed = HeadShape(hidden, Column(torch.float32, (self._vocab_size,)))
+        self._mailbox = mailbox.own().address
+        self._supported: set[tuple[Any, ...]] = set()
+
+    def make(self, params: Any, prompt_len: int, ask: LogitsParams | None = None) -> Spec:
+        """Checks an ask, by default that of `params`, against its prompt and the engine."""
+        ask = ask or _read_ask(params)
+        if not self._settings.allowed_views:
+            raise OptionError("logits", "is turned off on this engine: its allowed_views is empty.")
+        room = max(1, self._max_model_len - prompt_len)
+        generated = range(min(params.max_tokens or room, room))
+        views = [(part, part, part, view) for part, view in views_of(ask).items()]
+        parts = {}
+        for name, source, option, view in views + legacy.views(ask, params, _is_offline()):
+            try:
+                self._settings.check_view(view)
+                positions = prompt_positions(view, prompt_len) if source == "prompt" else generated
+                resolved = ViewSpec.of(view, positions, self._vocab_size)
+            except OptionError as error:
+                raise error.under(f"logits.{option}") from None
+            head = self._processed if source == "processed" else self._raw
+            parts[name] = Part(source, option, resolved, head)
+        spec = Spec(parts, prompt_len, self._destination, self._mailbox)
+        if (kind := tuple(parts)) not in self._supported:
+            support.check_engine(spec, self._config)
+            self._supported.add(kind)
+        support.check_params(spec, params)
+        return spec
 
 
 def with_spec(params: Any, spec: Spec) -> Any:

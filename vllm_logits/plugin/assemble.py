@@ -19,10 +19,14 @@ logger = logging.getLogger("vllm.logits")
 
 
 class SequenceRows:
-    """All the rows of one sequence. With n > 1, every choice sees the first one's prompt rows."""
+    """All the rows of one sequence. With n > 1, every choice sees the first one's prompt rows.
+
+    Attributes:
+        is_raw: Whether its rows only go into a whole HTTP reply, and so stay bytes.
+    """
 
     def __init__(self, spec: Spec, is_delta: bool, sibling: "SequenceRows | None") -> None:
-        self.is_delta = is_delta
+        self.is_delta, self.is_raw = is_delta, spec.destination == "reply"
         prompt = spec.parts.get("prompt")
         # A pooled prompt is sent once, rather than with a pooled row for each step.
         streams = spec.destination == "stream" and not (prompt and prompt.view.wanted.max_pool)
@@ -78,11 +82,12 @@ class _PromptRows:
             output.prompt_logits, self._is_sent = self._rows.take(), True
             state.queue.put(output)
 
-    def attach(self, output: Any, is_delta: bool) -> None:
+    def attach(self, output: Any, is_delta: bool, is_raw: bool) -> None:
         """Attaches the rows once all have arrived. An aborted request gets those that have."""
         rows = self._rows
         if rows is not None and not self._is_sent and (rows.complete or output.finished):
-            output.prompt_logits, self._is_sent = rows.read(), is_delta
+            output.prompt_logits = rows.read_raw() if is_raw else rows.read()
+            self._is_sent = is_delta
         if self._table is not None:
             self._table.attach(output)
 
@@ -138,7 +143,8 @@ def attach_generated(new_completion: Callable[..., Any], state: Any, *args: Any,
         completion.token_ids = list(completion.token_ids)
         for part, name in GENERATED.items():
             if (rows := sequence.parts.get(part)) is not None:
-                get = rows.take if sequence.is_delta else rows.read
+                read = rows.read_raw if sequence.is_raw else rows.read
+                get = rows.take if sequence.is_delta else read
                 setattr(completion, name, get(len(completion.token_ids)))
     return completion
 
@@ -146,7 +152,7 @@ def attach_generated(new_completion: Callable[..., Any], state: Any, *args: Any,
 def attach_prompt(make_output: Callable[..., Any], state: Any, *args: Any, **kw: Any) -> Any:
     output = make_output(state, *args, **kw)
     if output is not None and (sequence := _rows_of(state)) is not None:
-        sequence.prompt.attach(output, sequence.is_delta)
+        sequence.prompt.attach(output, sequence.is_delta, sequence.is_raw)
     return output
 
 

@@ -3,11 +3,12 @@
 Packets travel inside vLLM's own outputs. The functions below are in the order of that journey.
 """
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -52,11 +53,17 @@ class Header(msgspec.Struct, array_like=True):
     ticket: str | None = None
 
 
-class Packet(NamedTuple):
+@dataclass
+class Packet:
     """The results of one pass."""
 
     header: Header
     buffer: NDArray[np.uint8]
+
+    @functools.cached_property
+    def data(self) -> memoryview:
+        """The buffer, for the front to slice."""
+        return self.buffer.data
 
     @classmethod
     def of(
@@ -117,7 +124,8 @@ def forward(
         carrier = EngineCoreOutput(CARRIER, [], routed_experts=buffer, kv_transfer_params=message)
         outputs.setdefault(front, EngineCoreOutputs()).outputs.insert(0, carrier)
 
-    for header, buffer in step.packets:
+    for packet in step.packets:
+        header, buffer = packet.header, packet.buffer
         by_front = _by_front(header.slices, requests, kept, step.failures)
         for front, slices in by_front.items():
             try:

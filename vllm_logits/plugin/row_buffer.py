@@ -7,11 +7,12 @@ import torch
 
 from vllm_logits.compute.device import is_pinned
 from vllm_logits.compute.results import as_rows
-from vllm_logits.logits import Logits, placed_at
+from vllm_logits.logits import Logits, describe, placed_at
 from vllm_logits.memory import may_share
 from vllm_logits.plugin.carrier import Packet, Slice
 from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
 from vllm_logits.request.spec import Part
+from vllm_logits.wire import RawArray, RawRows
 
 _NOTHING = memoryview(b"")
 _WORTH_SHARING = 1 << 20
@@ -56,7 +57,7 @@ class RowBuffer:
         if self._view.wanted.hidden:
             self._head_id = header.head_id
 
-        data, held = packet.buffer.data, self.end - self.first
+        data, held = packet.data, self.end - self.first
         if self._pool is not None:
             size = (count if self.is_generated else 1) * self._pool.column.row_bytes
             self._pool.add(_cut(packet, "pooled", offsets["pooled"], size), self.is_generated)
@@ -107,6 +108,18 @@ class RowBuffer:
             pooled=self._pool.read(held - count) if self._pool else None,
             **fields,
         )
+
+    def read_raw(self, count: int | None = None) -> Logits | RawRows:
+        """Like `read`, for rows that are only sent on. It makes no tensors where it need not."""
+        view, held = self._view, self.end - self.first
+        if self._pool is not None or view.positions or not held:
+            return self.read(count)
+        count, arrays = held if count is None else min(count, held), {}
+        for name, size in self._sizes:
+            dtype, shape = self._columns[name]
+            arrays[name] = RawArray(dtype, [count, *shape], self._arrays[name][: count * size])
+        facts = (view.start + self.first, self._head.vocab_size, view.temperature, self._head_id)
+        return RawRows(describe(*facts), arrays)
 
     def take(self, count: int | None = None) -> Logits:
         """Like `read`, but lets go of the rows."""
@@ -173,7 +186,7 @@ class _Pool:
 
 
 def _cut(packet: Packet, name: str, begin: int, size: int) -> memoryview:
-    if len(raw := packet.buffer.data[begin : begin + size]) < size:
+    if len(raw := packet.data[begin : begin + size]) < size:
         raise _cut_short(name)
     return raw
 

@@ -16,7 +16,16 @@ def check_request(request: Any) -> None:
         )
 
 
-def check_engine(spec: Spec, params: Any, config: Any) -> None:
+def check_params(spec: Spec, params: Any) -> None:
+    if "processed" in spec.parts and params.trace_decode_token_ids:
+        raise OptionError(
+            "logits.processed",
+            "is not available with trace_decode_token_ids, whose tokens are not drawn at all. "
+            "Leave them out, or ask for output instead.",
+        )
+
+
+def check_engine(spec: Spec, config: Any) -> None:
     if versions.uses_older_runner(config):
         raise OptionError(
             "logits",
@@ -31,7 +40,7 @@ def check_engine(spec: Spec, params: Any, config: Any) -> None:
         )
     if spec.first_prompt_position is not None and (why := _why_no_prompt_rows(config)):
         raise OptionError("logits.prompt", f"is not available {why}, or ask for output instead.")
-    if "processed" in spec.parts and (why := _why_no_processed_rows(params, config)):
+    if "processed" in spec.parts and (why := _why_no_processed_rows(config)):
         raise OptionError("logits.processed", f"is not available {why}, or ask for output instead.")
 
 
@@ -59,7 +68,7 @@ def _why_no_prompt_rows(config: Any) -> str | None:
     return None
 
 
-def _why_no_processed_rows(params: Any, config: Any) -> str | None:
+def _why_no_processed_rows(config: Any) -> str | None:
     if config.parallel_config.enable_batch_sharded_sampling:
         return (
             "with batch-sharded sampling, where each rank processes only some requests. "
@@ -73,6 +82,4 @@ def _why_no_processed_rows(params: Any, config: Any) -> str | None:
         )
     if config.watermark_config is not None:
         return "with a watermark, whose key takes part in each draw. Start the engine without one"
-    if params.trace_decode_token_ids:
-        return "with trace_decode_token_ids, whose tokens are not drawn at all. Leave them out"
     return None

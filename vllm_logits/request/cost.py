@@ -9,7 +9,7 @@ import torch
 from vllm_logits.checks import OptionError
 from vllm_logits.logits import dtype_name
 from vllm_logits.memory import available_bytes, format_bytes
-from vllm_logits.request.columns import Column, columns
+from vllm_logits.request.columns import Column, HeadShape, Wanted, columns
 from vllm_logits.request.spec import Spec
 
 _ALWAYS_FITS = 32 << 20  # not worth asking the system about
@@ -46,15 +46,22 @@ class Cost(NamedTuple):
 
 
 def costs(asked: Asked) -> list[Cost]:
-    rows: Counter[tuple[str, bool, str, Column]] = Counter()
+    # The prompts of a call mostly want the same arrays, so their rows are counted together first.
+    by_kind: dict[tuple[str, bool, Wanted, HeadShape], list[int]] = {}
     for spec, n in asked:
         for part in spec.parts.values():
-            of_prompt = part.source == "prompt"
-            for array, column in columns(part.view.wanted, part.head).items():
-                count = 1 if array == "pooled" else part.view.num_rows
-                rows[part.option, of_prompt, array, column] += count * (1 if of_prompt else n)
-            if part.view.positions:
-                rows[part.option, of_prompt, "positions", Column(torch.int64)] += part.view.num_rows
+            of_prompt, view = part.source == "prompt", part.view
+            counts = by_kind.setdefault((part.option, of_prompt, view.wanted, part.head), [0, 0, 0])
+            copies = 1 if of_prompt else n
+            counts[0] += copies
+            counts[1] += copies * view.num_rows
+            counts[2] += view.num_rows if view.positions else 0
+    rows: Counter[tuple[str, bool, str, Column]] = Counter()
+    for (option, of_prompt, wanted, head), (results, all_rows, with_positions) in by_kind.items():
+        for array, column in columns(wanted, head).items():
+            rows[option, of_prompt, array, column] += results if array == "pooled" else all_rows
+        if with_positions:
+            rows[option, of_prompt, "positions", Column(torch.int64)] += with_positions
     return [
         Cost(f"logits.{option}{_OPTION_OF.get(array, '')}", of_prompt, column, count)
         for (option, of_prompt, array, column), count in rows.items()

@@ -74,16 +74,17 @@ class LogitsTee(Tee):
         self._ask, self._score_only = ask, score_only
         self._generated = [part for part in GENERATED if getattr(ask.shared, part) is not None]
         self._destination: Destination = "stream" if streamed else "reply"
+        self._maker = admit.SpecMaker(engine.vllm_config, self._destination)
         self._asked: list[tuple[Spec, int]] = []
         self._admitted = False
         writer.cleanup.callback(self._forget)
 
     def generate(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        index, config = len(self.prompts), self._engine.vllm_config
+        index = len(self.prompts)
         self.prompts.append(prompt)
         with admit.refusing(self._engine.renderer, self.prompts):
             length, ask = admit.prompt_length(prompt), self._ask.of_prompt(index)
-            spec = admit.make_spec(params, length, config, ask, self._destination)
+            spec = self._maker.make(params, length, ask)
         self._asked.append((spec, params.n))
         params = admit.with_spec(params, spec)
         params.detokenize &= self._ask.wants_text
