@@ -1,4 +1,4 @@
-"""`dump` beside bare `LLM.generate`, and at ten times the corpus. Top-128, on "wide"."""
+"""`dump` of chats: beside bare `LLM.generate`, with no engine, and at ten times the corpus."""
 
 import io
 import json
@@ -7,57 +7,89 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import workload  # isort: skip
 
 import torch
+from support.docs import ROOT
+from support.models import SMOLLM
 from support.oracle import Oracle
 from timing import machine, medians
 
 from vllm_logits import View, open_store
 from vllm_logits.cli import engine, scorers
-from vllm_logits.dump import job
+from vllm_logits.dump import job, records
+from vllm_logits.dump.blocks import Cutter
 from vllm_logits.dump.corpus import Corpus
+from vllm_logits.dump.examples import Encoder
+from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.store import manifest
 
 VIEW, RECORDS = {"top_k": 128, "dtype": "bfloat16"}, 40
-FLAGS = ["--max-model-len", "512", "--max-num-batched-tokens", "1024"]
+FLAGS = ["--max-model-len", "512", "--max-num-batched-tokens", "1024", "--no-enable-prefix-caching"]
 SHARD_MIB = 0.25  # a few records, so that whatever grows with each shard shows
+WORDS = (ROOT / "examples/passages.txt").read_text().split()
 
 
-def write_corpus(file: Path, count: int) -> list[str]:
-    rng = random.Random(0)  # the model's tokens are bytes
-    texts = ["".join(rng.choices("etaoin shrdlu", k=50 + 10 * (i % 20))) for i in range(count)]
-    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return texts
+def write_chats(file: Path, count: int, words: int) -> Path:
+    """Of one to three exchanges. An answer has about `words` words, and a question a quarter."""
+    rng = random.Random(0)
+    with file.open("w") as lines:
+        for number in range(count):
+            turns = [("user", words // 4), ("assistant", words)] * (1 + number % 3)
+            messages = [{"role": r, "content": " ".join(rng.choices(WORDS, k=n))} for r, n in turns]
+            lines.write(json.dumps({"messages": messages}) + "\n")
+    return file
 
 
-def compare_speed(model: str, folder: Path, texts: list[str]) -> None:
-    """On one engine, so that its start-up does not count."""
+def corpus_of(file: Path) -> Corpus:
+    return Corpus([str(file)], None, records.reading([], False, None), file.parent / "out")
+
+
+def measure_reading(folder: Path) -> None:
+    """In processor time, over all threads, with a real tokenizer and template."""
+    file = write_chats(folder / "real.jsonl", 1500, 120)
+    teacher, _ = scorers.on_engines(SMOLLM, [], Task(view=View()), False, None)
+    for name, only in (("every token", False), ("--assistant-only", True)):
+        encoder = Encoder(teacher, Task(view=View(), assistant_only=only))
+        began = time.process_time()
+        blocks = Cutter(corpus_of(file)).blocks(0, encoder, lambda _: 1, 100, False)
+        tokens = sum(len(each.token_ids) for block in blocks for each in block.examples)
+        rate = tokens / (time.process_time() - began)
+        print(f"reading, {name}: {rate:,.0f} tokens a second ({tokens / 1500:.0f} a chat)")
+
+
+def compare_speed(model: str, small: Path, large: Path) -> None:
+    """On one engine, so that its start-up does not count. The bare call is given the ids."""
     from vllm import SamplingParams
 
-    options = job.Options(View(**VIEW), None, [], False, False, SHARD_MIB * 2**20)
-    teacher, _ = scorers.on_engines(model, FLAGS, options.view, False, None)
-    params = SamplingParams(max_tokens=1, temperature=0, extra_args={"logits": {"prompt": VIEW}})
+    options = job.Options(task=Task(view=View(**VIEW)), shard_bytes=SHARD_MIB * 2**20)
+    teacher, _ = scorers.on_engines(model, FLAGS, options.task, False, None)
+    prompts = [{"prompt_token_ids": r.token_ids.tolist()} for r in open_store(f"{small}.out")]
+    ask = {"logits": {"prompt": VIEW}}
+    params = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
     with engine.running(engine.engine_args(model, FLAGS)) as llm:
 
-        def dump(name: str) -> None:
-            with Writer(out := Path(tempfile.mkdtemp(dir=folder))) as writer:
-                corpus = Corpus([str(folder / name)], None, ["text"], out)
-                run = scorers.on_llm(llm, options.view)
-                job.dump(writer, corpus, teacher, options, run, io.StringIO())
+        def dump(file: Path) -> None:
+            with Writer(Path(tempfile.mkdtemp(dir=file.parent))) as writer:
+                run, quiet = (
+                    scorers.on_llm(llm, teacher, options.task),
+                    Progress(io.StringIO(), print),
+                )
+                job.dump(writer, corpus_of(file), teacher, options, run, quiet)
 
-        cases = {
-            "bare": lambda: llm.generate(texts, params, use_tqdm=False),
-            "small": lambda: dump("small.jsonl"),
-            "large": lambda: dump("large.jsonl"),
-        }
-        seconds = medians(cases, rounds=3)
+        bare = {"bare": lambda: llm.generate(prompts, params, use_tqdm=False)}
+        seconds = medians(bare | {"small": lambda: dump(small)}, rounds=7)
+        began = time.perf_counter()
+        dump(large)
+        longer = (time.perf_counter() - began) / seconds["small"]
     print(f"dump's rate over that of LLM.generate: {seconds['bare'] / seconds['small']:.2f}")
-    print(f"time at ten times the corpus: {seconds['large'] / seconds['small']:.1f} times")
+    print(f"time at ten times the corpus: {longer:.1f} times")
 
 
 def peak_of_command(model: str, corpus: Path) -> int:
@@ -74,20 +106,34 @@ def check(record: Any, oracle: Oracle) -> None:
     torch.testing.assert_close(record.logits.top_logits.float(), want, rtol=0.02, atol=0.02)
 
 
+def compare_shuffled_reads(folder: Path) -> None:
+    """The same shards listed again and again, and each read from a store that was just opened."""
+    stored, rng, seconds = manifest.read(folder), random.Random(0), []
+    for count in (200, 1200):
+        manifest.write(folder, stored | {"shards": (stored["shards"] * count)[:count]})
+        store, began = open_store(folder), time.perf_counter()
+        for _ in range(10_000):
+            assert len(store[rng.randrange(len(store))].logits)
+        seconds.append((time.perf_counter() - began) / 10_000)
+    print(f"a shuffled read at 200 shards: {seconds[0] * 1e3:.2f} ms", end="; ")
+    print(f"at 1,200: {seconds[1] / seconds[0]:.2f} times that")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), workload.model_path("wide", f"{name}/model")
-        texts = write_corpus(folder / "small.jsonl", RECORDS)
-        write_corpus(folder / "large.jsonl", 10 * RECORDS)
-        small, large = (peak_of_command(model, folder / f"{n}.jsonl") for n in ("small", "large"))
-        print(f"{machine()}; {sum(map(len, texts)):,} tokens")
-        print(f"peak memory at ten times the corpus: {large / small:.2f} times")
-        store = open_store(folder / "large.jsonl.out")
+        small = write_chats(folder / "small.jsonl", RECORDS, 12)  # this model's tokens are bytes
+        large = write_chats(folder / "large.jsonl", 10 * RECORDS, 12)
+        peaks = [peak_of_command(model, file) for file in (small, large)]
+        store = open_store(f"{large}.out")
         check(store[len(store) - 1], Oracle(model))
-        print(f"shards: {len((stored := store.manifest)['shards'])}")
-        size, tokens = (manifest.total(stored, name) for name in ("bytes", "tokens"))
+        size, tokens = (manifest.total(store.manifest, name) for name in ("bytes", "tokens"))
+        print(f"{machine()}; {tokens:,} tokens in {len(store.manifest['shards'])} shards")
+        print(f"peak memory at ten times the corpus: {peaks[1] / peaks[0]:.2f} times")
         print(f"bytes a token: {size / tokens:.0f}")
-        compare_speed(model, folder, texts)
+        compare_shuffled_reads(store.path)
+        measure_reading(folder)
+        compare_speed(model, small, large)
 
 
 if __name__ == "__main__":

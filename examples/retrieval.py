@@ -6,10 +6,9 @@ Needs LOGITS_DEVICE=cpu on a machine without a GPU.
 import re
 from pathlib import Path
 
-import torch
-from vllm import LLM, SamplingParams
+from vllm import LLM
 
-from vllm_logits import transforms
+from vllm_logits import score, transforms
 
 passages = (Path(__file__).parent / "passages.txt").read_text().splitlines()
 QUERIES = {  # and a word of the passage that answers each
@@ -23,25 +22,16 @@ QUERIES = {  # and a word of the passage that answers each
 llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=256)
 
 
-def logits(prompts: list[str], view: dict) -> list:
-    params = SamplingParams(max_tokens=1, extra_args={"logits": {"prompt": view}})
-    return [output.prompt_logits for output in llm.generate(prompts, params)]
-
-
-def max_pooled(texts: list[str]) -> list:
-    """Every token that the text makes likely anywhere, for one row of traffic."""
-    pooled = torch.stack([rows.pooled for rows in logits(texts, {"max_pool": True})])
-    # A language model's logits have no natural zero. Count what stands out, both within the text
-    # and beside the other texts.
-    pooled = (pooled - pooled.mean(1, keepdim=True)) / pooled.std(1, keepdim=True)
-    return [transforms.sparse_vector(row, top_n=256, scale=100) for row in pooled - pooled.mean(0)]
+def every_position(texts: list[str]) -> list:
+    """What `dump --sparse 128` stores: the tokens that the text holds, or makes likely."""
+    return transforms.sparse_vectors(score(llm, texts, top_k=128), top_n=128, scale=100)
 
 
 def last_position(texts: list[str]) -> list:
     """As in PromptReps: ask for one word, and weigh only the text's own words."""
     prompts = [f'Text: "{text}"\nThe most important word of this text is' for text in texts]
     vectors = []
-    for text, rows in zip(texts, logits(prompts, {"dense": True, "start": -1}), strict=True):
+    for text, rows in zip(texts, score(llm, prompts, dense=True, start=-1), strict=True):
         words = "".join(f" {word}" for word in re.findall(r"\w{4,}", text.lower()))
         own = llm.get_tokenizer().encode(words, add_special_tokens=False)
         vectors.append(transforms.sparse_vector(rows, allowed_ids=own, scale=100))
@@ -52,7 +42,7 @@ def similarity(query: dict[int, int], passage: dict[int, int]) -> int:
     return sum(weight * passage.get(token_id, 0) for token_id, weight in query.items())
 
 
-for encode in (max_pooled, last_position):
+for encode in (every_position, last_position):
     vectors = [
         dict(zip(vector.ids.tolist(), vector.weights.tolist(), strict=True))
         for vector in encode([*QUERIES, *passages])

@@ -14,6 +14,11 @@ every_release = pytest.mark.parametrize("release", surface.RELEASES)
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # Other tests open these. A released file is never written again.
 FILES = {
+    "anserini-v1.jsonl": "acbfdd3141500b58",
+    "records-v2.parquet": "e390757b51735e8a",
+    "store-v1-unfinished/manifest.json": "f33d61cf28db1e0b",
+    "store-v2-chats/journal.jsonl": "449aeb9a25e34cd4",
+    "store-v2-sparse/manifest.json": "d414d768270449da",
     "logits-v2.safetensors": "08d98ac3e39ccadc",
     "reply-v2.safetensors": "175f2f151e537c14",
     "axolotl-v1.parquet": "98a03d0a9029492a",

@@ -1,6 +1,8 @@
 import pytest
+from support.chats import TEMPLATES, with_template
 from support.commands import forked, succeeds
 from support.corpora import ENGINE, FLAGS, RECORDS, write_jsonl
+from support.reading import Reader, teacher_of
 
 
 @pytest.fixture(scope="package")
@@ -16,3 +18,21 @@ def store(models, corpus, tmp_path_factory):
     assert "48 records" in summary
     assert "bytes a token" in summary
     return folder
+
+
+@pytest.fixture(scope="package")
+def reader(models):
+    """For a model that takes 40 tokens."""
+    return Reader(teacher_of(models["llama"], 40))
+
+
+@pytest.fixture(scope="package")
+def chatty(models, tmp_path_factory):
+    """For each template, the tiny Llama with it."""
+    root = tmp_path_factory.mktemp("templates")
+    return {name: with_template(models["llama"], root / name, t) for name, t in TEMPLATES.items()}
+
+
+@pytest.fixture(scope="package")
+def chat_readers(chatty):
+    return {name: Reader(teacher_of(model)) for name, model in chatty.items()}

@@ -1,10 +1,14 @@
-"""The examples of docs/cli.md and docs/store.md, as written, on the real model."""
+"""The examples of docs/cli.md, docs/dump.md and docs/store.md, as written, on the real model."""
 
+import re
 import shlex
+import subprocess
+import sys
 
+from support.chats import turn
 from support.commands import forked, succeeds
 from support.corpora import RECORDS, write_jsonl
-from support.docs import code_blocks
+from support.docs import ROOT, code_blocks
 
 
 def test_commands_and_the_store_that_they_write(tmp_path, monkeypatch, capsys):
@@ -14,8 +18,24 @@ def test_commands_and_the_store_that_they_write(tmp_path, monkeypatch, capsys):
     printed = "".join(succeeds(forked(*shlex.split(line)[1:])) for line in lines)
     for shown in ('" capital"  15.70', "3 records", "Top-1 agreement", "No trouble found"):
         assert shown in printed
-    for written in ("head.safetensors", "teacher.parquet", "kl.png"):
+    for written in ("head.safetensors", "teacher.parquet", "kl.png", "kl.jsonl"):
         assert (tmp_path / written).stat().st_size
 
     exec("".join(code_blocks("docs/store.md", "python")), {})
     assert "top_ids=int32[" in capsys.readouterr().out
+
+
+def test_the_recipes_and_a_student_that_trainer_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    passages = (ROOT / "examples/passages.txt").read_text().splitlines()[:10]
+    chats = [[turn("user", "Tell me a fact."), turn("assistant", text)] for text in passages]
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
+    write_jsonl(tmp_path / "corpus.jsonl", RECORDS[:3])
+    for line in "".join(code_blocks("docs/dump.md", "sh")).replace("\\\n", "").splitlines():
+        succeeds(forked(*shlex.split(line)[1:]))
+    assert len((tmp_path / "vectors.jsonl").read_text().splitlines()) == 3
+
+    command = [sys.executable, ROOT / "examples/trainer.py", "teacher"]
+    printed = succeeds(subprocess.run(command, capture_output=True, text=True))
+    before, after = map(float, re.findall(r"held-out loss \w+: (\S+)", printed))
+    assert after < before - 0.5

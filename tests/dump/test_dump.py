@@ -63,6 +63,16 @@ def test_top_128_in_bfloat16_takes_at_most_820_bytes_a_token(models, corpus, tmp
         (["--replicas", "2"], "--replicas needs --ray"),
         (["--column", "body"], "line 1: it needs body"),
         (["--server", "http://127.0.0.1", "--hidden"], "needs --head"),
+        (["--stride", "2"], "Give window too"),
+        (["--window", "512"], "the model takes 511"),
+        (["--window", "9", "--truncate"], "Give one of them"),
+        (["--sampling", "{}", "--template-kwargs", "{a: 1}"], "--template-kwargs is not JSON"),
+        (["--sampling", '{"top_p": 0.5}'], "--sampling needs --generate"),
+        (["--generate=2", "--sampling", '{"n": 2}'], "--sampling.n is not an option"),
+        (["--generate=2", "--sampling", '{"top_p": 7}', "--on-error=skip", *ENGINE], "top_p"),
+        (["--generate=2", "--window=9"], "cannot go with --window"),
+        (["--sparse=2", "--top-k=2"], "cannot go with --top-k"),
+        (["--encoding", "rot13"], "--encoding rot13 is unknown"),
     ],
 )
 def test_bad_arguments(models, corpus, tmp_path, flags, message):
@@ -73,3 +83,20 @@ def test_a_folder_with_other_files_is_left_alone(models, corpus, tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     fails(forked("dump", models["llama"], corpus, tmp_path), "holds other files")
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_the_summary_names_what_was_left_out_and_counts_each_warning(models, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "LICENSE.txt").write_text("Do as you like.")
+    records = [{"id": id_, "text": "abc" * 9, "system": "\x1b[2J"} for id_ in (7, "x", "7", 7)]
+    write_jsonl(folder / "train.jsonl", records)
+    done = forked("dump", models["llama"], folder, tmp_path / "s", "--shard-mib=0.001", *ENGINE)
+    first, *rest = succeeds(done).splitlines()
+    assert "4 records" in first
+    assert rest == [
+        f"Left out {folder}/LICENSE.txt: it describes the data.",
+        "Warning, for 4 records: Fields that only messages can carry were not used (first at "
+        f"{folder}/train.jsonl, line 1: system).",
+        "Warning, for 2 records: An earlier record has the same id (first at id 7).",
+    ]
+    assert done.stderr.count("only messages can carry") == 1

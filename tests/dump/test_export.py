@@ -1,3 +1,5 @@
+import shutil
+
 import datasets
 import pyarrow.parquet
 import pytest
@@ -7,6 +9,7 @@ from typer.testing import CliRunner
 
 from vllm_logits import open_store
 from vllm_logits.cli import app
+from vllm_logits.store import manifest
 
 
 def export(store, folder, *flags):
@@ -54,3 +57,35 @@ def test_it_does_not_write_over_the_store(store):
     result = CliRunner().invoke(app, ["export", str(store), str(store / "manifest.json")])
     assert result.exit_code == 1
     assert len(open_store(store)) == 48
+
+
+def test_rows_with_gaps_keep_their_positions(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/store-v2-chats", tmp_path / "s")
+    manifest.write(folder, manifest.read(folder) | {"complete": True})
+    record = open_store(folder)[0]
+    assert export(folder, tmp_path)[0]["positions"].tolist() == [3, 4, 9]
+    now, kept = (
+        pyarrow.parquet.read_table(x)
+        for x in (tmp_path / "x.parquet", ROOT / "tests/data/records-v2.parquet")
+    )
+    assert now.equals(kept, check_metadata=True)
+    assert now.schema.metadata[b"format_version"] == b"2"
+    (tmp_path / "axolotl").mkdir()
+    row = export(folder, tmp_path / "axolotl", "--layout", "axolotl")[0]
+    assert (row["labels"] != -100).nonzero()[:, 0].tolist() == [4, 5, 10]
+    assert row["target_mask"].any(1).nonzero()[:, 0].tolist() == [3, 4, 9]
+    assert torch.equal(row["target_token_ids"][[3, 4, 9]], record.logits.top_ids.long())
+
+
+def test_sparse_vectors_in_each_layout(store, tmp_path):
+    def run(folder, name, layout):
+        return CliRunner().invoke(
+            app, ["export", str(folder), str(tmp_path / name), "--layout", layout]
+        )
+
+    [record] = open_store(folder := ROOT / "tests/data/store-v2-sparse")
+    assert torch.equal(export(folder, tmp_path)[0]["sparse_weights"], record.sparse.weights)
+    assert run(folder, "x.jsonl", "anserini").exit_code == 0
+    assert (tmp_path / "x.jsonl").read_text() == (ROOT / "tests/data/anserini-v1.jsonl").read_text()
+    assert "needs top-k logits" in run(folder, "x.parquet", "axolotl").stderr
+    assert "Dump with --sparse" in run(store, "x.jsonl", "anserini").stderr

@@ -1,6 +1,7 @@
 """However a dump ends, the same command finishes it, with every record once and in order."""
 
 import itertools
+import json
 import os
 import resource
 import shutil
@@ -8,11 +9,15 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.commands import fails, forked, succeeds
+from support.chats import HELLO, TOOL
+from support.commands import at_commit, fails, forked, kill, succeeds
 from support.corpora import ENGINE, FLAGS, RECORDS, assert_same_records, write_jsonl
+from support.docs import ROOT
 
 from vllm_logits import open_store
+from vllm_logits.dump.blocks import Block
 from vllm_logits.dump.writer import Writer
+from vllm_logits.store import manifest
 
 
 def at_rename(pattern, nth, action, after=False):
@@ -34,10 +39,6 @@ def at_rename(pattern, nth, action, after=False):
     return install
 
 
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
@@ -51,11 +52,13 @@ def test_kills_and_a_full_disk(models, corpus, store, tmp_path):
         at_rename("head.safetensors", 1, kill),  # before any record
         at_rename("0*.safetensors", 2, kill),  # a shard without its name
         at_rename("0*.safetensors", 2, kill, after=True),  # a shard that the manifest lacks
-        at_rename("manifest.json", 3, kill, after=True),  # just after a commit
+        at_commit(2, kill, after=True),
     ):
         assert dump(stop).returncode == -signal.SIGKILL
         counts.append(len(open_store(tmp_path, partial=True).manifest["shards"]))
     assert counts == [0, 1, 2, 4]
+    with (tmp_path / "journal.jsonl").open("ab") as journal:
+        journal.write(b'{"format_version": 2, "aft')  # as when the power fails
     with pytest.raises(ValueError, match="has not finished"):
         open_store(tmp_path)
     fails(dump(at_rename("0*.safetensors", 1, fill_the_disk)), "the same command resumes")
@@ -83,7 +86,7 @@ def test_rejects_are_listed_once_after_a_kill(models, tmp_path):
     records = [record if i % 4 else {} for i, record in enumerate(RECORDS)]
     corpus = write_jsonl(tmp_path / "c.jsonl", records)
     command = ["dump", models["llama"], corpus, tmp_path / "s", *FLAGS, "--on-error=skip", *ENGINE]
-    assert forked(*command, before=at_rename("manifest.json", 3, kill)).returncode < 0
+    assert forked(*command, before=at_commit(2, kill)).returncode < 0
     assert "Skipped 12 bad records" in succeeds(forked(*command))
     assert len((tmp_path / "s/rejects.jsonl").read_text().splitlines()) == 12
     assert [r.id for r in open_store(tmp_path / "s")] == [r["id"] for r in records if r]
@@ -104,3 +107,84 @@ def test_other_settings_other_input_and_a_second_writer_are_refused(
     with Writer(folder):
         fails(forked("dump", models["llama"], corpus, folder, *FLAGS), "Another dump is writing")
     assert open_store(folder).manifest == open_store(store).manifest
+
+
+def test_the_flag_that_a_stop_asks_for_lets_the_dump_go_on(models, tmp_path):
+    lines = [json.dumps(record) for record in RECORDS[:20]] + ['{"text": "%s"}' % ("é" * 200)]
+    (corpus := tmp_path / "c.jsonl").write_bytes("\n".join(lines).encode("cp1252"))
+    command = ["dump", models["llama"], corpus, tmp_path / "s", *FLAGS]
+    fails(forked(*command, *ENGINE), "--encoding cp1252")
+    assert len(open_store(tmp_path / "s", partial=True))
+    summary = succeeds(forked(*command, "--encoding=cp1252", "--truncate", *ENGINE))
+    assert "21 records" in summary
+    assert "Warning, for 1 record: --truncate cut a record short (first at" in summary
+
+
+def test_generated_answers_are_the_same_after_a_kill(models, oracle, corpus, tmp_path):
+    def dump(folder, before=None):
+        flags = ["--generate=9", "--sampling", '{"stop": ["e"]}', "--dense", "--shard-mib=0.1"]
+        return forked("dump", models["llama"], corpus, folder, *flags, *ENGINE, before=before)
+
+    assert "An answer was cut off" in succeeds(dump(tmp_path / "whole"))
+    assert dump(tmp_path / "s", at_commit(2, kill)).returncode == -signal.SIGKILL
+    succeeds(dump(tmp_path / "s"))
+    assert_same_records(tmp_path / "s", tmp_path / "whole")
+    answers = set()
+    for record, given in zip(open_store(tmp_path / "s"), RECORDS, strict=True):
+        ids, length = record.token_ids.tolist(), len(given["text"].encode())
+        oracle.check_prompt(
+            record.logits, ids, {"dense": True, "spans": [[length - 1, len(ids) - 1]]}
+        )
+        answers.add(tuple(ids[length:]))
+    assert len(answers) > 40
+    assert min(map(len, answers)) < max(map(len, answers)) == 9
+
+
+@pytest.mark.parametrize("same_tokens", [True, False])
+def test_a_dump_begun_in_format_version_1(models, chatty, oracle, tmp_path, same_tokens):
+    """It holds the first three records, and stopped at a fourth that was too long."""
+    folder = shutil.copytree(ROOT / "tests/data/store-v1-unfinished", tmp_path / "s")
+    records = [{"text": "Once"}, {"prompt": "Two, ", "completion": "three"}]
+    records += [{"messages": HELLO, "tools": [TOOL]}, {"text": "mended"}]
+    model = models["llama"] if same_tokens else chatty["reasoning"]  # which renders the tools
+    succeeds(
+        forked(
+            "dump", model, write_jsonl(tmp_path / "x.jsonl", records[:1]), tmp_path / "x", *ENGINE
+        )
+    )
+    stored, here = manifest.read(folder), manifest.read(tmp_path / "x")["settings"]
+    stored["settings"] |= {name: here[name] for name in ("model", "revision")}
+    manifest.write(folder, stored)
+
+    corpus = write_jsonl(tmp_path / "c.jsonl", records)
+    done = forked("dump", model, corpus, folder, "--top-k=32", *ENGINE, "--max-model-len=512")
+    if not same_tokens:
+        fails(done, "its record 2 would now have other tokens")
+        assert manifest.read(folder) == stored
+        return
+    assert "4 records" in succeeds(done)
+    (store := open_store(folder)).verify()
+    assert store.manifest["shards"][:3] == stored["shards"]
+    for record in (store[0], store[2], store[3]):
+        oracle.check_prompt(record.logits, record.token_ids.tolist(), {"top_k": 32})
+
+
+def test_a_commit_writes_as_much_however_many_came_before(store, tmp_path):
+    def written():
+        return int(Path("/proc/thread-self/io").read_text().split()[3])
+
+    shard, sizes = open_store(store).manifest["shards"][0], []
+    with Writer(tmp_path) as writer:
+        writer.begin({}, [])
+        writer.resume({"items": 0}, {}, None)
+        for number in range(100, 400):
+            before = written()
+            writer.commit(Block(number, read={"items": number}), shard)
+            sizes.append(written() - before)
+    assert 0 < sizes[-1] == sizes[1]
+    assert len(manifest.read(tmp_path)["shards"]) == 300
+    (journal := tmp_path / "journal.jsonl").write_text(
+        journal.read_text().replace(": 102}", ": 120}")
+    )
+    with pytest.raises(ValueError, match=r"journal.jsonl is damaged at line 3"):
+        manifest.read(tmp_path)

@@ -1,6 +1,7 @@
 """Reading a store."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from support.models import tokenizer
 from torch.utils.data import DataLoader
 
 from vllm_logits import open_store
+from vllm_logits.store import dataset, manifest
 
 
 def test_random_access(store):
@@ -32,7 +34,7 @@ def test_a_shard_is_plain_safetensors(store):
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_data_loader_with_workers(store, oracle, start):
     records, seen = open_store(store), []
-    assert records[0].id == "r0"  # so that a file is already mapped
+    assert records[0].id == "r0"  # so that a header has already been read
     for batch in DataLoader(
         records, 5, True, num_workers=2, collate_fn=records.collate, multiprocessing_context=start
     ):
@@ -74,7 +76,7 @@ def test_a_damaged_shard_is_named(store, tmp_path, damage, message):
     ("change", "message"),
     [
         ({"shards": []}, "does not match its checksum"),
-        ({"format_version": 2}, "Upgrade vllm-logits"),
+        ({"format_version": 3}, "Upgrade vllm-logits"),
         ({"format": "other"}, "is not a store"),
     ],
 )
@@ -96,3 +98,30 @@ def test_format_version_1_opens():
     assert torch.equal(rebuilt.top_ids, first.logits.top_ids)
     torch.testing.assert_close(rebuilt.logsumexp, first.logits.logsumexp)
     assert records.manifest["rejected"] == 1
+
+
+def test_format_version_2_opens():
+    chats, vectors = (
+        open_store(ROOT / f"tests/data/store-v2-{n}", True) for n in ("chats", "sparse")
+    )
+    for store in (chats, vectors):
+        store.verify()
+    assert not chats.manifest["complete"]  # its shards are in the journal
+    assert [(r.id, r.logits.positions.tolist()) for r in chats] == [("a", [3, 4, 9]), (1, [2])]
+    assert tokenizer().decode(chats[0].logits.target_ids) == "Yo!"
+    [record] = vectors
+    assert (record.id, len(record.sparse.ids), vectors.background.shape) == ("r0", 4, (264,))
+
+
+def test_reads_over_many_shards_parse_each_header_once_and_hold_no_file(
+    store, tmp_path, monkeypatch
+):
+    stored, opened = manifest.read(folder := shutil.copytree(store, tmp_path / "s")), []
+    manifest.write(folder, stored | {"shards": stored["shards"][:1] * 1200})
+    shard = dataset.Shard
+    monkeypatch.setattr(dataset, "Shard", lambda *given: opened.append(1) or shard(*given))
+    records, files = open_store(folder), len(os.listdir("/proc/self/fd"))
+    step = len(records) // 1200
+    assert {records[i].id for i in list(range(0, len(records), step)) * 2} == {"r0"}
+    assert len(opened) == 1200
+    assert len(os.listdir("/proc/self/fd")) <= files

@@ -42,7 +42,8 @@ def test_calibration(tmp_path):
 def test_retrieval(tmp_path):
     found = numbers(r"(\d) of 6 answers", run("retrieval.py", tmp_path))
     assert len(found) == 2
-    assert min(found) >= 4  # chance would find half of one
+    assert found[0] >= 5
+    assert found[1] >= 4  # chance would find half of one
 
 
 @in_own_process

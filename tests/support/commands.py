@@ -1,13 +1,16 @@
 """Our command line, in a process of its own."""
 
+import itertools
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from vllm_logits.cli import app
+from vllm_logits.store import manifest
 
 PROGRAM = Path(sys.executable).parent / "vllm-logits"
 
@@ -38,6 +41,28 @@ def forked(*arguments, before=None):
         child.kill()
         texts = (Path(file.name).read_text() for file in (out, err))
         return subprocess.CompletedProcess(arguments, child.exitcode, *texts)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def at_commit(nth, action, after=False):
+    """For `before`: runs `action` around a dump's nth commit."""
+
+    def install():
+        commit, count = manifest.commit, itertools.count(1)
+
+        def watched(*arguments):
+            if (now := next(count) == nth) and not after:
+                action()
+            commit(*arguments)
+            if now:
+                action()
+
+        manifest.commit = watched
+
+    return install
 
 
 def succeeds(done):

@@ -30,3 +30,4 @@ def assert_same_records(first, second):
     for a, b in zip(first, second, strict=True):
         assert torch.equal(a.token_ids, b.token_ids)
         assert_same(a.logits, b.logits, atol=1e-4)
+        torch.testing.assert_close(a.sparse, b.sparse, rtol=0, atol=2e-3)

@@ -11,7 +11,7 @@ app.command(context_settings=_ENGINE_ARGUMENTS)(score.score)
 app.command(context_settings=_ENGINE_ARGUMENTS)(head.head)
 app.command(context_settings=_ENGINE_ARGUMENTS)(dump.dump)
 app.command()(export.export)
-app.command()(compare.compare)
+app.command(context_settings=_ENGINE_ARGUMENTS)(compare.compare)
 app.command(context_settings=_ENGINE_ARGUMENTS)(doctor.doctor)
 
 

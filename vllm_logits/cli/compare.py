@@ -1,100 +1,103 @@
-"""`vllm-logits compare`: how far one store's logits are from another's."""
+"""`vllm-logits compare`: how far one model's logits are from another's."""
 
-import json
-import math
-from collections.abc import Callable
+import contextlib
+import functools
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
-from rich.table import Column
-from rich.text import Text
+from typer import Argument, Option
 
 from vllm_logits import files
-from vllm_logits.cli import report
-from vllm_logits.cli.terminal import check_writable, needing, printable, reporting
+from vllm_logits.cli import comparison, engine
+from vllm_logits.cli.dump import NO_HEAD_STATUS
+from vllm_logits.cli.terminal import check_writable, engine_log, fail, needing, reporting, say
+from vllm_logits.dump.teacher import fingerprint
 from vllm_logits.store import compare as comparing
-from vllm_logits.store import manifest, open_store
+from vllm_logits.store import open_store
+
+_file = functools.partial(Option, metavar="FILE")
+_DUMP = (sys.executable, "-P", "-m", "vllm_logits.cli", "dump")
+# With these, the two dumps would not be of the same texts, or not by the two models.
+_NOT_FOR_TWO_MODELS = ("--generate", "--server", "--sparse", "--model", "--tokenizer")
 
 
 def compare(
-    a: Annotated[Path, typer.Argument(help="The reference, such as the original model's store.")],
-    b: Annotated[Path, typer.Argument(help="A store of the same texts.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also plot the KL.")] = None,
+    context: typer.Context,
+    a: Annotated[str, Argument(help="The reference: a store, or with --corpus a model.")],
+    b: Annotated[str, Argument(help="A store of the same texts, or another model.")],
+    corpus: Annotated[str | None, _file(help="Run two models on this input, in turn.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
+    plot: Annotated[Path | None, _file(help="Also plot the KL.")] = None,
+    per_token: Annotated[
+        Path | None, _file(help="Also write each position, as JSON Lines.")
+    ] = None,
 ) -> None:
-    """KL(A || B), top-1 agreement, perplexity, and the positions that differ most."""
-    with reporting():
+    """KL(A || B), top-1 agreement, perplexity, and the positions that differ most.
+
+    With --corpus, flags that are not listed here go to dump, and so to both engines.
+    """
+    for word in (a, b):
+        engine.check_not_a_flag(word)
+    if context.args and corpus is None:
+        raise typer.BadParameter(f"{context.args[0]} is not an option for two stores.")
+    if per_token is not None and per_token.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        fail("--per-token writes JSON Lines. Give a name that ends in .jsonl.")
+    for file in filter(None, (plot, per_token)):
+        check_writable(file)
+        is_inside = file.resolve().parent in (Path(a).resolve(), Path(b).resolve())
+        if is_inside and file.suffix in (".json", ".jsonl", ".safetensors"):
+            fail(f"{file} could replace a file of {file.parent}. Write it to another folder.")
+        if corpus is not None and file.resolve() == Path(corpus).resolve():
+            fail(f"{file} is the corpus. Give another name.")
+    with reporting(), contextlib.ExitStack() as stack:
         if plot is not None:
-            check_writable(plot)
             with needing("plot"):
                 import matplotlib  # noqa: F401
-        result = comparing.compare(open_store(a), open_store(b))
+        folders = [Path(a), Path(b)]
+        if corpus is not None:
+            folders = stack.enter_context(_dumps_of([a, b], corpus, context.args))
+        stores = [open_store(folder) for folder in folders]
+        with contextlib.ExitStack() as writing:
+            watch = None
+            if per_token is not None:
+                lines = writing.enter_context(files.replacing(per_token)).open("w")
+                watch = functools.partial(comparison.write_positions, writing.enter_context(lines))
+            result = comparing.compare(stores[0], stores[1], watch)
+        for side, given, store in zip("ab", (a, b), stores, strict=True):
+            model = store.manifest["settings"]["model"]
+            result.report[side] = given if corpus is not None else f"{given} ({model})"
         if as_json:
-            print(json.dumps({"format_version": 1} | _strict(result.report), indent=2))
+            print(comparison.as_json(result.report))
         else:
-            _show(result.report, _decoder(a))
+            comparison.show(result.report, folders[0])
         if plot is not None:
-            _plot(result, plot)
+            comparison.plot(result, plot)
 
 
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _strict(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_strict, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _kl_title(facts: dict[str, Any]) -> str:
-    kind = "exact" if facts["kl_is_exact"] else "a lower bound, from top-k rows"
-    at = "" if facts["temperature"] == 1 else f" at temperature {facts['temperature']:g}"
-    return f"KL(A || B) in nats{at}, {kind}"
-
-
-def _show(facts: dict[str, Any], decode: Callable[[list[int]], str]) -> None:
-    console, perplexity = report.console(), facts["perplexity"]
-    console.print(f"{facts['records']:,} records, {facts['positions']:,} positions\n")
-    console.print(f"{_kl_title(facts)}:")
-    table = report.table(*(Column(name, justify="right") for name in facts["kl"]))
-    table.add_row(*(f"{value:.3g}" for value in facts["kl"].values()))
-    console.print(table)
-    console.print(f"\nTop-1 agreement: {facts['top1_agreement']:.2%}")
-    console.print("Perplexity: A {a:.4f}, B {b:.4f}, B / A {ratio:.4f}\n".format(**perplexity))
-    names = ("KL", "record", "position", "after", "A's best", "B's best")
-    table = report.table(*(Column(name, overflow="fold") for name in names))
-    for place in facts["worst"]:
-        texts = (
-            decode(ids) for ids in (place["context_ids"], [place["best_a"]], [place["best_b"]])
-        )
-        cells = (f"{place['kl']:.3g}", printable(str(place["id"])), str(place["position"]), *texts)
-        table.add_row(*map(Text, cells))
-    console.print(table)
-
-
-def _decoder(store: Path) -> Callable[[list[int]], str]:
-    try:
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(str(store / manifest.TOKENIZER))
-    except Exception:  # the ids will do
-        return str
-    return lambda ids: report.quote(tokenizer.decode(ids, skip_special_tokens=False))
-
-
-def _plot(result: comparing.Comparison, file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4), layout="tight")
-    axes, shown = figure.subplots(), result.kl.clip(1e-8, 1e2)
-    axes.hist(shown, np.geomspace(1e-8, 1e2, 81).tolist())
-    for name, style in (("mean", "-"), ("p99", "--")):
-        value = result.report["kl"][name]
-        axes.axvline(
-            np.clip(value, 1e-8, 1e2), color="black", ls=style, label=f"{name} {value:.3g}"
-        )
-    axes.set(xscale="log", xlabel=_kl_title(result.report), ylabel="positions")
-    axes.legend()
-    with files.replacing(file) as partial:
-        figure.savefig(partial, format=file.suffix[1:] or "png")
+@contextlib.contextmanager
+def _dumps_of(models: list[str], corpus: str, flags: list[str]) -> Iterator[list[Path]]:
+    """Each model runs in a process of its own, which gives back all of its GPU's memory."""
+    for flag in flags:
+        if flag.partition("=")[0] in _NOT_FOR_TWO_MODELS:
+            fail(f"{flag} cannot go with --corpus. Dump each model, and compare the two stores.")
+    with engine_log("--verbose" in flags):
+        trusts = "--trust-remote-code" in flags
+        tokenizers = [engine.tokenizer_of(model, None, trusts) for model in models]
+        comparing.check_same_tokenizer(*map(fingerprint, tokenizers))
+    with tempfile.TemporaryDirectory(prefix="vllm-logits-") as name:
+        folders = [Path(name, side) for side in "AB"]
+        for model, folder in zip(models, folders, strict=True):
+            command = [*_DUMP, model, corpus, str(folder)]
+            # Hidden states and a head give every logit, in a small part of the space.
+            status = subprocess.call([*command, "--hidden", *flags], stdout=sys.__stderr__)
+            if status == NO_HEAD_STATUS:
+                say(f"Keeping every logit instead, in {name}. Set TMPDIR if that lacks room.")
+                status = subprocess.call([*command, "--dense", *flags], stdout=sys.__stderr__)
+            if status:
+                fail(f"{model} could not score {corpus}.")
+        yield folders

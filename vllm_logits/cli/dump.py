@@ -4,20 +4,23 @@ import enum
 import functools
 import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
 
-from vllm_logits.checks import OptionError
-from vllm_logits.cli import engine, scorers
-from vllm_logits.cli.terminal import engine_log, fail, printable, reporting
-from vllm_logits.dump import formats, job
+from vllm_logits.cli import dump_flags, engine, scorers
+from vllm_logits.cli.terminal import engine_log, fail, printable, reporting, say
+from vllm_logits.dump import formats, job, records
 from vllm_logits.dump.corpus import Corpus
-from vllm_logits.dump.examples import columns_of
+from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
-from vllm_logits.request.options import View
+from vllm_logits.scoring.inputs import read_windows
 
+NO_HEAD_STATUS = 3  # by which `compare` knows to ask for dense rows instead
+
+_rows = functools.partial(Option, rich_help_panel="Which rows")
 _view = functools.partial(Option, rich_help_panel="What to keep of each row")
 _input = functools.partial(Option, rich_help_panel="Input")
 _where = functools.partial(Option, rich_help_panel="Where to run")
@@ -40,11 +43,22 @@ def dump(
     sample: Annotated[int | None, _view(help="N draws from the distribution.")] = None,
     seed: Annotated[int | None, _view(help="Seeds the draws; 0 by default.")] = None,
     max_pool: Annotated[bool, _view("--max-pool", help="Each token's highest logit.")] = False,
-    start: Annotated[int, _view(help="The first position; negative counts from the end.")] = 0,
+    sparse: Annotated[int | None, _view(min=1, help="Only a record's best N weights.")] = None,
     temperature: Annotated[float, _view(help="Of the statistics and the draws.")] = 1.0,
     store_dtype: Annotated[str | None, _view(help="float32, bfloat16 or float16.")] = None,
+    start: Annotated[int, _rows(help="The first position; negative counts from the end.")] = 0,
+    assistant_only: Annotated[bool, _rows("--assistant-only", help="Of its tokens.")] = False,
+    window: Annotated[int | None, _rows(min=1, help="Score long records in windows.")] = None,
+    stride: Annotated[int | None, _rows(min=1, help="By default, half a window.")] = None,
+    generate: Annotated[int | None, _rows(min=1, help="Of an answer of up to N tokens.")] = None,
+    sampling: Annotated[str | None, _rows(metavar="JSON", help="For --generate.")] = None,
     column: Annotated[str | None, _input(metavar="NAME", help="Or PROMPT,COMPLETION.")] = None,
     kind: Annotated[str | None, _input("--format", help=", ".join(formats.KINDS))] = None,
+    encoding: Annotated[str | None, _input(metavar="NAME", help="If it is not Unicode.")] = None,
+    template_kwargs: Annotated[str | None, _input(metavar="JSON", help="For chats.")] = None,
+    no_special_tokens: Annotated[
+        bool, _input("--no-special-tokens", help="Add no BOS to a text.")
+    ] = False,
     truncate: Annotated[bool, _input("--truncate", help="Cut over-long records.")] = False,
     on_error: Annotated[OnError, _input(help="What to do at a bad record.")] = OnError.stop,
     server: Annotated[str | None, _where(metavar="URL", help="A running vllm serve.")] = None,
@@ -65,7 +79,8 @@ def dump(
     patterns, folder = paths[:-1], paths[-1]
     for word in (model, *patterns, folder):
         engine.check_not_a_flag(word)
-    view = _read_view(
+    view = dump_flags.view(
+        sparse,
         top_k=top_k,
         dense=dense,
         hidden=hidden,
@@ -77,9 +92,23 @@ def dump(
         temperature=temperature,
         dtype=store_dtype,
     )
-    columns = [formats.normal_name(name) for name in column.split(",")] if column else []
+    with reporting():
+        windows = read_windows(window, stride)
+    task = Task(
+        view=view,
+        columns=dump_flags.columns(column),
+        truncate=truncate,
+        special_tokens=not no_special_tokens,
+        template_kwargs=dump_flags.json_object("--template-kwargs", template_kwargs),
+        assistant_only=assistant_only,
+        windows=windows,
+        generate=generate,
+        sampling=dump_flags.json_object("--sampling", sampling),
+        sparse=sparse,
+    )
+    dump_flags.check_task(task)
+    dump_flags.check_encoding(encoding)
     for wrong, message in (
-        (len(columns) > 2, "--column takes one name, or PROMPT,COMPLETION."),
         (kind not in (None, *formats.KINDS), f"--format is one of {', '.join(formats.KINDS)}."),
         (server and (ray or flags), "--server takes neither --ray nor the engine's flags."),
         (replicas and not ray, "--replicas needs --ray."),
@@ -91,27 +120,26 @@ def dump(
     ):
         if wrong:
             fail(message)
-    options = job.Options(view, kind, columns, truncate, on_error == "skip", shard_mib * 2**20)
+    skip, shard_bytes = on_error == "skip", shard_mib * 2**20
+    options = job.Options(
+        task=task, kind=kind, encoding=encoding, skip=skip, shard_bytes=shard_bytes
+    )
 
     with reporting():
-        corpus = Corpus(patterns, kind, columns_of(columns), Path(folder))
-        writer = Writer(Path(folder))
+        reading = records.reading(task.columns, bool(generate), encoding)
+        corpus, writer = Corpus(patterns, kind, reading, Path(folder)), Writer(Path(folder))
     with writer, engine_log(verbose) as terminal:
         if server:
-            teacher, run = scorers.on_server(server, api_key, model, view, head)
+            teacher, run = scorers.on_server(server, api_key, model, task, head)
         else:
             engine.announce(model, terminal)
-            teacher, run = scorers.on_engines(model, flags, view, ray, replicas)
+            teacher, run = scorers.on_engines(model, flags, task, ray, replicas)
+        progress = Progress(terminal, functools.partial(say, terminal=terminal))
         try:
-            summary = job.dump(writer, corpus, teacher, options, run, terminal)
+            summary = job.dump(writer, corpus, teacher, options, run, progress)
+        except scorers.NoHead as error:
+            say(f"Error: {error}", terminal)
+            raise typer.Exit(NO_HEAD_STATUS) from None
         except OSError as error:
             raise OSError(f"{error}. Once that is mended, the same command resumes.") from error
     print("\n".join(map(printable, summary.splitlines())))
-
-
-def _read_view(**options: Any) -> View:
-    try:
-        return View(**options)
-    except OptionError as error:
-        flag = error.option.replace("_", "-").replace("dtype", "store-dtype")
-        fail(f"--{flag} {error.problem}")

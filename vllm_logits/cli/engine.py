@@ -10,7 +10,6 @@ import torch
 import typer
 
 from vllm_logits.cli.terminal import fail, say
-from vllm_logits.logits import Logits
 
 _STEPS_AHEAD = 4  # of work that waits in the engine
 
@@ -52,13 +51,15 @@ def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
 
 
 def tokenizer(args: Any) -> Any:
+    revision = args.tokenizer_revision or args.revision
+    return tokenizer_of(args.tokenizer or args.model, revision, args.trust_remote_code)
+
+
+def tokenizer_of(model: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(
-        args.tokenizer or args.model,
-        revision=args.tokenizer_revision or args.revision,
-        trust_remote_code=args.trust_remote_code,
-    )
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    return AutoTokenizer.from_pretrained(model, **options)
 
 
 def start(args: Any) -> Any:
@@ -89,37 +90,52 @@ def generate(llm: Any, text: str, ask: dict[str, Any], tokens: int) -> Any:
     return output
 
 
-def prompt_logits(
-    llm: Any, prompts: Iterable[tuple[list[int], dict[str, Any]]]
-) -> Iterator[Logits]:
-    """Each prompt's rows for its view, in order. Takes prompts only as the engine has room."""
-    from vllm import SamplingParams
+def run_in_order(llm: Any, requests: Iterable[tuple[list[int], dict[str, Any]]]) -> Iterator[Any]:
+    """Yields each request's output, or the error with which the engine refused it.
 
-    engine, remaining = llm.llm_engine, iter(prompts)
+    A request is a prompt, and the arguments of `SamplingParams`. Each is taken only once the
+    engine has room for it.
+    """
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    engine, remaining = llm.llm_engine, iter(requests)
     limits = engine.vllm_config.scheduler_config
     sizes: dict[str, int] = {}  # of the requests not yet yielded, oldest first
-    done: dict[str, Logits] = {}
+    done: dict[str, Any] = {}
     tokens = 0
     while True:
         while len(sizes) < _STEPS_AHEAD * limits.max_num_seqs and (
             len(sizes) < 2 or tokens < _STEPS_AHEAD * limits.max_num_batched_tokens
         ):
-            if (item := next(remaining, None)) is None:
+            if (request := next(remaining, None)) is None:
                 break
-            ask, request_id = {"logits": {"prompt": item[1]}}, uuid.uuid4().hex
-            params = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
-            [prompt] = llm.renderer.render_cmpl([{"prompt_token_ids": item[0]}])
-            engine.add_request(request_id, prompt, params)
-            sizes[request_id] = len(item[0])
-            tokens += len(item[0])
+            (token_ids, options), request_id = request, uuid.uuid4().hex
+            # Answers take many steps, so their number alone is bounded.
+            sizes[request_id] = len(token_ids) if options["max_tokens"] == 1 else 0
+            tokens += sizes[request_id]
+            try:
+                params = SamplingParams(**options, output_kind=RequestOutputKind.FINAL_ONLY)
+                [prompt] = llm.renderer.render_cmpl([{"prompt_token_ids": token_ids}])
+                engine.add_request(request_id, prompt, params)
+            except Exception as error:
+                if not _is_refusal(error):
+                    raise
+                done[request_id] = error
         if not sizes:
             return
-        for output in engine.step():
+        for output in engine.step() if len(done) < len(sizes) else ():
             _check_finished(output)
-            done[output.request_id] = output.prompt_logits
+            done[output.request_id] = output
         while (oldest := next(iter(sizes), "")) in done:
             tokens -= sizes.pop(oldest)
             yield done.pop(oldest)
+
+
+def _is_refusal(error: Exception) -> bool:
+    from vllm.exceptions import VLLMValidationError
+
+    return isinstance(error, ValueError | TypeError | VLLMValidationError)
 
 
 def _check_finished(output: Any) -> None:

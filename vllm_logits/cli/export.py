@@ -1,4 +1,4 @@
-"""`vllm-logits export`: a store as Parquet."""
+"""`vllm-logits export`: a store as a file for other tools."""
 
 import enum
 from pathlib import Path
@@ -7,28 +7,34 @@ from typing import Annotated
 import typer
 
 from vllm_logits.cli.terminal import check_writable, fail, needing, reporting, say
-from vllm_logits.store import open_store
+from vllm_logits.store import anserini, open_store
 
 
 class Layout(enum.StrEnum):
     records = "records"
     axolotl = "axolotl"
+    anserini = "anserini"
 
 
 def export(
     store: Annotated[Path, typer.Argument(help="A folder that dump wrote.")],
-    file: Annotated[Path, typer.Argument(help="The Parquet file to write.")],
-    layout: Annotated[Layout, typer.Option(help="Our arrays, or Axolotl's.")] = Layout.records,
+    file: Annotated[Path, typer.Argument(help="The file to write.")],
+    layout: Annotated[Layout, typer.Option(help="Our arrays, or a tool's.")] = Layout.records,
     top_k: Annotated[int | None, typer.Option(min=1, help="For the axolotl layout.")] = None,
 ) -> None:
-    """Write a store as Parquet, with a row for each record."""
+    """Write a store as Parquet, with a row for each record; for Anserini, as JSON Lines."""
     check_writable(file)
     if top_k and layout != Layout.axolotl:
         fail("--top-k needs --layout axolotl.")
+    if layout == Layout.anserini and file.suffix == ".parquet":
+        fail("--layout anserini writes JSON Lines. Give a name that ends in .jsonl.")
     if file.resolve().parent == store.resolve() and file.suffix != ".parquet":
-        fail(f"{file} could replace a file of the store. Give a name that ends in .parquet.")
+        fail(f"{file} could replace a file of the store. Write it to another folder.")
     with reporting():
-        with needing("parquet"):
-            from vllm_logits.store.export import export
-        export(records := open_store(store), file, layout, top_k)
+        if layout == Layout.anserini:
+            anserini.export(records := open_store(store), file)
+        else:
+            with needing("parquet"):
+                from vllm_logits.store import export as parquet
+            parquet.export(records := open_store(store), file, layout, top_k)
     say(f"Wrote {len(records):,} records to {file}")

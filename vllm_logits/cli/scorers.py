@@ -1,90 +1,148 @@
 """The three places where `dump` can run: an engine here, a server, or engines on Ray."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from vllm_logits.cli import engine
 from vllm_logits.cli.terminal import needing
-from vllm_logits.dump import pipeline
+from vllm_logits.dump import local, pipeline, sparse
+from vllm_logits.dump import task as tasks
 from vllm_logits.dump.blocks import Block
+from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.job import Run
 from vllm_logits.dump.server import Server
+from vllm_logits.dump.task import Example, Task
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head
 from vllm_logits.logits import dtype_name
-from vllm_logits.request.options import View
 from vllm_logits.store import manifest
 
 
+class NoHead(ValueError):
+    """Hidden states would be of no use, as this model's head cannot be had."""
+
+
 def on_server(
-    url: str, api_key: str | None, model: str, view: View, head_file: Path | None
+    url: str, api_key: str | None, model: str, task: Task, head_file: Path | None
 ) -> tuple[Teacher, Run]:
-    server, head = Server(url, api_key, model), None if head_file is None else Head.load(head_file)
+    server = Server(url, api_key, model, task)
+    teacher, head = server.teacher(), None if head_file is None else Head.load(head_file)
+    served = (teacher.observed or {}).get("head_id")
+    if head is not None and served not in (None, head.id):
+        raise ValueError(
+            f"--head is {head.id}, but the server's head is {served}. Write it with the server's "
+            "--revision and --dtype."
+        )
 
     def run(blocks: Iterator[Block], folder: Path, *reporting: Any) -> None:
         if head is not None:
             head.save(folder / manifest.HEAD)
-        pipeline.run(blocks, functools.partial(server.score, view, head), folder, *reporting)
+        score = _ready(server.score, task, _background(teacher, task), folder)
+        pipeline.run(blocks, score, folder, *reporting)
 
-    return server.teacher(), run
+    return teacher, run
 
 
 def on_engines(
-    model: str, flags: list[str], view: View, ray: bool, replicas: int | None
+    model: str, flags: list[str], task: Task, ray: bool, replicas: int | None
 ) -> tuple[Teacher, Run]:
     args = engine.engine_args(model, flags)
-    config = args.create_model_config()
-    settings = {"dtype": dtype_name(config.dtype), "quantization": config.quantization}
-    settings |= {"kv_cache_dtype": args.kv_cache_dtype, "hf_overrides": args.hf_overrides or None}
-    teacher = Teacher(
-        model,
-        revision_of(model, args.revision),
-        engine.tokenizer(args),
-        config.get_vocab_size(),
-        config.get_hidden_size(),
-        config.max_model_len,
-        config.dtype,
-        settings,
-    )
+    teacher = _teacher(model, args)
 
     def run_here(*work: Any) -> None:
         with engine.running(args) as llm:
-            on_llm(llm, view)(*work)
+            on_llm(llm, teacher, task)(*work)
 
     def run_on_ray(blocks: Iterator[Block], folder: Path, commit: Any, advance: Any) -> None:
         with needing("ray"):
             from vllm_logits.dump import cluster
         device = os.environ.get("LOGITS_DEVICE", "")
         gpus = args.tensor_parallel_size * args.pipeline_parallel_size * (device.lower() != "cpu")
-        start = functools.partial(_start_replica, model, flags, view, folder.absolute(), device)
+        work = (task, _background(teacher, task), folder.absolute())
+        start = functools.partial(_start_replica, model, flags, device, *work)
         cluster.run(blocks, start, folder, commit, advance, replicas, gpus)
 
     return teacher, run_on_ray if ray else run_here
 
 
-def on_llm(llm: Any, view: View) -> Run:
+def on_llm(llm: Any, teacher: Teacher, task: Task) -> Run:
     def run(blocks: Iterator[Block], folder: Path, *reporting: Any) -> None:
-        pipeline.run(blocks, _scorer(llm, view, folder), folder, *reporting)
+        score = _scorer(llm, task, _background(teacher, task), folder)
+        pipeline.run(blocks, score, folder, *reporting)
 
     return run
 
 
-def _start_replica(
-    model: str, flags: list[str], view: View, folder: Path, device: str
-) -> pipeline.Scorer:
+def _teacher(model: str, args: Any) -> Teacher:
+    from vllm_logits.plugin.chat_renderer import ChatRenderer
+
+    renderer = ChatRenderer(config := args.create_model_config())
+
+    def render(request: bytes) -> list[int]:
+        try:
+            return renderer.render(request)
+        except ValueError as error:
+            raise BadRecord(f"vLLM cannot render it ({error})") from None
+
+    settings = {"dtype": dtype_name(config.dtype), "quantization": config.quantization}
+    settings |= {"kv_cache_dtype": args.kv_cache_dtype, "hf_overrides": args.hf_overrides or None}
+    return Teacher(
+        name=model,
+        revision=revision_of(model, args.revision),
+        tokenizer=renderer.tokenizer,
+        render=render,
+        vocab_size=config.get_vocab_size(),
+        hidden_size=config.get_hidden_size(),
+        max_model_len=config.max_model_len,
+        dtype=config.dtype,
+        engine=settings,
+    )
+
+
+def _start_replica(model: str, flags: list[str], device: str, *work: Any) -> pipeline.Scorer:
     os.environ["LOGITS_DEVICE"] = device
     args = engine.engine_args(model, flags)
     if args.tensor_parallel_size * args.pipeline_parallel_size > 1:
         args.distributed_executor_backend = "mp"  # on the GPUs that Ray gave this replica
-    return _scorer(engine.start(args), view, folder)
+    return _scorer(engine.start(args), *work)
 
 
-def _scorer(llm: Any, view: View, folder: Path) -> pipeline.Scorer:
-    if view.hidden:
-        Head.from_llm(llm).save(folder / manifest.HEAD)
-    return lambda examples: engine.prompt_logits(
-        llm, ((example.token_ids.tolist(), example.options(view)) for example in examples)
-    )
+def _scorer(llm: Any, task: Task, background: list[list[int]], folder: Path) -> pipeline.Scorer:
+    if task.view.hidden:
+        try:
+            head = Head.from_llm(llm)
+        except ValueError as error:
+            raise NoHead(str(error)) from error
+        head.save(folder / manifest.HEAD)
+    # As on a server, sampling starts from the model's own generation_config.json.
+    usual = llm.model_config.get_diff_sampling_param() if task.generate else {}
+    task = dataclasses.replace(task, sampling=usual | task.sampling)
+    run = functools.partial(engine.run_in_order, llm)
+
+    def score(examples: Iterable[Example]) -> Iterator[pipeline.Result]:
+        return (local.answer if task.generate else local.score)(run, task, examples)
+
+    return _ready(score, task, background, folder)
+
+
+def _background(teacher: Teacher, task: Task) -> list[list[int]]:
+    texts = sparse.BACKGROUND_TEXTS if task.sparse else ()
+    return [teacher.tokenizer.encode(text)[: teacher.max_tokens] for text in texts]
+
+
+def _ready(
+    score: pipeline.Scorer, task: Task, background: list[list[int]], folder: Path
+) -> pipeline.Scorer:
+    """What is refused even for one token is the command's fault, and no record's."""
+    trial = tasks.of_text([0])
+    if task.generate:
+        rows = max(1, task.sampling.get("min_tokens", 1))
+        trial = dataclasses.replace(trial, positions=trial.positions.repeat(rows))
+    for result in score([trial]):
+        if isinstance(result, BadRecord):
+            raise result
+    return sparse.with_vectors(score, task.sparse, background, folder) if task.sparse else score

@@ -1,18 +1,22 @@
 """Cuts a corpus into blocks of consecutive items, each of which becomes one shard."""
 
+import collections
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_logits.dump.examples import BadRecord, Encoder, Example
-from vllm_logits.dump.formats import InputError, Item
-from vllm_logits.request.columns import Column, HeadShape, row_bytes
-from vllm_logits.request.spec import ViewSpec
+from vllm_logits.dump import tally
+from vllm_logits.dump.items import BadRecord, InputError, Item, Warnings
+from vllm_logits.dump.task import Example
 from vllm_logits.store import StoreError
 
-_MAX_ITEMS = 1 << 14  # bounds a shard's header, and the rejects that wait for it
+Encode = Callable[[Item, int, Warnings], Example]
+_Encoded = tuple[Item, Example | BadRecord, Warnings]
+
+_MAX_ITEMS = 1 << 14  # bounds what waits in memory for one shard
 
 
 @dataclass
@@ -22,47 +26,69 @@ class Block:
     number: int
     examples: list[Example] = field(default_factory=list)
     rejects: list[dict[str, Any]] = field(default_factory=list)
+    warnings: tally.Tally = field(default_factory=dict)
     read: dict[str, Any] = field(default_factory=dict)
+
+    def reject(self, item: Item, cause: BadRecord) -> None:
+        place = {"file": item.file, "line": item.line}
+        self.rejects.append(place | {"cause": str(cause), "record": item.value})
+
+    def check_none_rejected(self) -> None:
+        for reject in self.rejects:
+            raise InputError(
+                f"{reject['file']}, line {reject['line']}: {reject['cause'].removesuffix('.')}. "
+                "Or give --on-error skip to set such records aside."
+            )
 
 
 class Cutter:
-    """Carries on after the items that `read` counts, once it has seen that they are the same."""
-
-    def __init__(self, items: Iterable[Item], read: dict[str, Any]) -> None:
+    def __init__(self, items: Iterable[Item]) -> None:
         self._items, self._digest = iter(items), hashlib.sha256()
         self._count, self.offset = 0, 0
-        for item in itertools.islice(self._items, read.get("items", 0)):
+
+    def take(self, count: int) -> Iterator[Item]:
+        """Passes items that the store already holds."""
+        for item in itertools.islice(self._items, count):
             self._note(item)
-        if read and self._read() != read:
+            yield item
+
+    def skip(self, read: dict[str, Any]) -> None:
+        """Passes the items that `read` counts, which must be the same as they were."""
+        collections.deque(self.take(read.get("items", 0)), maxlen=0)
+        if read and self.read() != read:
             raise StoreError(
                 f"The input's first {read['items']:,} records, which the store already holds, "
                 "have changed. Restore them, or dump into a new folder."
             )
 
+    def read(self) -> dict[str, Any]:
+        return {"items": self._count, "sha256": self._digest.hexdigest()}
+
     def blocks(
-        self, first: int, encoder: Encoder, row: Column, hidden: Column, size: float, skip: bool
+        self,
+        first: int,
+        encode: Encode,
+        size_of: Callable[[Example], int],
+        size: float,
+        skip: bool,
+        threads: int = 1,
     ) -> Iterator[Block]:
-        """A block ends once its rows reach `size` bytes. `row` and `hidden` give their width."""
-        wanted = ViewSpec.of(encoder.view, range(0), encoder.vocab_size).wanted
-        sizes = dict(row_bytes(wanted, HeadShape(hidden, row)))
-        record_bytes, each_row = sizes.pop("pooled", 0), sum(sizes.values())
+        """A block ends once its examples reach `size` bytes."""
         block, filled = Block(first), 0
-        for item in self._items:
-            try:
-                block.examples.append(example := encoder(item, self._count))
-                filled += (example.stop - example.start) * each_row + record_bytes
-                filled += example.token_ids.nbytes
-            except BadRecord as error:
-                if not skip:
-                    raise InputError(
-                        f"{item.file}, line {item.line}: {error}. "
-                        "Or give --on-error skip to set such records aside."
-                    ) from None
-                place = {"file": item.file, "line": item.line}
-                block.rejects.append(place | {"cause": str(error), "record": item.value})
+        for item, result, warnings in _encoded(
+            enumerate(self._items, self._count), encode, threads
+        ):
+            if isinstance(result, Example):
+                block.examples.append(result)
+                filled += size_of(result)
+            else:
+                block.reject(item, result)
                 filled += len(repr(item.value))
+                if not skip:
+                    block.check_none_rejected()
+            tally.add(block.warnings, item, warnings)
             self._note(item)
-            block.read = self._read()
+            block.read = self.read()
             if filled >= size or len(block.examples) + len(block.rejects) >= _MAX_ITEMS:
                 yield block
                 block, filled = Block(block.number + 1), 0
@@ -73,5 +99,24 @@ class Cutter:
         self._count, self.offset = self._count + 1, item.offset
         self._digest.update(ascii(item.value).encode() + b"\n")
 
-    def _read(self) -> dict[str, Any]:
-        return {"items": self._count, "sha256": self._digest.hexdigest()}
+
+def _encoded(items: Iterator[tuple[int, Item]], encode: Encode, threads: int) -> Iterator[_Encoded]:
+    """In order. Threads help where a server renders the conversations."""
+
+    def one(number: int, item: Item) -> _Encoded:
+        warnings = dict(item.warnings)
+        try:
+            return item, encode(item, number, warnings), warnings
+        except BadRecord as error:
+            return item, error, item.warnings
+
+    if threads == 1:
+        yield from itertools.starmap(one, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: collections.deque[Future[_Encoded]] = collections.deque()
+        for number, item in items:
+            pending.append(pool.submit(one, number, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)

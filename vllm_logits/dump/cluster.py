@@ -16,10 +16,12 @@ import ray.data
 
 from vllm_logits.dump import pipeline
 from vllm_logits.dump.blocks import Block
-from vllm_logits.dump.examples import Example
+from vllm_logits.dump.items import Item
+from vllm_logits.dump.task import Example
 from vllm_logits.dump.writer import PLAN
 
 _TRIES = 5
+_ARRAYS = ("token_ids", "positions")
 
 
 class Replica:
@@ -31,7 +33,7 @@ class Replica:
         for number in batch["number"].tolist():
             block = _load(self._folder, number)
             shard = pipeline.write_shard(self._folder, block, self._score(block.examples))
-            done.append(json.dumps([number, shard]))
+            done.append(json.dumps([number, shard, block.rejects, block.warnings]))
         return {"done": done}
 
 
@@ -40,7 +42,7 @@ def run(
     start: Callable[[], pipeline.Scorer],
     folder: Path,
     commit: pipeline.Commit,
-    advance: Callable[[Example], None],
+    advance: pipeline.Advance,
     replicas: int | None,
     gpus_each: int,
 ) -> None:
@@ -68,12 +70,14 @@ def run(
         )
         finished, expected = {}, numbers[0]
         for row in results.iter_rows():
-            number, shard = json.loads(row["done"])
-            finished[number] = shard
+            number, *outcome = json.loads(row["done"])
+            finished[number] = outcome
             while expected in finished:
-                commit(block := _load(folder, expected), finished.pop(expected))
+                block = _load(folder, expected)
+                shard, block.rejects, block.warnings = finished.pop(expected)
+                commit(block, shard)
                 for example in block.examples:
-                    advance(example)
+                    advance(example, len(example.token_ids))
                 expected += 1
         if expected <= numbers[-1]:
             raise RuntimeError(f"Ray ended without block {expected}. Run the same command again.")
@@ -96,8 +100,11 @@ def _fit(replicas: int | None, gpus_each: int) -> int:
 
 
 def _save(folder: Path, block: Block) -> int:
-    examples = [vars(each) | {"token_ids": each.token_ids.tolist()} for each in block.examples]
-    plain = vars(block) | {"examples": examples, "format_version": 1}
+    examples = [
+        vars(each) | {"item": vars(each.item)} | {n: getattr(each, n).tolist() for n in _ARRAYS}
+        for each in block.examples
+    ]
+    plain = vars(block) | {"examples": examples, "format_version": 2}
     (folder / PLAN / f"{block.number}.json").write_text(json.dumps(plain, default=repr))
     return block.number
 
@@ -110,7 +117,11 @@ def _load(folder: Path, number: int) -> Block:
             f"This node cannot see {folder}. Use a folder that all nodes share."
         ) from None
     examples = [
-        Example(**each | {"token_ids": np.array(each["token_ids"], np.int32)})
+        Example(
+            **each
+            | {"item": Item(**each["item"])}
+            | {n: np.array(each[n], np.int32) for n in _ARRAYS}
+        )
         for each in plain["examples"]
     ]
-    return Block(number, examples, plain["rejects"], plain["read"])
+    return Block(number, examples, plain["rejects"], plain["warnings"], plain["read"])

@@ -3,28 +3,45 @@
 import dataclasses
 import glob
 import hashlib
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from vllm_logits.dump import formats
-from vllm_logits.dump.formats import InputError, Item
+from vllm_logits.dump.items import InputError, Item
+
+# Files that come with a dataset and describe it.
+_ABOUT_THE_DATA = re.compile(
+    r"(licen[cs]e|copying|notice|readme|changelog|citation|authors|requirements|checksums?"
+    r"|(md5|sha\d+)(sums?)?)([-_.].*)?\.(txt|text|md|rst|cff)"
+    r"|licen[cs]e|copying|notice|readme|dataset_(infos?|dict)\.json",
+    re.IGNORECASE,
+)
 
 
 class Corpus:
+    """The input files, in order.
+
+    Attributes:
+        left_out: What the folders and globs hold and is not read, with the reason.
+    """
+
     def __init__(
-        self, patterns: list[str], kind: str | None, columns: list[str], store: Path
+        self, patterns: list[str], kind: str | None, reading: formats.Reading, store: Path
     ) -> None:
-        found = (file for pattern in patterns for file in _expand(pattern, kind, store.resolve()))
+        self._kind, self._reading, self._store = kind, reading, store.resolve()
+        self.left_out: dict[str, str] = {}
+        found = (file for pattern in patterns for file in self._expand(pattern))
         self.files = list({file.resolve(): file for file in found}.values())
-        self._kinds = [kind or formats.kind_of(file) for file in self.files]
-        for file, own in zip(self.files, self._kinds, strict=True):
-            if own is None:
+        for file in self.files:
+            self.left_out.pop(str(file), None)  # if it was also given by name
+            if not (kind or formats.kind_of(file)):
                 raise InputError(
                     f"The name of {file} does not say what it holds. Give --format: one of "
                     f"{', '.join(formats.KINDS)}."
                 )
-        self._columns = columns
         self.size = sum(file.stat().st_size for file in self.files)
 
     def describe(self) -> list[dict[str, Any]]:
@@ -39,31 +56,67 @@ class Corpus:
     def __iter__(self) -> Iterator[Item]:
         """An item's `offset` counts from the start of the corpus."""
         before = 0
-        for file, kind in zip(self.files, self._kinds, strict=True):
-            for item in formats.read(file, str(kind), self._columns):
+        for file in self.files:
+            for item in formats.read(file, str(self._kind or formats.kind_of(file)), self._reading):
                 yield dataclasses.replace(item, offset=before + item.offset)
             before += file.stat().st_size
 
+    def _expand(self, pattern: str) -> list[Path]:
+        given = Path(pattern)
+        if given.is_file():
+            return [given]
+        if given.exists() and not given.is_dir():
+            raise InputError(
+                f"{pattern} is not a regular file, so it could not be read again to resume."
+            )
+        is_name = given.is_dir() or given.is_symlink()
+        files: list[Path] = []
+        for match in [given] if is_name else map(Path, sorted(glob.glob(pattern, recursive=True))):
+            _check_leads_somewhere(match)
+            if match.is_dir():
+                files += self._walk(match, ())
+            elif _ABOUT_THE_DATA.fullmatch(match.name):
+                self.left_out[str(match)] = "it describes the data"
+            else:
+                files.append(match)
+        if not (files := [file for file in files if self._store not in file.resolve().parents]):
+            seen = "".join(f" {name}: {why}." for name, why in list(self.left_out.items())[:5])
+            raise InputError(f"{pattern} matches no input file ({', '.join(formats.KINDS)}).{seen}")
+        return files
 
-def _expand(pattern: str, kind: str | None, store: Path) -> list[Path]:
-    given = Path(pattern)
-    if given.is_file():
-        return [given]
-    if given.exists() and not given.is_dir():
-        raise InputError(
-            f"{pattern} is not a regular file, so it could not be read again to resume."
-        )
-    files = []
-    for match in (
-        [given] if given.is_dir() else map(Path, sorted(glob.glob(pattern, recursive=True)))
-    ):
-        if not match.is_dir():
-            files.append(match)
-            continue
-        for file in sorted(match.rglob("*")):
-            hidden = any(part.startswith((".", "~$")) for part in file.relative_to(match).parts)
-            if file.is_file() and not hidden and (kind or formats.kind_of(file)):
-                files.append(file)
-    if not (files := [file for file in files if store not in file.resolve().parents]):
-        raise InputError(f"{pattern} matches no input file ({', '.join(formats.KINDS)}).")
-    return files
+    def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        if folder.resolve() in (*above, self._store):  # a link back up, or our own output
+            return
+        saved = _saved_by_datasets(folder)
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith((".", "~$")):
+                self.left_out[str(path)] = "it is hidden"
+                continue
+            _check_leads_somewhere(path)
+            if path.is_dir():
+                yield from self._walk(path, (*above, folder.resolve()))
+            elif _ABOUT_THE_DATA.fullmatch(path.name):
+                self.left_out[str(path)] = "it describes the data"
+            elif saved is not None and path.name not in saved:
+                self.left_out[str(path)] = "it is not among the saved dataset's files"
+            elif not path.is_file() or not (self._kind or formats.kind_of(path)):
+                self.left_out[str(path)] = "its format is unknown"
+            else:
+                yield path
+
+
+def _check_leads_somewhere(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} is a link to nothing. Restore what it points to, or remove it.")
+
+
+def _saved_by_datasets(folder: Path) -> set[str] | None:
+    """The files that `save_to_disk` wrote the records to. Caches of `map` may lie beside them."""
+    try:
+        state = json.loads((folder / "state.json").read_bytes())
+        names = {entry["filename"] for entry in state["_data_files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if missing := [name for name in sorted(names) if not (folder / name).exists()]:
+        raise InputError(f"{folder / missing[0]} is missing from the saved dataset. Restore it.")
+    return names

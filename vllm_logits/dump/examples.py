@@ -1,184 +1,109 @@
-"""Turns an item of the input into token ids, and the rows that are wanted of them."""
-
-import json
-import reprlib
-from dataclasses import dataclass
-from typing import Any
+"""Turns an item of the input into token ids, and the positions whose rows are wanted."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_logits.checks import is_integer
-from vllm_logits.dump.formats import MAX_RECORD_CHARS, TOO_LONG, Item, normal_name
-from vllm_logits.logits import Logits
-from vllm_logits.request.options import View, view_options
+from vllm_logits.dump import records
+from vllm_logits.dump.chats import Chat
+from vllm_logits.dump.conversations import ChatEncoder, shared_length
+from vllm_logits.dump.items import BadRecord, Item, Warnings, checked_text
+from vllm_logits.dump.records import Texts, Tokens
+from vllm_logits.dump.task import ANSWER_DROPPED, Example, Task
+from vllm_logits.dump.teacher import Teacher
+from vllm_logits.memory import available_bytes, format_bytes
+from vllm_logits.request.columns import Column, HeadShape, row_bytes
+from vllm_logits.request.spec import ViewSpec
 
-_USUAL_COLUMNS = (["text"], ["messages"], ["input_ids"], ["prompt", "completion"])
-_MAX_ID_CHARS = 1000
-
-
-class BadRecord(ValueError):
-    pass
-
-
-@dataclass(frozen=True)
-class Example:
-    """`number` is the item's place in the corpus. Rows run from `start` to `stop`."""
-
-    id: str | int
-    number: int
-    offset: int
-    token_ids: NDArray[np.int32]
-    start: int
-    stop: int
-
-    def options(self, view: View) -> dict[str, Any]:
-        """Each record draws with a seed of its own, the same in every run."""
-        options = view_options(view) | {"start": self.start}
-        if view.sample:
-            options["seed"] = ((view.seed or 0) * 2**40 + self.number) % 2**63
-        return options
-
-    def wanted(self, rows: Logits) -> Logits:
-        return rows[: self.stop - self.start]
+_ALWAYS_FITS = 256 << 20
+_COPIES = 3  # of a long record's rows: its windows, their join, and the next record
 
 
-@dataclass(frozen=True)
 class Encoder:
-    """`chosen` is what --column named; `max_tokens` is the most that the model can score."""
+    def __init__(self, teacher: Teacher, task: Task) -> None:
+        self._teacher, self._task, self._chat = teacher, task, ChatEncoder(teacher, task)
+        wanted = ViewSpec.of(task.view, range(0), teacher.vocab_size).wanted  # which checks it
+        widths = (teacher.hidden_size, teacher.vocab_size)
+        sizes = dict(row_bytes(wanted, HeadShape(*(Column(teacher.dtype, (n,)) for n in widths))))
+        self._record_bytes, self._row_bytes = sizes.pop("pooled", 0), sum(sizes.values())
+        if task.windows is not None and task.windows.size > teacher.max_tokens:
+            raise ValueError(
+                f"--window is {task.windows.size:,}, and the model takes {teacher.max_tokens:,} "
+                "tokens. Lower it, or raise the engine's --max-model-len."
+            )
 
-    tokenizer: Any
-    view: View
-    chosen: list[str]
-    vocab_size: int
-    max_tokens: int
-    truncate: bool
-
-    def __call__(self, item: Item, number: int) -> Example:
+    def __call__(self, item: Item, number: int, warnings: Warnings) -> Example:
         if item.problem:
             raise BadRecord(item.problem)
-        if isinstance(item.value, str):
-            record_id, content = number, [item.value]
-        else:
-            fields = _fields(item.value)
-            record_id, content = _record_id(fields.get("id"), number), self._content(fields)
-        if len(content) == 1:
-            ids, start = self._tokens(content[0]), 0
-        elif self.view.max_pool:
+        task = self._task
+        record_id, content = records.read(item.value, task.columns, bool(task.generate), warnings)
+        if isinstance(content, Chat):
+            content = self._chat(content, warnings)
+        elif isinstance(content, Texts):
+            content = self._texts(content, warnings)
+        if task.assistant_only and content.is_target is None:
             raise BadRecord(
-                "--max-pool cannot leave out a completion's last row. Join the two texts"
+                "--assistant-only needs messages, a completion or labels, and it has only a text. "
+                "If it also has a chat, choose that with --column"
             )
-        else:
-            ids, start = self._prompt_and_completion(*content)
-        if len(ids) > self.max_tokens and not self.truncate:
+        if not len(content.ids):
+            raise BadRecord("it has no tokens")
+        if (largest := content.ids.max()) >= self._teacher.vocab_size:
             raise BadRecord(
-                f"it has {len(ids):,} tokens, and the model takes {self.max_tokens:,}. "
-                "Give --truncate to keep the beginning"
+                f"{largest} is not a token id from 0 to {self._teacher.vocab_size - 1}, which are "
+                "those of the model's head"
             )
-        ids = ids[: self.max_tokens]
-        stop = len(ids) - (len(content) - 1)  # a completion's last token predicts nothing of it
-        start = max(start, self.view.start if self.view.start >= 0 else stop + self.view.start)
-        if start >= stop:
-            raise BadRecord(f"it has no rows from position {start} on, in {len(ids):,} tokens")
-        return Example(record_id, number, item.offset, np.array(ids, np.int32), start, stop)
-
-    def _content(self, fields: dict[str, Any]) -> list[Any]:
-        kinds = [self.chosen] if self.chosen else _USUAL_COLUMNS
-        present = [kind for kind in kinds if all(fields.get(name) is not None for name in kind)]
-        if len(present) != 1:
-            filled = [name for name, value in fields.items() if value is not None]
-            wanted = " or ".join(" with ".join(kind) for kind in kinds)
+        ids, positions = (self._to_answer if task.generate else self._to_score)(content, warnings)
+        size = len(positions) * self._row_bytes + self._record_bytes
+        if task.windows and size > _ALWAYS_FITS and size * _COPIES > available_bytes():
             raise BadRecord(
-                f"it needs {'just one of ' if present else ''}{wanted}, and has "
-                f"{reprlib.repr(filled)}. Fill that in, or choose a field with --column"
+                f"its rows take {format_bytes(size)}, which memory cannot hold. Split it"
             )
-        return [_cell(name, fields[name]) for name in present[0]]
+        record_id = number if record_id is None else record_id
+        return Example(
+            record_id, number, item, ids.astype(np.int32), positions.astype(np.int32), size
+        )
 
-    def _tokens(self, content: Any, generation_prompt: bool = False) -> list[int]:
-        if isinstance(content, str):
-            return self.tokenizer.encode(_checked(content), verbose=False)
-        if not isinstance(content, list) or not content:
-            raise BadRecord(f"{reprlib.repr(content)} is not a text, messages or token ids")
-        if isinstance(content[0], dict):
-            return self._chat(content, generation_prompt)
-        for token_id in content:
-            if not is_integer(token_id) or not 0 <= token_id < self.vocab_size:
-                shown = reprlib.repr(token_id)
-                raise BadRecord(f"{shown} is not a token id from 0 to {self.vocab_size - 1}")
-        return content
+    def _texts(self, texts: Texts, warnings: Warnings) -> Tokens:
+        def encode(text: str) -> list[int]:
+            special = self._task.special_tokens
+            return self._teacher.tokenizer.encode(checked_text(text), add_special_tokens=special)
 
-    def _chat(self, messages: list[Any], generation_prompt: bool) -> list[int]:
-        for message in messages:
-            if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-                raise BadRecord(f"the message {reprlib.repr(message)} needs a role and a content")
-            if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-                raise BadRecord(f"the content of {reprlib.repr(message)} must be a text")
-        # Parquet fills each message's absent fields with nulls, which a template would take up.
-        messages = [{k: v for k, v in each.items() if v is not None} for each in messages]
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generation_prompt
-            )
-        except Exception as error:  # a template can raise anything
-            raise BadRecord(f"the model's chat template refuses it ({error})") from error
-        return self.tokenizer.encode(_checked(text), add_special_tokens=False, verbose=False)
-
-    def _prompt_and_completion(self, prompt: Any, completion: Any) -> tuple[list[int], int]:
-        """The tokens, and the first position that predicts one of the completion's."""
-        if type(prompt) is not type(completion) or not completion:
-            raise BadRecord("its prompt and completion must be two texts, or two lists, not empty")
-        first = self._tokens(prompt, generation_prompt=True)
-        whole = self._tokens(prompt + completion)
+        prompt, completion = texts
+        if self._task.generate and completion is not None:
+            warnings[ANSWER_DROPPED], completion = "", None
+        ids = encode(prompt + (completion or ""))
+        if ids[:2] == [self._teacher.tokenizer.bos_token_id] * 2 and self._task.special_tokens:
+            warnings["A text begins with two BOS tokens; --no-special-tokens adds none"] = ""
+        if completion is None:
+            return Tokens(np.array(ids))
         # A token that spans the boundary, as after a prompt's last space, is the completion's.
-        pairs = enumerate(zip(first, whole, strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), len(first))
-        return whole, max(0, shared - 1)
+        return Tokens(np.array(ids), np.arange(len(ids)) >= shared_length(encode(prompt), ids))
 
+    def _to_score(self, tokens: Tokens, warnings: Warnings) -> tuple[NDArray[np.int64], ...]:
+        (ids, is_target), most = tokens, self._teacher.max_tokens
+        if len(ids) > most and self._task.windows is None:
+            if not self._task.truncate:
+                raise BadRecord(
+                    f"it has {len(ids):,} tokens, and the model takes {most:,}. Give --window to "
+                    "score it all, or --truncate to keep the beginning"
+                )
+            warnings["--truncate cut a record short"], ids = f"{len(ids):,} tokens", ids[:most]
+        positions = np.arange(len(ids))
+        if is_target is not None:
+            positions = np.flatnonzero(is_target[1 : len(ids)])
+        start = self._task.view.start
+        positions = positions[start:] if start < 0 else positions[positions >= start]
+        if not len(positions):
+            since = f" from position {start} on" * (start > 0)
+            raise BadRecord(f"it has no rows to keep{since}, in {len(ids):,} tokens")
+        return ids, positions
 
-def columns_of(chosen: list[str]) -> list[str]:
-    return chosen or [name for kind in _USUAL_COLUMNS for name in kind]
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise BadRecord(
-            f"{reprlib.repr(value)} is not an object or a text. For a file that is one JSON "
-            "array, give --format json"
-        )
-    fields = {normal_name(name): field for name, field in value.items()}
-    # Where two names differ only in case, the exact one counts.
-    return fields | {name: field for name, field in value.items() if name in fields}
-
-
-def _cell(name: str, value: Any) -> Any:
-    """A table holds a list as JSON."""
-    if name in ("messages", "input_ids") and isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise BadRecord(f"its {name} is not a JSON list ({error})") from None
-    return value
-
-
-def _record_id(given: Any, number: int) -> Any:
-    if given is None:
-        return number
-    if not (is_integer(given) or isinstance(given, str)) or len(str(given)) > _MAX_ID_CHARS:
-        raise BadRecord(
-            f"its id, {reprlib.repr(given)}, must be an integer, or a text of at most "
-            f"{_MAX_ID_CHARS:,} characters"
-        )
-    return _checked(given) if isinstance(given, str) and given.strip() else given
-
-
-def _checked(text: str) -> str:
-    if len(text) > MAX_RECORD_CHARS:
-        raise BadRecord(TOO_LONG)
-    if not text:
-        raise BadRecord("its text is empty")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = ascii(text[max(0, error.start - 20) : error.end + 20])
-        raise BadRecord(f"it is not UTF-8, near {near}. Save the file as UTF-8") from None
-    return text
+    def _to_answer(self, tokens: Tokens, warnings: Warnings) -> tuple[NDArray[np.int64], ...]:
+        (ids, is_target), most = tokens, self._teacher.max_tokens
+        if is_target is not None and is_target.any():
+            warnings[ANSWER_DROPPED], ids = "", ids[: is_target.argmax()]
+        if not 0 < len(ids) <= most:
+            raise BadRecord(
+                f"its prompt has {len(ids):,} tokens, and the model takes 1 to {most:,}"
+            )
+        return ids, np.arange(len(ids) - 1, min(len(ids) - 1 + (self._task.generate or 0), most))

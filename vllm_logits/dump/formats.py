@@ -1,252 +1,121 @@
 """Reads one file as items, in bounded memory, however it was saved."""
 
-import codecs
-import csv
-import gzip
 import io
 import itertools
 import json
-import re
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import Any, TextIO
 
-MAX_RECORD_CHARS = 16 << 20
-TOO_LONG = f"the record has more than {MAX_RECORD_CHARS:,} characters. Split it"
-KINDS = ("jsonl", "json", "parquet", "csv", "tsv", "txt")
+from vllm_logits.dump import arrow, items, tables
+from vllm_logits.dump.items import TOO_LONG, InputError, Item, Parsed, Records, Unreadable
+from vllm_logits.dump.json_values import JsonValues
+
+KINDS = ("jsonl", "json", *arrow.KINDS, *tables.KINDS, "txt")
 _ALIASES = {"ndjson": "jsonl", "text": "txt", "tab": "tsv", "pq": "parquet"}
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_LINES_ABOVE_HEADER = 30
-_SPACE = re.compile(r"[\s\ufeff]*")
-
-
-class InputError(ValueError):
-    """The input cannot be read any further."""
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Item:
-    """One record as the file has it. `problem` is set if it could not even be parsed."""
+class Reading:
+    """How to read each file.
 
-    file: str
-    line: int
-    offset: int
-    value: Any
-    problem: str | None = None
+    Attributes:
+        columns: The fields that can hold a record's content.
+        others: The other fields that matter.
+    """
 
-
-Parsed = Iterator[tuple[int, Any, str | None]]  # line, value, problem
+    columns: list[str]
+    others: list[str]
+    encoding: str | None = None
 
 
 def kind_of(file: Path) -> str | None:
-    suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
+    suffix = (file.with_suffix("") if file.suffix.lower() in _CODECS else file).suffix[1:].lower()
     suffix = _ALIASES.get(suffix, suffix)
     return suffix if suffix in KINDS else None
 
 
-def normal_name(name: str) -> str:
-    return name.strip("\ufeff \t\xa0").lower()
-
-
-def read(file: Path, kind: str, columns: list[str]) -> Iterator[Item]:
-    """`columns` are the fields that can hold a record's content."""
-    line = 0
+def read(file: Path, kind: str, reading: Reading) -> Iterator[Item]:
+    line, size = 0, file.stat().st_size
     try:
-        with file.open("rb") as raw:
-            content: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            if kind == "parquet":
-                for line, value, share in _parquet(content, columns):
-                    yield Item(str(file), line, int(share * file.stat().st_size), value)
-                return
-            for line, value, problem in _parse(text := _decoded(content), kind, columns):
-                yield Item(str(file), line, raw.tell(), value, problem)
-            text.detach()
-    except _Unreadable as error:
+        with file.open("rb") as raw, _decompressed(raw, file) as content:
+            for line, value, problem, warnings, share in _parse(content, kind, reading):
+                offset = raw.tell() if share is None else int(share * size)
+                yield Item(str(file), line, offset, value, problem, warnings or {})
+    except Unreadable as error:
         raise InputError(f"{file}, line {error.args[0]}: {error.args[1]}.") from None
-    except (OSError, EOFError, zlib.error, ValueError) as error:
-        raise InputError(f"{file}, after line {line}: it cannot be read ({error}).") from error
+    except Exception as error:  # each decompressor has its own
+        hint = " Name its encoding with --encoding." * isinstance(error, UnicodeError)
+        cause = f"it cannot be read ({error}).{hint}"
+        raise InputError(f"{file}, after line {line}: {cause}") from error
 
 
-class _Unreadable(Exception):
-    """Takes a line and a cause. The next record's start is unknown, so none can be skipped."""
+def _decompressed(raw: io.BufferedReader, file: Path) -> Any:
+    from fsspec.compression import compr
+
+    codec = _CODECS.get(file.suffix.lower())
+    # Browsers gzip and gunzip files without renaming them, so for gzip the content decides.
+    if (is_gzip := raw.peek(2)[:2] == b"\x1f\x8b") or codec == "gzip":
+        codec = "gzip" if is_gzip else None
+    return compr[codec](raw, mode="rb")
 
 
-def _decoded(content: Any) -> io.TextIOWrapper:
-    """Bytes that are not UTF-8 become lone surrogates, for which their own record is refused."""
-    start = content.peek(64)[:64]
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and start.count(0) > len(start) // 4:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    return io.TextIOWrapper(content, encoding, "surrogateescape")
-
-
-def _parse(text: TextIO, kind: str, columns: list[str]) -> Parsed:
-    if kind in ("csv", "tsv"):
-        yield from _table(text, "," if kind == "csv" else "\t", columns)
+def _parse(content: Any, kind: str, reading: Reading) -> Records:
+    if kind in arrow.KINDS:
+        yield from arrow.read(content, kind, reading.columns, reading.others)
+        return
+    # Bytes that do not decode become lone surrogates, for which their own record is refused.
+    encoding, newline = reading.encoding or _encoding(content), "" if kind in tables.KINDS else None
+    text = io.TextIOWrapper(content, encoding, "surrogateescape", newline)
+    if kind in tables.KINDS:
+        yield from tables.read(_whole_lines(text), kind, reading.columns)
     elif kind == "json":
-        yield from _JsonValues(text)
+        yield from JsonValues(text)
     else:
         for number, line in _lines(text):
             if line is None:
-                yield number, None, TOO_LONG
-            elif (content := line.removesuffix("\n").lstrip("\ufeff")).strip():
-                value, problem = (content, None) if kind == "txt" else _json_line(content)
-                yield number, value, problem
+                yield Parsed(number, None, TOO_LONG)
+            elif (own := line.removesuffix("\n").lstrip("\ufeff")).strip():
+                yield Parsed(number, own) if kind == "txt" else _json_line(number, own)
+
+
+def _encoding(content: Any) -> str:
+    """Only Unicode is told apart: code pages look alike, and a wrong one would change tokens."""
+    sample = content.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
+    encoding = json.detect_encoding(sample)
+    # UTF-16 shows NULs when it is read as UTF-8, and U+0A00 for a line break when read backwards.
+    if not {"\0", "\u0a00"}.isdisjoint(sample.decode(encoding, "ignore")):
+        raise Unreadable(1, "its encoding is unclear. Name it, as in --encoding utf-16-le")
+    return encoding
 
 
 def _lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
     """None for a line that is too long."""
     for number in itertools.count(1):
-        if not (line := text.readline(MAX_RECORD_CHARS + 1)):
+        if not (line := text.readline(items.MAX_RECORD_CHARS + 1)):
             return
-        fits = len(line.removesuffix("\n")) <= MAX_RECORD_CHARS
+        fits = len(line.removesuffix("\n")) <= items.MAX_RECORD_CHARS
         yield number, line if fits else None
         while line and not fits and not line.endswith("\n"):
             line = text.readline(1 << 20)
 
 
-def _json_line(line: str) -> tuple[Any, str | None]:
+def _whole_lines(text: TextIO) -> Iterator[str]:
+    for number, line in _lines(text):
+        if line is None:
+            raise Unreadable(number, TOO_LONG)
+        yield line.removeprefix("\ufeff") if number == 1 else line
+
+
+def _json_line(number: int, line: str) -> Parsed:
     try:
-        return json.loads(line, strict=False), None
+        return Parsed(number, json.loads(line, strict=False))
     except (ValueError, RecursionError) as error:
-        cause = (
-            f"{error.msg} at column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
-        return line, f"it is not JSON ({cause}). If records span lines, give --format json"
-
-
-class _JsonValues:
-    """The items of one array, or values that simply follow each other."""
-
-    def __init__(self, text: TextIO) -> None:
-        self._text, self._buffer, self._at, self._line = text, "", 0, 1
-
-    def __iter__(self) -> Parsed:
-        in_array = self._take("[")
-        while self._peek() not in ("", "]"):
-            yield self._line, self._value(), None
-            if in_array and not self._take(",") and self._peek() not in ("", "]"):
-                raise _Unreadable(self._line, "a comma is missing between two records")
-        if in_array != self._take("]") or self._peek():
-            raise _Unreadable(self._line, "the JSON array is cut short, or text follows it")
-
-    def _peek(self) -> str:
-        """Skips white space, and returns the next character."""
-        while True:
-            space = _SPACE.match(self._buffer, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._buffer) or not self._fill():
-                return self._buffer[self._at : self._at + 1]
-
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._at += found
-        return found
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = json.JSONDecoder(strict=False).raw_decode(self._buffer, self._at)
-                if end < len(self._buffer) or not self._fill():  # a number may go on
-                    self._advance(end)
-                    return value
-            except RecursionError:
-                raise _Unreadable(self._line, "the record is nested too deeply") from None
-            except json.JSONDecodeError as error:
-                line = self._line + self._buffer.count("\n", self._at, error.pos)
-                if len(self._buffer) - self._at > MAX_RECORD_CHARS:
-                    raise _Unreadable(
-                        line, f"it is not JSON ({error.msg}), or {TOO_LONG}"
-                    ) from None
-                if not self._fill():
-                    raise _Unreadable(line, f"it is not JSON ({error.msg})") from None
-
-    def _advance(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _fill(self) -> bool:
-        if more := self._text.read(max(1 << 16, len(self._buffer) - self._at)):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
-
-
-def _table(text: TextIO, usual: str, columns: list[str]) -> Parsed:
-    def lines() -> Iterator[str]:
-        for number, line in _lines(text):
-            if line is None:
-                raise _Unreadable(number, TOO_LONG)
-            yield line
-
-    csv.field_size_limit(MAX_RECORD_CHARS)
-    remaining = lines()
-    above, header, dialect = _find_header(remaining, usual, columns)
-    reader = csv.reader(remaining, strict=True, **dialect)
-    while True:
-        number = above + reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            cause = f"its quotes are wrong ({error}). Quote the cell, and double each quote in it"
-            raise _Unreadable(number, cause) from None
-        if cells is None:
-            return
-        if not "".join(cells).strip() or list(map(normal_name, cells)) == header:
-            continue
-        if "".join(cells[len(header) :]).strip():
-            cause = f"it has {len(cells)} cells, but the header has {len(header)}"
-            yield number, cells, f"{cause}. Quote a cell that holds {dialect['delimiter']!r}"
-        else:
-            fields = {name: cell or None for name, cell in zip(header, cells, strict=False)}
-            yield number, fields, None
-
-
-def _find_header(
-    lines: Iterator[str], usual: str, columns: list[str]
-) -> tuple[int, list[str], dict[str, Any]]:
-    """The first line that names one of the columns, under any common delimiter."""
-    first = ""
-    for number, line in enumerate(itertools.islice(lines, _LINES_ABOVE_HEADER), 1):
-        first = first or line.strip()
-        for delimiter in (usual, ",", ";", "\t", "|"):
-            dialect: dict[str, Any] = {"delimiter": delimiter}
-            dialect["skipinitialspace"] = f"{delimiter} " in line
-            header = [normal_name(cell) for cell in next(csv.reader([line], **dialect), [])]
-            if known := [name for name in header if name in columns]:
-                if len(set(known)) < len(known):
-                    raise _Unreadable(number, "the header names a column twice")
-                return number, header, dialect
-    raise _Unreadable(
-        1,
-        f"no header names a column {' or '.join(columns)}; the file begins {first[:80]!r}. "
-        "Name the column with --column",
-    )
-
-
-def _parquet(content: IO[bytes], columns: list[str]) -> Iterator[tuple[int, Any, float]]:
-    """Each row's number, its value, and the share of the file that is done."""
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise _Unreadable(
-            1, "Parquet needs pyarrow. Install the extra: pip install '.[parquet]'"
-        ) from None
-    file = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
-    names = file.schema_arrow.names
-    if not any(normal_name(name) in columns for name in names):
-        raise _Unreadable(
-            1, f"it has the columns {names}, but no {' or '.join(columns)}. Give --column"
-        )
-    wanted = [name for name in names if normal_name(name) in (*columns, "id")]
-    batches = file.iter_batches(batch_size=64, columns=wanted)
-    for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield number, value, number / file.metadata.num_rows
+        cause = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"{error.msg} at column {error.colno}"
+        problem = f"it is not JSON ({cause}). If records span lines, give --format json"
+        return Parsed(number, line, problem)

@@ -1,71 +1,79 @@
 """One dump, from its checks to its summary."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from vllm_logits import files
+from vllm_logits.dump import identity, summary, upgrade
 from vllm_logits.dump.blocks import Block, Cutter
 from vllm_logits.dump.corpus import Corpus
-from vllm_logits.dump.examples import Encoder, Example
-from vllm_logits.dump.formats import InputError
-from vllm_logits.dump.pipeline import Commit
+from vllm_logits.dump.examples import Encoder
+from vllm_logits.dump.items import InputError
+from vllm_logits.dump.pipeline import Advance, Commit
 from vllm_logits.dump.progress import Progress
-from vllm_logits.dump.teacher import Teacher
+from vllm_logits.dump.task import Example, Scored, Task
+from vllm_logits.dump.teacher import Teacher, fingerprint
 from vllm_logits.dump.writer import Writer
-from vllm_logits.memory import format_bytes
-from vllm_logits.request.columns import Column
-from vllm_logits.request.options import View, view_options
-from vllm_logits.request.spec import ViewSpec
-from vllm_logits.store import manifest
+from vllm_logits.request.options import view_options
+from vllm_logits.store import manifest, open_store
 
 # Scores the blocks into the folder, commits each in order, and reports each example.
-Run = Callable[[Iterator[Block], Path, Commit, Callable[[Example], None]], None]
+Run = Callable[[Iterator[Block], Path, Commit, Advance], None]
+
+_SPARSE_BYTES = 6  # for each weight, with its id
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    view: View
-    kind: str | None
-    columns: list[str]
-    truncate: bool
-    skip: bool
-    shard_bytes: float
+    task: Task
+    kind: str | None = None
+    encoding: str | None = None
+    skip: bool = False
+    shard_bytes: float = 128 << 20
 
 
 def dump(
-    writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, terminal: TextIO
+    writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, progress: Progress
 ) -> str:
     """Returns the summary. `run` is called only if there is work left."""
-    ViewSpec.of(options.view, range(0), teacher.vocab_size)  # which checks it
-    max_tokens = teacher.max_model_len - 1  # vLLM always generates one
-    writer.begin(_settings(teacher, options, max_tokens), corpus.describe())
+    encoder = Encoder(teacher, options.task)
+    writer.begin(_settings(teacher, options), corpus.describe())
     if writer.manifest["complete"]:
-        return _summary(writer, "It was already complete.")
-    cutter = Cutter(corpus, writer.manifest["read"])
-    writer.resume()
+        ending = "It was already complete."
+        return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
+    cutter = _pass_stored(writer, corpus, teacher, encoder)
+    writer.resume(cutter.read(), corpus.left_out, teacher.observed)
     _save_tokenizer(teacher.tokenizer, writer.folder)
+    for line in summary.left_out_lines(corpus.left_out):
+        progress.say(line)
+
+    def size_of(example: Example) -> int:
+        sparse = options.task.sparse
+        return example.token_ids.nbytes + (
+            sparse * _SPARSE_BYTES if sparse else example.result_bytes
+        )
+
+    def commit(block: Block, shard: dict[str, Any] | None) -> None:
+        if not options.skip:
+            block.check_none_rejected()
+        if teacher.server is not None:  # which may have restarted, with another model
+            identity.check_same(writer.manifest["observed"], teacher.server.observe())
+        writer.commit(block, shard)
+        progress.warn(block.warnings)
+
+    first = len(writer.manifest["shards"])
     blocks = cutter.blocks(
-        len(writer.manifest["shards"]),
-        Encoder(
-            teacher.tokenizer,
-            options.view,
-            options.columns,
-            teacher.vocab_size,
-            max_tokens,
-            options.truncate,
-        ),
-        Column(teacher.dtype, (teacher.vocab_size,)),
-        Column(teacher.dtype, (teacher.hidden_size,)),
-        options.shard_bytes,
-        options.skip,
+        first, encoder, size_of, options.shard_bytes, options.skip, teacher.threads
     )
-    progress = Progress(corpus.size, cutter.offset, terminal)
+    progress.begin(corpus.size, cutter.offset)
     try:
         # Before a model loads, so that input that is wrong throughout is refused at once.
-        if (first := next(blocks, None)) is not None:
-            run(_starting_with(first, blocks), writer.folder, writer.commit, progress.advance)
+        if ahead := list(itertools.islice(blocks, 1)):
+            progress.warn(ahead[0].warnings)
+            run(_starting_with(ahead, blocks), writer.folder, commit, progress.advance)
     except InputError:
         writer.note_bad_input()
         raise
@@ -76,28 +84,56 @@ def dump(
         writer.note_bad_input()
         where = f" See {writer.folder / manifest.REJECTS}." if rejected else ""
         raise InputError(f"The input has no usable record, and {rejected:,} bad ones.{where}")
-    writer.finish()
-    return _summary(writer, progress.speed())
+    writer.finish(summary.repeated_ids(writer.folder, writer.manifest))
+    return summary.describe(writer.folder, writer.manifest, corpus.left_out, progress.speed())
 
 
-def _starting_with(first: Block, rest: Iterator[Block]) -> Iterator[Block]:
-    yield first
-    del first
+def _starting_with(ahead: list[Block], rest: Iterator[Block]) -> Iterator[Block]:
+    yield ahead.pop()
     yield from rest
 
 
-def _settings(teacher: Teacher, options: Options, max_tokens: int) -> dict[str, Any]:
-    """All that decides a record's contents. A resumed run must have the same."""
+def _pass_stored(writer: Writer, corpus: Corpus, teacher: Teacher, encoder: Encoder) -> Cutter:
+    """Checks that the records which the store holds would be the same now."""
+    cutter, stored = Cutter(corpus), writer.manifest
+    if stored.get("format_version", manifest.VERSION) == manifest.VERSION:
+        if teacher.observed is not None and stored["read"]:
+            identity.check_same(stored["observed"], teacher.observed)
+        cutter.skip(stored["read"])
+        return cutter
+    store = open_store(writer.folder, partial=True)
+    first = upgrade.pass_stored(store, cutter, encoder)
+    if first is not None and teacher.server is not None and teacher.observed is not None:
+        for result in teacher.server.score([first]):
+            if isinstance(result, Scored):
+                dtype = teacher.observed["dtype"]
+                identity.check_same_rows(store[0].logits, result.record.logits, dtype)
+    return cutter
+
+
+def _settings(teacher: Teacher, options: Options) -> dict[str, Any]:
+    """All that decides a record's contents. What is not used is None, as in older stores."""
+    task = options.task
+    window, stride = task.windows or (None, None)
     return {
         "model": teacher.name,
         "revision": teacher.revision,
         "engine": teacher.engine,
-        "tokenizer": teacher.tokenizer_fingerprint(),
+        "tokenizer": fingerprint(teacher.tokenizer),
         "vocab_size": teacher.vocab_size,
-        "view": view_options(options.view),
+        "view": view_options(task.view),
         "format": options.kind,
-        "column": options.columns,
-        "truncate": max_tokens if options.truncate else None,
+        "encoding": options.encoding,
+        "column": task.columns,
+        "truncate": teacher.max_tokens if task.truncate else None,
+        "no_special_tokens": not task.special_tokens or None,
+        "template_kwargs": task.template_kwargs or None,
+        "assistant_only": task.assistant_only or None,
+        "window": window,
+        "stride": stride,
+        "generate": task.generate,
+        "sampling": task.sampling or None,
+        "sparse": task.sparse,
     }
 
 
@@ -106,16 +142,3 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
         with files.replacing(folder / manifest.TOKENIZER) as partial:
             partial.write_text(backend.to_str(), "utf-8")
-
-
-def _summary(writer: Writer, ending: str) -> str:
-    records, tokens, size = (
-        manifest.total(writer.manifest, n) for n in ("records", "tokens", "bytes")
-    )
-    lines = [
-        f"{writer.folder}: {records:,} records, {tokens:,} tokens, {format_bytes(size)} "
-        f"({size / tokens:,.0f} bytes a token). {ending}"
-    ]
-    if rejected := writer.manifest["rejected"]:
-        lines.append(f"Skipped {rejected:,} bad records: see {writer.folder / manifest.REJECTS}.")
-    return "\n".join(lines)

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,15 +12,19 @@ from typing import Any
 
 import torch
 
+from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
-from vllm_logits.dump.examples import Example
-from vllm_logits.logits import Logits
-from vllm_logits.store import Record, shard
+from vllm_logits.dump.items import BadRecord, Warnings
+from vllm_logits.dump.task import Example, Scored
+from vllm_logits.store import shard
 
-# Takes examples as it has room for them, and yields their rows in the same order.
-Scorer = Callable[[Iterable[Example]], Iterator[Logits]]
+Result = Scored | BadRecord
+# Takes examples as it has room for them, and yields their results in the same order.
+Scorer = Callable[[Iterable[Example]], Iterator[Result]]
 Commit = Callable[[Block, dict[str, Any] | None], None]
+Advance = Callable[[Example, int], None]  # with the number of its tokens
 
+NOT_FINITE = "Rows hold NaN or infinity, as when float16 overflows; bfloat16 does not"
 _UNWRITTEN_BYTES = 64 << 20  # past this, a slow disk holds back the engine
 
 
@@ -28,11 +33,11 @@ def run(
     score: Scorer,
     folder: Path,
     commit: Commit,
-    advance: Callable[[Example], None],
+    advance: Advance,
 ) -> None:
     """If reading fails, the blocks before the failure are still finished."""
     begun: SimpleQueue[Block | None] = SimpleQueue()
-    scored: SimpleQueue[Logits | None] = SimpleQueue()
+    scored: SimpleQueue[Result | None] = SimpleQueue()
     waiting: collections.deque[Example] = collections.deque()
     failures: list[Exception] = []
 
@@ -50,18 +55,19 @@ def run(
     def write() -> None:
         results = iter(scored.get, None)
         for block in iter(begun.get, None):
-            commit(
-                block, write_shard(folder, block, itertools.islice(results, len(block.examples)))
-            )
+            own = itertools.islice(results, len(block.examples))
+            commit(block, write_shard(folder, block, own))
 
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
         writing = writer.submit(write)
         try:
-            for rows in score(examples(reader)):
-                scored.put(rows)
-                advance(waiting.popleft())
-                size = sum(array.nbytes for array in rows.arrays().values())
-                while (scored.qsize() - 1) * size > _UNWRITTEN_BYTES and not writing.done():
+            for result in score(examples(reader)):
+                scored.put(result)
+                example = waiting.popleft()
+                stored = result.record.token_ids if isinstance(result, Scored) else ()
+                advance(example, max(len(example.token_ids), len(stored)))
+                most = 1 + _UNWRITTEN_BYTES / max(1, example.result_bytes)
+                while scored.qsize() > most and not writing.done():
                     concurrent.futures.wait([writing], 0.01)
                 if writing.done():
                     break
@@ -73,11 +79,23 @@ def run(
         raise failures[0]
 
 
-def write_shard(folder: Path, block: Block, results: Iterable[Logits]) -> dict[str, Any] | None:
-    examples = block.examples
-    outlines = [shard.Outline(e.id, len(e.token_ids), e.stop - e.start, e.start) for e in examples]
-    records = (
-        Record(example.id, torch.from_numpy(example.token_ids), example.wanted(rows))
-        for example, rows in zip(examples, results, strict=True)
-    )
-    return shard.write(folder, block.number, outlines, records) if examples else None
+def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[str, Any] | None:
+    """Adds to the block's rejects and warnings what only scoring has shown."""
+    records = []
+    for example, result in zip(block.examples, results, strict=True):
+        if isinstance(result, BadRecord):
+            block.reject(example.item, result)
+        else:
+            records.append(result.record)
+            tally.add(block.warnings, example.item, _warnings(result))
+    return shard.write(folder, block.number, records) if records else None
+
+
+def _warnings(result: Scored) -> Warnings:
+    warnings = {"An answer was cut off at its limit": ""} if result.was_cut else {}
+    for name, array in result.record.logits.arrays().items():
+        # The statistics show what overflowed in the model, but not in a cast to float16.
+        is_watched = name in ("logsumexp", "hidden") or array.dtype == torch.float16
+        if is_watched and array.numel() and not array.max() < math.inf:
+            warnings[NOT_FINITE] = name
+    return warnings

@@ -1,6 +1,8 @@
-"""Scores on a running server."""
+"""Renders and scores on a running server."""
 
 import collections
+import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -8,73 +10,133 @@ from typing import Any
 import httpx2
 import torch
 
+from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.client import Client, ServerError, batches, errors
 from vllm_logits.client.transport import api_url
-from vllm_logits.dump.examples import Example
+from vllm_logits.dump import identity
+from vllm_logits.dump import task as tasks
+from vllm_logits.dump.items import BadRecord
+from vllm_logits.dump.pipeline import Result
+from vllm_logits.dump.task import Example, Task
 from vllm_logits.dump.teacher import Teacher, revision_of
-from vllm_logits.head import Head
-from vllm_logits.logits import Logits
-from vllm_logits.request.options import View
 
-_IN_FLIGHT = 8  # requests, each of many records
+_SCORING_REQUESTS, _ANSWERING_REQUESTS, _RENDERING_REQUESTS = 8, 256, 8
+_BYTES_IN_FLIGHT = 128 << 20  # of rows; a larger record goes alone
+_BAD_RECORD_STATUSES = (400, 413, 422)
+_SAMPLE_TEXT = "Is this text, with 12 digits and caf\xe9s,\n  split in the same way?"
 
 
 class Server:
-    def __init__(self, url: str, api_key: str | None, model: str) -> None:
-        self._url, self._api_key, self._model = url, api_key, model
+    def __init__(self, url: str, api_key: str | None, model: str, task: Task) -> None:
+        self._url, self._model, self._task = url, model, task
+        self._http = httpx2.Client(
+            base_url=api_url(url).removesuffix("v1/"),
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+            timeout=600,
+        )
         self._card = self._find_model()
+        options = {"progress": False, "max_concurrency": _ANSWERING_REQUESTS}
+        self._client = Client(url, api_key, model=self._card["id"], **options)
 
     def teacher(self) -> Teacher:
-        """We tokenize here, so the model's tokenizer and configuration must be at hand."""
+        """Texts are tokenized here, so the model's tokenizer and configuration must be at hand."""
         from transformers import AutoConfig, AutoTokenizer
 
-        config = AutoConfig.from_pretrained(self._model).get_text_config()
+        tokenizer = AutoTokenizer.from_pretrained(self._model)
+        with contextlib.suppress(ServerError):  # a proxy may not pass the route
+            if self._tokenize({"prompt": _SAMPLE_TEXT}) != tokenizer.encode(_SAMPLE_TEXT):
+                raise ValueError(
+                    f"The server splits a text into other tokens than {self._model}'s tokenizer "
+                    "does. Start it without --tokenizer, or dump without --server."
+                )
+        facts = self.observe()
         return Teacher(
-            self._model,
-            revision_of(self._model, None),
-            AutoTokenizer.from_pretrained(self._model),
-            config.vocab_size,
-            config.hidden_size,
-            self._card["max_model_len"],
-            torch.bfloat16,  # only for sizing shards
-            {"server": True},
+            name=self._model,
+            revision=revision_of(self._model, None),
+            tokenizer=tokenizer,
+            render=lambda request: self._tokenize(json.loads(request)),
+            vocab_size=facts["vocab_size"],
+            hidden_size=AutoConfig.from_pretrained(self._model).get_text_config().hidden_size,
+            max_model_len=self._card["max_model_len"],
+            dtype=VALUE_DTYPES.get(facts["dtype"], torch.float32),
+            engine={"server": True},
+            threads=_RENDERING_REQUESTS,
+            observed=facts,
+            server=self,
         )
 
-    def score(self, view: View, head: Head | None, examples: Iterable[Example]) -> Iterator[Logits]:
-        client = Client(self._url, self._api_key, model=self._card["id"], progress=False)
-        pending: collections.deque[Future[list[Logits]]] = collections.deque()
+    def observe(self) -> identity.Observed:
+        return identity.observe(self._client, self._card["max_model_len"])
 
-        def send(batch: list[Example]) -> list[Logits]:
-            views = [example.options(view) for example in batch]
-            results = client.score([example.token_ids for example in batch], views=views)
-            for rows in results:
-                if head is not None and rows.head_id != head.id:
-                    raise ValueError(
-                        f"--head is {head.id}, but the server's head is {rows.head_id}. Write it "
-                        "with the server's --revision and --dtype."
-                    )
-            return results
+    def score(self, examples: Iterable[Example]) -> Iterator[Result]:
+        def size_of(example: Example) -> batches.Size:
+            return batches.Size(len(example.token_ids), example.result_bytes)
 
-        packed = batches.pack(examples, lambda each: batches.size_of_prompt(each.token_ids, view))
-        with client, ThreadPoolExecutor(_IN_FLIGHT) as pool:
+        # Each answer has a seed of its own, and so a request of its own.
+        packed = batches.pack(examples, size_of, 1 if self._task.generate else batches.MAX_PROMPTS)
+        most = _ANSWERING_REQUESTS if self._task.generate else _SCORING_REQUESTS
+        pending: collections.deque[tuple[Future[list[Result]], int]] = collections.deque()
+        held = 0
+        with ThreadPoolExecutor(most) as pool:
             for batch in packed:
-                pending.append(pool.submit(send, batch))
-                if len(pending) == _IN_FLIGHT:
-                    yield from pending.popleft().result()
+                held += (size := sum(example.result_bytes for example in batch))
+                while pending and (len(pending) == most or held > _BYTES_IN_FLIGHT):
+                    held -= pending[0][1]
+                    yield from pending.popleft()[0].result()
+                pending.append((pool.submit(self._send, batch), size))
             while pending:
-                yield from pending.popleft().result()
+                yield from pending.popleft()[0].result()
+
+    def _send(self, batch: list[Example]) -> list[Result]:
+        task, prompts = self._task, [example.token_ids for example in batch]
+        views = [task.view_of(example) for example in batch]
+        try:
+            if task.generate:
+                options = task.sampling_of(batch[0])
+                [reply] = self._client.generate(prompts, {"output": views[0]}, **options)
+                errors.check_not_aborted(reply.response["choices"][0])
+                return [tasks.answered(batch[0], reply.outputs[0])]
+            window, stride = task.windows or (None, None)
+            results = self._client.score(prompts, views=views, window=window, stride=stride)
+            return list(map(tasks.scored, batch, results))
+        except ServerError as error:
+            if error.status not in _BAD_RECORD_STATUSES:
+                raise
+            if len(batch) == 1:
+                return [BadRecord(str(error))]
+            done = error.completed
+        return [
+            tasks.scored(example, done[i]) if i in done else self._send([example])[0]
+            for i, example in enumerate(batch)
+        ]
+
+    def _tokenize(self, request: dict[str, Any]) -> list[int]:
+        try:
+            reply = self._call("POST", "tokenize", request | {"model": self._card["id"]})
+        except ServerError as error:
+            if error.status in _BAD_RECORD_STATUSES:
+                raise BadRecord(f"the server cannot render it. {error}") from None
+            raise
+        return errors.require_list(reply, "tokens")
 
     def _find_model(self) -> dict[str, Any]:
-        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
-        try:
-            response = httpx2.get(api_url(self._url) + "models", headers=headers, timeout=60)
-        except httpx2.HTTPError as error:
-            raise ServerError(f"The connection to {self._url} failed: {error!r}.") from error
-        if not response.is_success:
-            raise errors.from_reply(response.status_code, repr(response.text[:300]))
-        cards: list[dict[str, Any]] = response.json()["data"]
+        cards: list[dict[str, Any]] = errors.require_list(self._call("GET", "v1/models"), "data")
         for card in cards:
             if self._model in (card["id"], card.get("root")):
                 return card
         served = ", ".join(str(card.get("root") or card["id"]) for card in cards)
         raise ValueError(f"The server runs {served}, not {self._model}. Give that as MODEL.")
+
+    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            response = self._http.request(method, path, content=json.dumps(body) if body else None)
+        except httpx2.HTTPError as error:
+            raise ServerError(f"The connection to {self._url} failed: {error!r}.") from error
+        try:
+            reply = response.json()
+        except ValueError:
+            reply = repr(response.text[:300])
+        if not response.is_success:
+            raise errors.from_reply(response.status_code, reply)
+        return reply

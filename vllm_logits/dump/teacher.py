@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -12,23 +13,47 @@ _WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.gguf")
 _SAMPLE_BYTES, _SAMPLES = 1 << 16, 64
 
 
-@dataclass(frozen=True)
+class Served(Protocol):
+    """A server, which is there before the dump begins, and may change under it."""
+
+    def observe(self) -> dict[str, Any]: ...
+
+    def score(self, examples: Iterable[Any]) -> Iterator[Any]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
 class Teacher:
-    """`engine` has the engine's settings that change logits by more than rounding."""
+    """The model, wherever it runs.
+
+    Attributes:
+        render: Gives the tokens of a chat request, which is JSON, or raises BadRecord.
+        engine: The engine's settings that change logits by more than rounding.
+        threads: How many may call `render` at once.
+        observed: What `server` showed of its model at the start.
+    """
 
     name: str
     revision: str | None
     tokenizer: Any
+    render: Callable[[bytes], list[int]]
     vocab_size: int
     hidden_size: int
     max_model_len: int
     dtype: torch.dtype
     engine: dict[str, Any]
+    threads: int = 1
+    server: Served | None = None
+    observed: dict[str, Any] | None = None
 
-    def tokenizer_fingerprint(self) -> str:
-        """Of what each id stands for."""
-        vocabulary = sorted(self.tokenizer.get_vocab().items())
-        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+    @property
+    def max_tokens(self) -> int:
+        """vLLM always generates one."""
+        return self.max_model_len - 1
+
+
+def fingerprint(tokenizer: Any) -> str:
+    """Of what each id stands for."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
 
 
 def revision_of(model: str, requested: str | None) -> str | None:

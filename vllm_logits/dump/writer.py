@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
+from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
 from vllm_logits.store import StoreError, manifest, open_store
 
@@ -44,67 +45,88 @@ class Writer:
         settings = json.loads(json.dumps(settings))
         self.manifest = {"complete": False, "settings": settings, "inputs": inputs, "read": {}}
         self.manifest |= {"stopped_at_bad_input": False, "rejected": 0, "rejects_bytes": 0}
-        self.manifest["shards"] = []
+        self.manifest |= {"warnings": {}, "shards": []}
         if not (self.folder / manifest.NAME).exists():
             return
         earlier = open_store(self.folder, partial=True).manifest
-        if not earlier["read"]:  # which has nothing to lose
-            return
-        if changed := [
-            name for name in settings if settings[name] != earlier["settings"].get(name)
-        ]:
-            name = changed[0]
-            raise StoreError(
-                f"{self.folder} was begun with {name} {earlier['settings'].get(name)!r}, not "
-                f"{settings[name]!r}. Use the same settings, or a new folder."
-            )
-        # A bad record may be mended. The records before it are checked as they are passed.
-        if inputs != earlier["inputs"] and not earlier["stopped_at_bad_input"]:
-            odd = [
-                each["name"]
-                for each in (*inputs, *earlier["inputs"])
-                if (each in inputs) != (each in earlier["inputs"])
-            ]
-            raise StoreError(
-                f"The input has changed since {self.folder} was begun "
-                f"({odd[0] if odd else 'the order of its files'}). Restore it, or use a new folder."
-            )
-        self.manifest = earlier | {"inputs": inputs}
+        if earlier["read"]:  # or else it has nothing to lose
+            self._check_settings(earlier, settings)
+            self._check_inputs(earlier, inputs)
+            self.manifest |= earlier | {"settings": settings, "inputs": inputs}
 
-    def resume(self) -> None:
+    def resume(
+        self, read: dict[str, Any], left_out: dict[str, str], observed: dict[str, Any] | None
+    ) -> None:
         """Drops whatever an earlier run wrote after its last commit."""
-        self._save(stopped_at_bad_input=False)
+        if not read["items"]:  # these may be another model's
+            for name in (manifest.JOURNAL, manifest.HEAD, manifest.BACKGROUND):
+                (self.folder / name).unlink(missing_ok=True)
+        self._save(
+            format_version=manifest.VERSION,
+            stopped_at_bad_input=False,
+            read=read if read["items"] else {},
+            left_out=left_out,
+            observed=self.manifest.get("observed") or observed,
+        )
         self._sweep()
         if (rejects := self.folder / manifest.REJECTS).exists():
             os.truncate(rejects, min(rejects.stat().st_size, self.manifest["rejects_bytes"]))
 
     def commit(self, block: Block, shard: dict[str, Any] | None) -> None:
         """Blocks come in order. One with only rejects has no shard."""
-        shards, changes = self.manifest["shards"], {}
-        if shard is not None:
-            if shards and shard["dtypes"] != shards[0]["dtypes"]:
-                raise StoreError(
-                    f"The rows now come as {shard['dtypes']}, but the store has "
-                    f"{shards[0]['dtypes']}. Run the model in the same dtype as before."
-                )
-            shards = [*shards, shard]
+        shards = self.manifest["shards"]
+        if shard is not None and shards and shard["dtypes"] != shards[0]["dtypes"]:
+            raise StoreError(
+                f"The rows now come as {shard['dtypes']}, but the store has "
+                f"{shards[0]['dtypes']}. Run the model in the same dtype as before."
+            )
+        changes: dict[str, Any] = {"read": block.read}
         if block.rejects:
-            with (self.folder / manifest.REJECTS).open("ab") as file:
-                for reject in block.rejects:
-                    line = json.dumps({"format_version": 1} | reject, default=repr)
-                    file.write(line.encode() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-                changes = {"rejects_bytes": file.tell()}
-        rejected = self.manifest["rejected"] + len(block.rejects)
-        self._save(shards=shards, read=block.read, rejected=rejected, **changes)
+            lines = [{"format_version": 1} | reject for reject in block.rejects]
+            changes["rejects_bytes"] = manifest.append(self.folder / manifest.REJECTS, lines)
+            changes["rejected"] = self.manifest["rejected"] + len(block.rejects)
+        if block.warnings:
+            changes["warnings"] = tally.joined(self.manifest["warnings"], block.warnings)
+        manifest.commit(self.folder, self.manifest, shard, changes)
 
     def note_bad_input(self) -> None:
         self._save(stopped_at_bad_input=True)
 
-    def finish(self) -> None:
+    def finish(self, warnings: tally.Tally) -> None:
         self._sweep()
-        self._save(complete=True)
+        self._save(complete=True, warnings=tally.joined(self.manifest["warnings"], warnings))
+
+    def _check_settings(self, earlier: manifest.Manifest, settings: dict[str, Any]) -> None:
+        before = earlier["settings"]
+        for name in settings:
+            # What a message about a bad record may ask for. Earlier records are checked anyway.
+            mends = name in ("format", "encoding") or (name == "truncate" and not before[name])
+            if settings[name] != before.get(name) and not (
+                mends and earlier["stopped_at_bad_input"]
+            ):
+                raise StoreError(
+                    f"{self.folder} was begun with {name} {before.get(name)!r}, not "
+                    f"{settings[name]!r}. Use the same settings, or a new folder."
+                )
+
+    def _check_inputs(self, earlier: manifest.Manifest, inputs: list[dict[str, Any]]) -> None:
+        # A bad record may be mended. The records before it are checked as they are passed.
+        if inputs == earlier["inputs"] or earlier["stopped_at_bad_input"]:
+            return
+        # Version 1 passed over some files that are now read, and read some that are not.
+        shared = [each for each in inputs if each["name"] in {e["name"] for e in earlier["inputs"]}]
+        is_older = earlier["format_version"] == 1 and not earlier["complete"]
+        if is_older and shared and all(each in earlier["inputs"] for each in shared):
+            return
+        odd = [
+            each["name"]
+            for each in (*inputs, *earlier["inputs"])
+            if (each in inputs) != (each in earlier["inputs"])
+        ]
+        raise StoreError(
+            f"The input has changed since {self.folder} was begun "
+            f"({odd[0] if odd else 'the order of its files'}). Restore it, or use a new folder."
+        )
 
     def _save(self, **changes: Any) -> None:
         manifest.write(self.folder, self.manifest | changes)

@@ -14,6 +14,7 @@ from vllm_logits.request.arrays import read_gather
 from vllm_logits.request.options import View, lay_over, parse_view
 
 MIN_PROMPTS_FOR_BAR = 32
+_TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
 
 # What callers give.
 TextOrIds = str | Sequence[int] | np.ndarray | torch.Tensor
@@ -132,6 +133,10 @@ def read_text(given: Any, name: str, expected: str) -> str | list[int]:
     return list(value)
 
 
+def is_text_part(part: Any) -> bool:
+    return isinstance(part, str) or (isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS)
+
+
 @contextmanager
 def noting_index(index: int) -> Iterator[None]:
     try:
@@ -148,9 +153,7 @@ def _read_chat(messages: Any) -> Chat:
             refuse("A prompt", 'a text, a plain list of ids, or messages with a "role"', messages)
         if isinstance(parts := message.get("content"), list | tuple):
             for part in parts:
-                if not isinstance(part, str) and not (
-                    isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS
-                ):
+                if not is_text_part(part):
                     raise OptionError(
                         "A message",
                         "has a part that is not text, which score cannot take. Use chat, and ask "
@@ -160,9 +163,6 @@ def _read_chat(messages: Any) -> Chat:
         return Chat(orjson.dumps(messages, default=dict))
     except TypeError as error:
         raise OptionError("A message", f"holds what JSON cannot ({error}).") from None
-
-
-_TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
 
 
 def _with_checked_ids(options: dict[str, Any]) -> dict[str, Any]:

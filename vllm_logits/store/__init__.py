@@ -1,6 +1,6 @@
 """A dataset of logits on disk. docs/store.md specifies the format."""
 
 from vllm_logits.store.dataset import Store, open_store
-from vllm_logits.store.shard import Record, StoreError
+from vllm_logits.store.record import Record, StoreError
 
 __all__ = ["Record", "Store", "StoreError", "open_store"]

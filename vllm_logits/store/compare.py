@@ -3,20 +3,37 @@
 import array
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from vllm_logits import transforms
-from vllm_logits.logits import NO_TARGET, Logits
+from vllm_logits.head import Head
+from vllm_logits.logits import NO_TARGET, Logits, described
 from vllm_logits.store.dataset import Store
-from vllm_logits.store.shard import Record, StoreError
+from vllm_logits.store.record import Record, StoreError
 
 _CHUNK_LOGITS = 4 << 20
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
+# Neighbouring positions are not independent, so standard errors are over runs of them.
+_RUN_POSITIONS = 1024
+
+
+class Differences(NamedTuple):
+    """For some positions of one record. Each is `[R]`, and `a` and `b` name the two stores."""
+
+    position: torch.Tensor
+    token_id: torch.Tensor
+    kl: torch.Tensor
+    logprob_a: torch.Tensor
+    logprob_b: torch.Tensor
+    best_a: torch.Tensor
+    best_b: torch.Tensor
+    nan_a: torch.Tensor
+    nan_b: torch.Tensor
 
 
 @dataclass
@@ -25,69 +42,138 @@ class Comparison:
     kl: "np.ndarray[Any, Any]"
 
 
-def compare(a: Store, b: Store, num_worst: int = 10) -> Comparison:
-    """KL(a || b) at every position that both have."""
-    temperature = _check_comparable(a, b)
-    kl, agreed, targets, losses = array.array("f"), 0, 0, [0.0, 0.0]
-    worst: list[tuple[float, int, dict[str, Any]]] = []
+def compare(
+    a: Store, b: Store, watch: Callable[[Record, Differences], None] | None = None
+) -> Comparison:
+    """KL(a || b) at every position that both have. `watch` sees each, in order."""
+    temperature, totals = _check_comparable(a, b), _Totals()
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    heads = [None if store.head is None else store.head.to(device) for store in (a, b)]
     for number, (ours, theirs) in enumerate(zip(a, b, strict=True)):
         if not torch.equal(ours.token_ids, theirs.token_ids):
             raise StoreError(
                 f"Record {number} has other tokens in the two stores (ids {ours.id!r} and "
                 f"{theirs.id!r}). Dump the same input, with the same --truncate and --column."
             )
-        for p, q in _chunks(a, ours, b, theirs):
-            divergence = transforms.kl_lower_bound(p, q, temperature).clamp(min=0)
-            divergence = divergence.nan_to_num(math.inf, math.inf)  # NaN logits are the worst
-            best = [_best(rows) for rows in (p, q)]
-            agreed += int((best[0] == best[1]).sum())
-            if count := int((p.arrays()["target_ids"] != NO_TARGET).sum()):
-                targets += count
-                for i, rows in enumerate((p, q)):
-                    losses[i] += count * math.log(transforms.perplexity(rows, None, temperature))
-            for r in divergence.topk(min(num_worst, len(p))).indices.tolist():
-                position = p.start + r
-                place = {"id": ours.id, "position": position, "kl": float(divergence[r])}
-                place["context_ids"] = ours.token_ids[max(0, position - 7) : position + 1].tolist()
-                place |= {"best_a": int(best[0][r]), "best_b": int(best[1][r])}
-                heapq.heappush(worst, (float(divergence[r]), -(len(kl) + r), place))
-            worst = heapq.nlargest(num_worst, worst)[::-1]
-            kl.frombytes(divergence.numpy().tobytes())
-    if not kl:
+        totals.begin_run()
+        for p, q in _chunks([ours.logits, theirs.logits], heads):
+            totals.add(ours, found := _differences(p, q, temperature))
+            if watch is not None:
+                watch(ours, found)
+    if not totals.kl:
         raise StoreError("The stores have no position in common.")
-
-    values = np.frombuffer(kl, np.float32)
-    marks = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
-    first, second = (math.exp(loss / targets) if targets else math.nan for loss in losses)
-    report = {
+    facts = {
         "records": len(a),
-        "positions": len(values),
+        "positions": len(totals.kl),
         "temperature": temperature,
         "kl_is_exact": _is_whole(a) and _is_whole(b),
-        "kl": {"mean": float(values.mean(dtype=np.float64))}
-        | dict(zip(_PERCENTILES, marks.tolist(), strict=True)),
-        "top1_agreement": agreed / len(values),
-        "perplexity": {"a": first, "b": second, "ratio": second / first},
-        "worst": [place for *_, place in reversed(worst)],
     }
-    return Comparison(report, values)
+    report = {"nan_rows": totals.nan_rows} | facts | totals.report()
+    return Comparison(report, np.frombuffer(totals.kl, np.float32))
+
+
+class _Totals:
+    def __init__(self, num_worst: int = 10) -> None:
+        self.kl, self.nan_rows = array.array("f"), {"a": 0, "b": 0}
+        self._num_worst = num_worst
+        self._worst: list[tuple[float, int, dict[str, Any]]] = []
+        # For each run: its positions, KL and agreements; its targets, and the two losses.
+        self._runs = array.array("d")
+
+    def begin_run(self) -> None:
+        if not self._runs or self._runs[-6]:
+            self._runs.extend([0] * 6)
+
+    def add(self, record: Record, found: Differences) -> None:
+        self.nan_rows["a"] += int(found.nan_a.sum())
+        self.nan_rows["b"] += int(found.nan_b.sum())
+        agreed = (found.best_a == found.best_b) & ~(found.nan_a | found.nan_b)
+        has_target = found.token_id != NO_TARGET
+        losses = (-x.where(has_target, 0) for x in (found.logprob_a, found.logprob_b))
+        columns = (torch.ones_like(found.kl), found.kl, agreed, has_target, *losses)
+        rows = torch.stack([column.double() for column in columns], 1)
+        while len(rows):
+            if self._runs[-6] == _RUN_POSITIONS:
+                self.begin_run()
+            room = _RUN_POSITIONS - int(self._runs[-6])
+            for i, value in enumerate(rows[:room].sum(0).tolist(), -6):
+                self._runs[i] += value
+            rows = rows[room:]
+        self._note_worst(record, found)
+        self.kl.frombytes(found.kl.numpy().tobytes())
+
+    def report(self) -> dict[str, Any]:
+        positions, kl, agreed, targets, *losses = np.frombuffer(self._runs).reshape(-1, 6).T
+        values = np.frombuffer(self.kl, np.float32)
+        marks = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
+        with np.errstate(all="ignore"):
+            first, second = (np.exp(loss.sum() / targets.sum()) for loss in losses)
+            errors = {
+                "kl_mean": _standard_error(kl, positions),
+                "top1_agreement": _standard_error(agreed, positions),
+                "perplexity_ratio": second
+                / first
+                * _standard_error(losses[1] - losses[0], targets),
+            }
+            perplexity = {"a": first, "b": second, "ratio": second / first}
+        return {
+            "kl": {"mean": float(kl.sum() / len(values))}
+            | dict(zip(_PERCENTILES, marks.tolist(), strict=True)),
+            "top1_agreement": float(agreed.sum() / len(values)),
+            "perplexity": {name: float(value) for name, value in perplexity.items()},
+            "standard_errors": {name: float(value) for name, value in errors.items()},
+            "worst": [place for *_, place in sorted(self._worst, reverse=True)],
+        }
+
+    def _note_worst(self, record: Record, found: Differences) -> None:
+        for r in found.kl.topk(min(self._num_worst, len(found.kl))).indices.tolist():
+            position, kl = int(found.position[r]), float(found.kl[r])
+            place: dict[str, Any] = {"id": record.id, "position": position, "kl": kl}
+            place["context_ids"] = record.token_ids[max(0, position - 7) : position + 1].tolist()
+            place |= {"best_a": int(found.best_a[r]), "best_b": int(found.best_b[r])}
+            self._worst.append((kl, -(len(self.kl) + r), place))
+        self._worst = heapq.nlargest(self._num_worst, self._worst)
+
+
+def _standard_error(sums: np.ndarray, counts: np.ndarray) -> float:
+    """Of sums.sum() / counts.sum(), with each run as one draw. NaN for fewer than two runs."""
+    if (runs := np.count_nonzero(counts)) < 2:
+        return math.nan
+    residuals = sums - counts * sums.sum() / counts.sum()
+    return float(np.sqrt((residuals**2).sum() * runs / (runs - 1)) / counts.sum())
+
+
+def _differences(p: Logits, q: Logits, temperature: float) -> Differences:
+    """Where either row is NaN, the KL is infinite: no model is further off than one that broke."""
+    kl = transforms.kl_lower_bound(p, q, temperature).clamp(min=0).nan_to_num(math.inf, math.inf)
+    (logprob_a, best_a, nan_a), (logprob_b, best_b, nan_b) = (_rate(x, temperature) for x in (p, q))
+    columns = (p.positions, p.target_ids, kl, logprob_a, logprob_b, best_a, best_b, nan_a, nan_b)
+    return Differences(*(column.cpu() for column in columns))
+
+
+def _rate(rows: Logits, temperature: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The targets' log-probabilities, the best ids, and which rows have no distribution."""
+    if rows.dense is None:
+        is_nan = ~(rows.logsumexp.isfinite() & (rows.top_logits < math.inf).all(1))
+        return rows.target_logprobs.masked_fill(is_nan, math.nan), rows.top_ids[:, 0], is_nan
+    logsumexp = (rows.dense.float() / temperature).logsumexp(1)
+    targets = rows.dense.gather(1, rows.target_ids.clamp(min=0)[:, None])[:, 0].float()
+    is_nan = ~logsumexp.isfinite()
+    logprobs = targets / temperature - logsumexp
+    unknown = is_nan | (rows.target_ids == NO_TARGET)
+    return logprobs.masked_fill(unknown, math.nan), rows.dense.argmax(1), is_nan
 
 
 def _check_comparable(a: Store, b: Store) -> float:
     """Returns the temperature to compare at: top-k rows are exact only at their own."""
-    ours, theirs = (store.manifest["settings"] for store in (a, b))
-    if ours["tokenizer"] != theirs["tokenizer"] or ours["vocab_size"] != theirs["vocab_size"]:
-        raise StoreError(
-            "The stores were made with different tokenizers or vocabulary sizes, so their token "
-            "ids do not mean the same. Compare models that share a tokenizer."
-        )
+    check_same_tokenizer(*(store.manifest["settings"]["tokenizer"] for store in (a, b)))
     if len(a) != len(b):
         raise StoreError(f"The stores have {len(a):,} and {len(b):,} records. Dump the same input.")
     temperatures = set()
     for store in (a, b):
         view = store.manifest["settings"]["view"]
         if not _is_whole(store):
-            if not view.get("top_k"):
+            if not view.get("top_k") or store.manifest["settings"].get("sparse"):
                 raise StoreError(f"{store.path} has no dense, hidden or top-k rows to compare.")
             temperatures.add(view.get("temperature", 1.0))
     if len(temperatures) > 1:
@@ -95,23 +181,32 @@ def _check_comparable(a: Store, b: Store) -> float:
     return temperatures.pop() if temperatures else 1.0
 
 
+def check_same_tokenizer(ours: str, theirs: str) -> None:
+    if ours != theirs:
+        raise StoreError(
+            "The two models have different tokenizers, so their token ids do not mean the same. "
+            "Compare models that share a tokenizer."
+        )
+
+
 def _is_whole(store: Store) -> bool:
     view = store.manifest["settings"]["view"]
     return bool(view.get("dense") or view.get("hidden"))
 
 
-def _chunks(a: Store, ours: Record, b: Store, theirs: Record) -> Iterator[tuple[Logits, Logits]]:
-    first = max(ours.logits.start, theirs.logits.start)
-    stop = min(record.logits.start + len(record.logits) for record in (ours, theirs))
-    size = max(1, _CHUNK_LOGITS // ours.logits.vocab_size)
-
-    def piece(store: Store, rows: Logits, begin: int) -> Logits:
-        rows = rows[begin - rows.start : min(begin + size, stop) - rows.start]
-        return store.head.view(rows, dense=True) if rows.dense is None and store.head else rows
-
-    for begin in range(first, stop, size):
-        yield piece(a, ours.logits, begin), piece(b, theirs.logits, begin)
-
-
-def _best(rows: Logits) -> torch.Tensor:
-    return rows.arrays()["top_ids"][:, 0] if rows.dense is None else rows.dense.argmax(1)
+def _chunks(pair: list[Logits], heads: list[Head | None]) -> Iterator[list[Logits]]:
+    """The rows of the positions that both have, with hidden states turned into logits."""
+    positions = [rows.positions for rows in pair]
+    shared = positions[0][torch.isin(*positions)]
+    size = max(1, _CHUNK_LOGITS // pair[0].vocab_size)
+    device = next((head.weight.device for head in heads if head is not None), None)
+    for first in range(0, len(shared), size):
+        wanted, pieces = shared[first : first + size], []
+        for rows, own, head in zip(pair, positions, heads, strict=True):
+            index = torch.searchsorted(own, wanted)
+            arrays = {name: x[index] for name, x in rows.arrays().items() if name != "pooled"}
+            piece = described(rows.description(), arrays | {"positions": wanted}).to(device)
+            if piece.dense is None and head is not None:
+                piece.dense = head(piece)
+            pieces.append(piece)
+        yield pieces

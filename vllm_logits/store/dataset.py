@@ -13,11 +13,10 @@ import torch
 
 from vllm_logits.files import FilePath
 from vllm_logits.head import Head
-from vllm_logits.logits import Logits
+from vllm_logits.logits import NO_TARGET, Logits
 from vllm_logits.store import manifest
-from vllm_logits.store.shard import Record, Shard, StoreError
-
-_OPEN_SHARDS = 256  # each holds a file descriptor
+from vllm_logits.store.record import Record, StoreError
+from vllm_logits.store.shard import Shard
 
 
 def open_store(path: FilePath, partial: bool = False) -> "Store":
@@ -47,7 +46,7 @@ class Store(torch.utils.data.Dataset[Record]):
             ):
                 Shard(folder, entry)  # which says what is wrong
         self._firsts = [0, *itertools.accumulate(entry["records"] for entry in entries)]
-        self._open: dict[int, Shard] = {}
+        self._shards: dict[int, Shard] = {}
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -66,8 +65,9 @@ class Store(torch.utils.data.Dataset[Record]):
         return f"Store(records={len(self)}, model={settings['model']!r}, view={settings['view']})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A DataLoader's worker maps the files anew."""
-        return {name: value for name, value in vars(self).items() if name != "head"} | {"_open": {}}
+        """A DataLoader's worker reads the headers anew."""
+        kept = {name: value for name, value in vars(self).items() if name != "head"}
+        return kept | {"_shards": {}}
 
     @functools.cached_property
     def head(self) -> Head | None:
@@ -77,6 +77,13 @@ class Store(torch.utils.data.Dataset[Record]):
         if not (file := self.path / manifest.HEAD).is_file():
             raise StoreError(f"The head {file} is missing. Write it with `vllm-logits head`.")
         return Head.load(file)
+
+    @functools.cached_property
+    def background(self) -> torch.Tensor | None:
+        """With sparse vectors, what to give `transforms.sparse_vectors` for a query."""
+        if not self.manifest["settings"].get("sparse"):
+            return None
+        return Logits.load(self.path / manifest.BACKGROUND).pooled
 
     def verify(self) -> None:
         """Read every shard whole, and check it."""
@@ -88,19 +95,25 @@ class Store(torch.utils.data.Dataset[Record]):
         """A batch, padded on the right with id 0.
 
         `logits` has the records' rows one after the other, and `row_mask` marks their positions
-        in `input_ids`, so that `student(input_ids).logits[row_mask]` lines up with it.
+        in `input_ids`, so that `student(input_ids).logits[row_mask]` lines up with it. `labels`
+        has the tokens that those rows predict, in place and with -100 elsewhere, as transformers'
+        models take them.
         """
+        if records[0].sparse is not None:
+            return {"id": [r.id for r in records], "sparse": [r.sparse for r in records]}
         tokens = torch.nn.utils.rnn.pad_sequence([r.token_ids for r in records], batch_first=True)
-        bounds = [
-            (len(r.token_ids), r.logits.start, r.logits.start + len(r.logits)) for r in records
-        ]
-        lengths, starts, stops = torch.tensor(bounds).T[:, :, None]
-        positions = torch.arange(tokens.shape[1])
+        lengths = torch.tensor([len(record.token_ids) for record in records])
+        is_token = torch.arange(tokens.shape[1]) < lengths[:, None]
+        has_row = torch.zeros_like(is_token)
+        for own, record in zip(has_row, records, strict=True):
+            own[record.logits.positions] = True
+        is_predicted = torch.nn.functional.pad(has_row[:, :-1], (1, 0)) & is_token
         batch = {
             "id": [record.id for record in records],
             "input_ids": tokens,
-            "attention_mask": (positions < lengths).long(),
-            "row_mask": (starts <= positions) & (positions < stops),
+            "attention_mask": is_token.long(),
+            "labels": tokens.where(is_predicted, NO_TARGET),
+            "row_mask": has_row,
             "logits": Logits.concat(dataclasses.replace(r.logits, pooled=None) for r in records),
         }
         if records[0].logits.pooled is not None:
@@ -108,8 +121,6 @@ class Store(torch.utils.data.Dataset[Record]):
         return batch
 
     def _shard(self, number: int) -> Shard:
-        shard = self._open.pop(number, None) or Shard(self.path, self.manifest["shards"][number])
-        self._open[number] = shard
-        if len(self._open) > _OPEN_SHARDS:
-            del self._open[next(iter(self._open))]
-        return shard
+        if number not in self._shards:
+            self._shards[number] = Shard(self.path, self.manifest["shards"][number])
+        return self._shards[number]

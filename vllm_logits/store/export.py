@@ -12,7 +12,7 @@ import torch
 from vllm_logits import files, kernels
 from vllm_logits.logits import NO_TARGET
 from vllm_logits.store.dataset import Store
-from vllm_logits.store.shard import Record, StoreError
+from vllm_logits.store.record import Record, StoreError
 
 _GROUP_BYTES = 64 << 20
 _NO_PROBABILITY = -1e9  # Axolotl's own padding: its loss would make NaN of -inf
@@ -23,8 +23,14 @@ Row = dict[str, Any]
 def export(store: Store, path: Path, layout: str, top_k: int | None) -> None:
     if not len(store):
         raise StoreError(f"{store.path} has no records to export.")
-    rows = (_axolotl(store, r, top_k) if layout == "axolotl" else _plain(r) for r in store)
-    metadata = {"format": f"vllm-logits/{layout}", "format_version": "1"}
+    has_gaps = any(shard.get("has_gaps") for shard in store.manifest["shards"])
+    rows = (
+        _axolotl(store, record, top_k) if layout == "axolotl" else _plain(record, has_gaps)
+        for record in store
+    )
+    # Version 2 only adds columns.
+    is_newer = layout == "records" and (has_gaps or store.manifest["settings"].get("sparse"))
+    metadata = {"format": f"vllm-logits/{layout}", "format_version": "2" if is_newer else "1"}
     metadata |= {name: str(store.manifest["settings"][name]) for name in ("model", "revision")}
     tables = (_table(group).replace_schema_metadata(metadata) for group in _groups(rows))
     first = next(tables)
@@ -34,9 +40,16 @@ def export(store: Store, path: Path, layout: str, top_k: int | None) -> None:
             writer.write_table(table)
 
 
-def _plain(record: Record) -> Row:
-    known = {"id": str(record.id), "input_ids": record.token_ids.int()}
-    return known | record.logits.description() | record.logits.arrays()
+def _plain(record: Record, with_positions: bool) -> Row:
+    row: Row = {"id": str(record.id)}
+    if record.sparse is not None:
+        return row | {
+            "sparse_ids": record.sparse.ids.int(),
+            "sparse_weights": record.sparse.weights,
+        }
+    row |= {"input_ids": record.token_ids.int()} | record.logits.description()
+    row |= {"positions": record.logits.positions.int()} if with_positions else {}
+    return row | record.logits.arrays()
 
 
 def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
@@ -55,8 +68,8 @@ def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
     arrays, length = rows.arrays(), len(record.token_ids)
     ids, values = arrays["top_ids"][:, :top_k], arrays["top_logits"][:, :top_k].float()
     # The last position predicts no token of the text, so it gets no target.
-    taught = slice(record.logits.start, min(record.logits.start + len(rows), length - 1))
-    count, shape = taught.stop - taught.start, (length, ids.shape[1])
+    taught = record.logits.positions[record.logits.positions < length - 1]
+    count, shape = len(taught), (length, ids.shape[1])
     row = {
         "input_ids": record.token_ids.int(),
         "attention_mask": torch.ones(length, dtype=torch.int8),
@@ -65,11 +78,11 @@ def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
         "target_logprobs": torch.full(shape, _NO_PROBABILITY),
         "target_mask": torch.zeros(shape, dtype=torch.int8),
     }
-    row["labels"][taught.start + 1 : taught.stop + 1] = arrays["target_ids"][:count]
-    row["target_token_ids"][taught] = ids[:count]
+    row["labels"][taught + 1] = arrays["target_ids"][:count]
+    row["target_token_ids"][taught] = ids[:count].int()
     logprobs = (values[:count] / rows.temperature).log_softmax(1)
     row["target_logprobs"][taught] = logprobs.clamp(min=_NO_PROBABILITY)
-    row["target_mask"][taught] = logprobs.isfinite()
+    row["target_mask"][taught] = logprobs.isfinite().to(torch.int8)
     return row
 
 

@@ -1,20 +1,22 @@
-"""manifest.json: what a store holds. A shard is part of the store once it is listed here."""
+"""What a store holds: manifest.json, and the journal of a dump that is under way.
 
+A shard is part of the store once either lists it. A commit only adds a line to the journal, so its
+cost does not grow with the store.
+"""
+
+import contextlib
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from vllm_logits import files
-from vllm_logits.store.shard import StoreError
+from vllm_logits.store.record import StoreError
 
-NAME, HEAD, TOKENIZER, REJECTS = (
-    "manifest.json",
-    "head.safetensors",
-    "tokenizer.json",
-    "rejects.jsonl",
-)
-_FORMAT, _VERSION = "vllm-logits/store", 1
+NAME, JOURNAL, REJECTS = "manifest.json", "journal.jsonl", "rejects.jsonl"
+HEAD, BACKGROUND, TOKENIZER = "head.safetensors", "background.safetensors", "tokenizer.json"
+_FORMAT, VERSION = "vllm-logits/store", 2
 
 Manifest = dict[str, Any]
 
@@ -30,21 +32,69 @@ def read(folder: Path) -> Manifest:
         raise StoreError(f"{path} is damaged, or is not ours ({error!r}).") from error
     if kind != _FORMAT:
         raise StoreError(f"{folder} is not a store: its format is {kind!r}.")
-    if version > _VERSION:
+    if version > VERSION:
         raise StoreError(f"{folder} has format version {version}. Upgrade vllm-logits.")
     if manifest.pop("sha256", None) != _checksum(manifest):
         raise StoreError(f"{path} is damaged: it does not match its checksum.")
+    with contextlib.suppress(FileNotFoundError):
+        _replay(folder / JOURNAL, manifest)
     return manifest
 
 
 def write(folder: Path, manifest: Manifest) -> None:
-    whole = {"format": _FORMAT, "format_version": _VERSION} | manifest
+    """Takes the journal's place, so `manifest` must hold all that the journal does."""
+    whole = {"format": _FORMAT, "format_version": VERSION} | manifest
     with files.replacing(folder / NAME) as partial:
         partial.write_text(json.dumps(whole | {"sha256": _checksum(whole)}, indent=1) + "\n")
+    (folder / JOURNAL).unlink(missing_ok=True)
+
+
+def commit(
+    folder: Path, manifest: Manifest, shard: dict[str, Any] | None, changes: dict[str, Any]
+) -> None:
+    """Adds a shard and sets fields, on disk and then in `manifest`."""
+    entry = {"format_version": VERSION, "after": manifest["read"], "shard": shard, "set": changes}
+    append(folder / JOURNAL, [entry | {"sha256": _checksum(entry)}])
+    _apply(entry, manifest)
+
+
+def append(path: Path, entries: list[dict[str, Any]]) -> int:
+    """Adds JSON lines, which are on disk when it returns the file's size."""
+    try:
+        with path.open("ab") as file:
+            file.writelines(json.dumps(entry, default=repr).encode() + b"\n" for entry in entries)
+            file.flush()
+            os.fsync(file.fileno())
+            return file.tell()
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror or error}") from error
 
 
 def total(manifest: Manifest, name: str) -> int:
     return sum(shard[name] for shard in manifest["shards"])
+
+
+def _replay(journal: Path, manifest: Manifest) -> None:
+    """A dump that was killed may have left half a line, or lines that the manifest has too."""
+    for number, line in enumerate(journal.read_bytes().split(b"\n")[:-1], 1):
+        try:
+            entry = json.loads(line)
+            is_whole = entry.pop("sha256") == _checksum(entry)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            is_whole = False
+        if not is_whole:
+            raise StoreError(
+                f"{journal} is damaged at line {number}. Delete that line and those after it, and "
+                "the dump will do their records again."
+            )
+        if entry["after"] == manifest["read"]:
+            _apply(entry, manifest)
+
+
+def _apply(entry: dict[str, Any], manifest: Manifest) -> None:
+    manifest.update(entry["set"])
+    if entry["shard"] is not None:
+        manifest["shards"].append(entry["shard"])
 
 
 def _checksum(manifest: Manifest) -> str:

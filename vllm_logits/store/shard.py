@@ -1,124 +1,77 @@
-"""One shard: consecutive records in a safetensors file, with a checksum for each."""
+"""One shard: consecutive records in a safetensors file, with a checksum for each.
 
-import functools
+safetensors' own writer would first join the records, and its reader keeps a mapping open for each
+file, of which a large store has too many.
+"""
+
 import hashlib
 import itertools
 import json
 import math
+import os
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from vllm_logits import files
-from vllm_logits.logits import Logits, described, dtype_name
+from vllm_logits.logits import described, dtype_name, stored_arrays
+from vllm_logits.store.record import Record, StoreError
+from vllm_logits.transforms.sparse import SparseVector
 
-_FORMAT = {"format": "vllm-logits/shard", "format_version": "1"}
-
-
-class StoreError(ValueError):
-    """A store cannot be read, or continued."""
-
-
-@dataclass(frozen=True)
-class Record:
-    id: str | int
-    token_ids: torch.Tensor
-    logits: Logits
+_FORMAT = {"format": "vllm-logits/shard", "format_version": "2"}
+_DTYPES = files.SAFETENSORS_DTYPES | {"U8": torch.uint8}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_ONE_FOR_EACH_RECORD = ("pooled", "sparse_ids", "sparse_weights")
+_MOST_HEADER_BYTES = 128 << 20
 
 
-class Outline(NamedTuple):
-    """What is known of a record before it is scored."""
+def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any]:
+    """Returns the shard's entry for the manifest. Its checksum is part of its name."""
+    has_gaps = any("positions" in stored_arrays(record.logits) for record in records)
+    width = max(0 if record.sparse is None else len(record.sparse.ids) for record in records)
+    arrays = [_arrays(record, has_gaps, max(1, width)) for record in records]
+    kinds = [{name: (a.dtype, a.shape[1:]) for name, a in own.items()} for own in arrays]
+    if any(kind != kinds[0] for kind in kinds):
+        raise StoreError("The rows changed their type or size part-way. Use one model.")
+    index, firsts = [], [0, 0, 0]
+    for record, own in zip(records, arrays, strict=True):
+        index.append([*firsts, record.logits.start, _crc(own, record.logits.start)])
+        sizes = len(record.token_ids), len(record.logits), len(own["record_ids"])
+        firsts = [first + size for first, size in zip(firsts, sizes, strict=True)]
+    pieces = {name: [own[name] for own in arrays] for name in arrays[0]}
+    pieces["record_index"] = [torch.tensor([*index, [*firsts, 0, 0]])]
+    pieces = dict(sorted(pieces.items(), key=lambda item: -item[1][0].itemsize))  # for alignment
+    header = _header(pieces, records[0].logits.description())
 
-    id: str | int
-    tokens: int
-    rows: int
-    start: int
-
-
-def write(
-    folder: Path, number: int, outlines: Sequence[Outline], records: Iterable[Record]
-) -> dict[str, Any]:
-    """Returns the shard's entry for the manifest. Its checksum is part of its name.
-
-    The outlines fix where everything goes, so each record is written as it comes.
-    """
     entry: dict[str, Any] = {"file": f"{number:06d}"}
     with (
         files.replacing(folder / entry["file"], lambda: folder / entry["file"]) as partial,
-        partial.open("r+b") as file,
+        partial.open("wb") as file,
     ):
-        layout, crcs = None, []
-        for _, record in zip(outlines, records, strict=True):
-            arrays = _arrays(record)
-            layout = layout or _Layout(outlines, arrays, record.logits.description())
-            for name, array in arrays.items():
-                file.seek(layout.take(name, array))
-                file.write(_bytes(array))
-            crcs.append(_crc(arrays))
-        assert layout is not None, "a shard needs a record"
-        file.seek(0)
-        file.write(header := layout.header(crcs))
-        file.seek(0)
-        checksum = hashlib.file_digest(file, "sha256").hexdigest()
-        entry["file"] += f"-{checksum[:8]}.safetensors"
+        digest = hashlib.sha256()
+        for piece in (memoryview(header), *map(_bytes, itertools.chain(*pieces.values()))):
+            file.write(piece)
+            digest.update(piece)
+        entry["file"] += f"-{digest.hexdigest()[:8]}.safetensors"
+        values = sorted(arrays[0].keys() - {"record_ids", "positions"})
         return entry | {
             "bytes": file.tell(),
-            "sha256": checksum,
+            "sha256": digest.hexdigest(),
             "header_sha256": hashlib.sha256(header).hexdigest(),
-            "records": len(outlines),
-            "tokens": sum(outline.tokens for outline in outlines),
-            "rows": sum(outline.rows for outline in outlines),
-            "dtypes": {name: dtype_name(array.dtype) for name, array in sorted(arrays.items())},
+            "records": len(records),
+            "tokens": firsts[0],
+            "rows": firsts[1],
+            "has_gaps": has_gaps,
+            "dtypes": {name: dtype_name(arrays[0][name].dtype) for name in values},
         }
 
 
-class _Layout:
-    """Where each tensor lies in the file, and how far it has been filled."""
-
-    def __init__(
-        self, outlines: Sequence[Outline], first: files.Tensors, description: dict[str, Any]
-    ) -> None:
-        self._outlines = outlines
-        self._metadata = _FORMAT | {k: str(v) for k, v in description.items() if k != "start"}
-        counts = {"token_ids": sum(each.tokens for each in outlines), "pooled": len(outlines)}
-        rows, end = sum(each.rows for each in outlines), 0
-        codes = {dtype: code for code, dtype in files.SAFETENSORS_DTYPES.items()}
-        self._tensors: dict[str, Any] = {}
-        for name, array in sorted(first.items(), key=lambda item: -item[1].itemsize):  # aligned
-            shape = [counts.get(name, rows), *array.shape[1:]]
-            offsets = [end, end := end + math.prod(shape) * array.itemsize]
-            self._tensors[name] = {
-                "dtype": codes[array.dtype],
-                "shape": shape,
-                "data_offsets": offsets,
-            }
-        self._next = {name: each["data_offsets"][0] for name, each in self._tensors.items()}
-        self._header_size = math.ceil(len(self._json([2**32] * len(outlines))) / 8) * 8
-
-    def take(self, name: str, array: torch.Tensor) -> int:
-        self._next[name] += array.nbytes
-        return 8 + self._header_size + self._next[name] - array.nbytes
-
-    def header(self, crcs: list[int]) -> bytes:
-        if self._next != {name: each["data_offsets"][1] for name, each in self._tensors.items()}:
-            raise StoreError("The rows changed their type or size part-way. Use one model.")
-        return self._header_size.to_bytes(8, "little") + self._json(crcs).ljust(self._header_size)
-
-    def _json(self, crcs: list[int]) -> bytes:
-        compact = functools.partial(json.dumps, separators=(",", ":"))
-        index = compact([[*each, crc] for each, crc in zip(self._outlines, crcs, strict=True)])
-        return compact(
-            self._tensors | {"__metadata__": self._metadata | {"records": index}}
-        ).encode()
-
-
 class Shard:
-    """Maps the file, and checks each record as it is read."""
+    """Reads records from the file, and checks each. It keeps only the header, and no open file."""
 
     def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
         self._path = path = folder / Path(entry["file"]).name
@@ -126,63 +79,127 @@ class Shard:
             raise StoreError(f"The shard {path} is missing. Restore it from a copy.")
         if path.stat().st_size != entry["bytes"]:
             raise self._damaged(f"it has {path.stat().st_size:,} bytes, not {entry['bytes']:,}")
-        self._content = np.memmap(path, mode="r")
-        header = _header(self._content.data)
+        with path.open("rb") as file:
+            header = file.read(8)
+            header += file.read(min(int.from_bytes(header, "little"), _MOST_HEADER_BYTES))
         if hashlib.sha256(header).hexdigest() != entry["header_sha256"]:
             raise self._damaged("its header does not match its checksum")
-        self._sha256, self._data = entry["sha256"], self._content[len(header) :]
+        self._sha256, self._header_size = entry["sha256"], len(header)
         self._tensors = json.loads(header[8:])
         self._metadata = self._tensors.pop("__metadata__")
-        self._index = json.loads(self._metadata.pop("records"))
-        self._first_tokens, self._first_rows = (
-            [0, *itertools.accumulate(record[column] for record in self._index)]
-            for column in (1, 2)
-        )
+        # Version 1 lists its records in the header, and not in tensors.
+        self._listed: tuple[list[str | int], np.ndarray] | None = None
+        if self._metadata["format_version"] == "1":
+            self._listed = _read_listing(json.loads(self._metadata.pop("records")))
 
     def record(self, i: int) -> Record:
-        record_id, _, _, start, crc = self._index[i]
-        special = {"token_ids": self._first_tokens[i : i + 2], "pooled": [i, i + 1]}
-        arrays = {
-            name: self._rows(tensor, *special.get(name, self._first_rows[i : i + 2]))
-            for name, tensor in self._tensors.items()
-        }
-        if _crc(arrays) != crc:
-            raise self._damaged(f"record {record_id!r} does not match its checksum")
-        token_ids = arrays.pop("token_ids").long()
-        if "pooled" in arrays:
-            arrays["pooled"] = arrays["pooled"][0]
-        return Record(record_id, token_ids, described(self._metadata | {"start": start}, arrays))
+        with self._path.open("rb", buffering=0) as file:
+            if self._listed is None:
+                own, after = self._read(file.fileno(), "record_index", i, i + 2).tolist()
+            else:
+                own, after = self._listed[1][i : i + 2].tolist()
+            tokens, rows, id_bytes = zip(own[:3], after[:3], strict=True)
+            spans = dict.fromkeys(_ONE_FOR_EACH_RECORD, (i, i + 1))
+            spans |= {"token_ids": tokens, "record_ids": id_bytes}
+            arrays = {
+                name: self._read(file.fileno(), name, *spans.get(name, rows))
+                for name in self._tensors
+                if name != "record_index"
+            }
+        start, crc = own[3:]
+        if _crc(arrays, start if self._listed is None else 0) != crc:
+            raise self._damaged(f"record {i} does not match its checksum")
+        if self._listed is not None:
+            return _record(self._listed[0][i], self._metadata | {"start": start}, arrays)
+        record_id = json.loads(bytes(_bytes(arrays.pop("record_ids"))))
+        return _record(record_id, self._metadata | {"start": start}, arrays)
+
+    def ids(self) -> list[str | int]:
+        if self._listed is not None:
+            return self._listed[0]
+        with self._path.open("rb", buffering=0) as file:
+            [count] = self._tensors["record_ids"]["shape"]
+            lines = bytes(_bytes(self._read(file.fileno(), "record_ids", 0, count)))
+        return [json.loads(line) for line in lines.splitlines()]
 
     def verify(self) -> None:
-        if hashlib.sha256(self._content.data).hexdigest() != self._sha256:
-            raise self._damaged("it does not match its checksum")
+        with self._path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self._sha256:
+                raise self._damaged("it does not match its checksum")
 
-    def _rows(self, tensor: dict[str, Any], first: int, stop: int) -> torch.Tensor:
-        """A copy, so that the caller may write to it."""
-        (begin, end), (count, *shape) = tensor["data_offsets"], tensor["shape"]
-        size = (end - begin) // count
-        raw = torch.from_numpy(np.array(self._data[begin + first * size : begin + stop * size]))
-        return raw.view(files.SAFETENSORS_DTYPES[tensor["dtype"]]).view(stop - first, *shape)
+    def _read(self, descriptor: int, name: str, first: int, stop: int) -> torch.Tensor:
+        count, *shape = (tensor := self._tensors[name])["shape"]
+        if not 0 <= first <= stop <= count:
+            raise self._damaged("its index points outside it")
+        rows = torch.empty((stop - first, *shape), dtype=_DTYPES[tensor["dtype"]])
+        offset = self._header_size + tensor["data_offsets"][0]
+        offset += first * math.prod(shape) * rows.itemsize
+        unread = _bytes(rows)
+        while unread:  # one read takes at most 2 GiB
+            if not (size := os.preadv(descriptor, [unread], offset)):
+                raise self._damaged("it was cut short")
+            unread, offset = unread[size:], offset + size
+        return rows
 
     def _damaged(self, how: str) -> StoreError:
         return StoreError(f"The shard {self._path} is damaged: {how}. Restore it from a copy.")
 
 
-def _arrays(record: Record) -> files.Tensors:
+def _arrays(record: Record, with_positions: bool, sparse_width: int) -> files.Tensors:
+    line = bytearray(json.dumps(record.id).encode() + b"\n")
     arrays = record.logits.arrays() | {"token_ids": record.token_ids.int()}
-    return arrays | {"pooled": arrays["pooled"][None]} if "pooled" in arrays else arrays
+    arrays["record_ids"] = torch.frombuffer(line, dtype=torch.uint8)
+    if with_positions:
+        arrays["positions"] = record.logits.positions.int()
+    if record.sparse is not None:
+        padding = (0, sparse_width - len(record.sparse.ids))
+        arrays["sparse_ids"] = torch.nn.functional.pad(record.sparse.ids.int(), padding, value=-1)
+        arrays["sparse_weights"] = torch.nn.functional.pad(record.sparse.weights.half(), padding)
+    return {name: a[None] if name in _ONE_FOR_EACH_RECORD else a for name, a in arrays.items()}
 
 
-def _crc(arrays: files.Tensors) -> int:
-    crc = 0
+def _record(record_id: str | int, description: dict[str, Any], arrays: files.Tensors) -> Record:
+    """The inverse of `_arrays`."""
+    arrays = {name: a[0] if name in _ONE_FOR_EACH_RECORD else a for name, a in arrays.items()}
+    token_ids, sparse = arrays.pop("token_ids").long(), None
+    if "positions" in arrays:
+        arrays["positions"] = arrays["positions"].long()
+    if "sparse_ids" in arrays:
+        ids, weights = arrays.pop("sparse_ids"), arrays.pop("sparse_weights")
+        sparse = SparseVector(ids[ids >= 0].long(), weights[ids >= 0].float())
+    return Record(record_id, token_ids, described(description, arrays), sparse)
+
+
+def _header(pieces: dict[str, list[torch.Tensor]], description: dict[str, Any]) -> bytes:
+    metadata = _FORMAT | {name: str(x) for name, x in description.items() if name != "start"}
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, arrays in pieces.items():
+        entries[name] = {
+            "dtype": _CODES[arrays[0].dtype],
+            "shape": [sum(map(len, arrays)), *arrays[0].shape[1:]],
+            "data_offsets": [end, end := end + sum(array.nbytes for array in arrays)],
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _read_listing(records: list[list[Any]]) -> tuple[list[str | int], np.ndarray]:
+    """The ids, and the rest in the form of `record_index`."""
+    ids, tokens, rows, starts, crcs = zip(*records, strict=True)
+    firsts = np.cumsum([[0, *tokens], [0, *rows], [0] * (len(ids) + 1)], axis=1)
+    return list(ids), np.stack([*firsts, [*starts, 0], [*crcs, 0]], axis=1)
+
+
+def _crc(arrays: files.Tensors, first_value: int) -> int:
+    crc = first_value
     for name in sorted(arrays):
         crc = zlib.crc32(_bytes(arrays[name]), crc)
     return crc
 
 
 def _bytes(array: torch.Tensor) -> memoryview:
-    return array.contiguous().view(torch.uint8).numpy().data
-
-
-def _header(content: bytes | memoryview) -> bytes:
-    return bytes(content[: min(8 + int.from_bytes(content[:8], "little"), 128 << 20)])
+    if not array.numel():
+        return memoryview(b"")
+    return array.contiguous().view(-1).view(torch.uint8).numpy().data

@@ -22,7 +22,7 @@ from vllm_logits.transforms.distributions import (
     top_p,
 )
 from vllm_logits.transforms.divergences import distillation_loss, kl_divergence, kl_lower_bound
-from vllm_logits.transforms.sparse import sparse_vector
+from vllm_logits.transforms.sparse import sparse_background, sparse_vector, sparse_vectors
 
 __all__ = [
     "calibration_error",
@@ -37,7 +37,9 @@ __all__ = [
     "perplexity",
     "reliability",
     "softmax",
+    "sparse_background",
     "sparse_vector",
+    "sparse_vectors",
     "temper_to_entropy",
     "top_k",
     "top_p",

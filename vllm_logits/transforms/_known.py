@@ -25,11 +25,8 @@ class Known:
     @classmethod
     def of(cls, source: Source) -> "Known":
         if not isinstance(source, Logits):
-            if not (
-                isinstance(source, torch.Tensor) and source.is_floating_point() and source.ndim
-            ):
-                refuse("logits", "a Logits, or a floating-point tensor of shape [..., V]", source)
-            return cls(widened(source), source.shape[-1])
+            vocab_size = shape_of(source)[-1]
+            return cls(widened(source), vocab_size)
         if source.dense is not None:
             return cls(widened(source.dense), source.vocab_size, None, source)
         if source.top_ids is None or source.top_logits is None:
@@ -60,7 +57,17 @@ class Known:
         if self.ids is None or self.complete_rows().all():
             return normalised(scaled)
         assert self.result is not None
-        return scaled - normaliser(self.result, temperature)[:, None]
+        # Logits that were rounded up to 16 bits may add up to more than the logsumexp.
+        total = torch.maximum(normaliser(self.result, temperature), scaled.logsumexp(-1))
+        return scaled - total[:, None]
+
+
+def shape_of(source: Source) -> list[int]:
+    if isinstance(source, Logits):
+        return [len(source), source.vocab_size]
+    if not (isinstance(source, torch.Tensor) and source.is_floating_point() and source.ndim):
+        refuse("logits", "a Logits, or a floating-point tensor of shape [..., V]", source)
+    return list(source.shape)
 
 
 def normaliser(result: Logits, temperature: float) -> torch.Tensor:

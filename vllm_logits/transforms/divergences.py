@@ -4,84 +4,133 @@ import math
 
 import torch
 
+from vllm_logits.checks import refuse
 from vllm_logits.logits import Logits
-from vllm_logits.transforms._known import Known, Source, expectation
+from vllm_logits.transforms import _aligned
+from vllm_logits.transforms._aligned import Partial
+from vllm_logits.transforms._known import Ids, Known, Source, expectation, shape_of
 
-# Below this, a missing mass found from float32 statistics is mostly rounding.
-_NOISE = 1e-6
+_REDUCTIONS = ("mean", "sum", "none")
 
 
 def kl_divergence(p: Source, q: Source, temperature: float = 1.0) -> torch.Tensor:
     """KL(p || q) for each row, exactly."""
-    ours, theirs = _pair(p, q)
-    for known in (ours, theirs):
-        known.require(False, "kl_divergence (unlike kl_lower_bound)")
-    log_p = ours.logprobs(temperature)
-    return _kl(log_p, _on_tokens_of(ours, theirs, theirs.logprobs(temperature)))
+    _shared_vocabulary(p, q)
+    for source in (p, q):
+        Known.of(source).require(False, "kl_divergence (unlike kl_lower_bound)")
+    return kl_lower_bound(p, q, temperature)
 
 
 def kl_lower_bound(p: Source, q: Source, temperature: float = 1.0) -> torch.Tensor:
     """KL(p || q) for each row, with all the tokens that either side lacks counted as one.
 
-    Merging tokens can only lower a divergence. With dense rows on both sides it is exact.
+    Merging tokens can only lower a divergence. With dense rows on both sides it is exact. Top-k
+    logits that were rounded to 16 bits count as the nearest values that they could have had.
     """
-    ours, theirs = _pair(p, q)
-    log_p, all_log_q = ours.logprobs(temperature), theirs.logprobs(temperature)
-    log_q = _on_tokens_of(ours, theirs, all_log_q)
-    shared = _on_tokens_of(ours, theirs, torch.zeros_like(all_log_q)) == 0
-    shared |= theirs.complete_rows()[..., None]
-    rest_p, rest_q = (
-        (1 - (logprobs.exp() * shared).sum(-1)).clamp(min=_NOISE) for logprobs in (log_p, log_q)
-    )
-    rest = rest_p * (rest_p / rest_q).log()
-    all_known = ours.complete_rows() & (shared | log_p.isneginf()).all(-1)
-    return _kl(log_p.masked_fill(~shared, -math.inf), log_q) + rest.masked_fill(all_known, 0)
+    size = _shared_vocabulary(p, q)
+    sides = [_aligned.read(source, temperature, size) for source in (p, q)]
+    if all(side.ids is None for side in sides):
+        return _unless_nan(_kl(sides[0].logprobs, sides[1].logprobs), *sides)
+    ours, theirs = _aligned.merge(*sides)
+    log_p = _clamp(theirs.most, ours.least, ours.most)
+    log_q = _clamp(log_p, theirs.least, theirs.most)
+    # With these sums no column is below 0, so each may be lowered on its own.
+    return _unless_nan(_kl(log_p, log_q) + (log_q.exp() - log_p.exp()).sum(-1), *sides)
 
 
-def distillation_loss(student_logits: torch.Tensor, teacher: Logits) -> torch.Tensor:
-    """KL(teacher || student) at the teacher's temperature, averaged over the rows.
+def distillation_loss(
+    student_logits: torch.Tensor,
+    teacher: Logits,
+    beta: float = 0.0,
+    reduction: str = "mean",
+    ids: Ids | None = None,
+) -> torch.Tensor:
+    """The student's divergence from the teacher, at the teacher's temperature.
 
     From `dense` rows it is exact. From `sample` rows it is an unbiased estimate, as is its
-    gradient, and so may come out below zero. From `top_k` rows it is `kl_lower_bound`.
+    gradient, and so may come out below zero. From `top_k` or `gather` rows, all the other tokens
+    count as one.
+
+    Args:
+        student_logits: `[R, V]`, the student's rows at the teacher's `positions`.
+        beta: As in TRL: 0 is KL(teacher || student), 1 is the reverse, and between them is the
+            generalised Jensen-Shannon divergence.
+        reduction: "mean" or "sum" over the rows, or "none" for a value for each.
+        ids: To use the teacher's `gathered` logits, the ids that `gather` was given.
     """
-    if student_logits.shape != (shape := (len(teacher), teacher.vocab_size)):
+    if isinstance(beta, bool) or not isinstance(beta, int | float) or not 0 <= beta <= 1:
+        refuse("beta", "a number from 0 to 1", beta)
+    if reduction not in _REDUCTIONS:
+        refuse("reduction", f"one of {', '.join(_REDUCTIONS)}", reduction)
+    if shape_of(student_logits)[:-1] != [len(teacher)]:
         raise ValueError(
             f"The student's logits have shape {list(student_logits.shape)}, but the teacher has "
-            f"{list(shape)}. Give the student's rows at the teacher's `positions`, over the "
-            "same vocabulary."
+            f"{shape_of(teacher)}. Give the student's rows at the teacher's `positions`."
         )
+    size = min(student_logits.shape[-1], teacher.vocab_size)
+    student = _aligned.read(student_logits, teacher.temperature, size)
     teacher = teacher.to(student_logits.device)
-    if teacher.dense is not None or teacher.sample_ids is None:
-        return kl_lower_bound(teacher, student_logits, teacher.temperature).mean()
-    logprobs = Known.of(student_logits).logprobs(teacher.temperature)
-    cross_entropy = -logprobs.gather(1, teacher.sample_ids.long()).mean(1)
-    return (cross_entropy - teacher.arrays()["entropy"]).mean()
+    if ids is not None:
+        losses = _divergence(_aligned.read_gathered(teacher, ids, size), student, beta)
+    elif teacher.dense is None and teacher.sample_ids is not None and beta == 0:
+        losses = _sampled_kl(teacher, student.logprobs)
+    else:
+        _check_has_rows(teacher)
+        losses = _divergence(_aligned.read(teacher, teacher.temperature, size), student, beta)
+    return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-def _pair(p: Source, q: Source) -> tuple[Known, Known]:
-    pair = Known.of(p), Known.of(q)
-    first, second = ([*known.values.shape[:-1], known.vocab_size] for known in pair)
-    if first != second:
-        raise ValueError(
-            f"p has shape {first}, but q has {second}. Compare the same positions, from models "
-            "with the same vocabulary."
-        )
-    return pair
+def _check_has_rows(teacher: Logits) -> None:
+    if teacher.dense is None and teacher.top_ids is None:
+        if teacher.gathered is not None:
+            raise ValueError("The teacher's logits are gathered. Pass the ids of gather as ids.")
+        if teacher.sample_ids is not None:
+            raise ValueError(
+                "Draws estimate only KL(teacher || student), which is beta=0. For another beta, "
+                "ask for top_k, gather, dense or hidden."
+            )
 
 
-def _on_tokens_of(ours: Known, theirs: Known, values: torch.Tensor) -> torch.Tensor:
-    """Their `values`, in the columns of our tokens; -inf where they lack one."""
-    if theirs.ids is None:
-        return values if ours.ids is None else values.gather(-1, ours.ids)
-    if ours.ids is None:
-        return torch.full_like(ours.values, -math.inf).scatter(
-            -1, theirs.ids, values.to(ours.values)
-        )
-    ids, order = theirs.ids.sort()
-    at = torch.searchsorted(ids, ours.ids.contiguous()).clamp(max=ids.shape[-1] - 1)
-    return values.gather(-1, order.gather(-1, at)).masked_fill(
-        ids.gather(-1, at) != ours.ids, -math.inf
+def _divergence(teacher: Partial, student: Partial, beta: float) -> torch.Tensor:
+    log_p, log_q = teacher.logprobs, student.logprobs
+    if teacher.ids is not None:
+        log_p, log_q = (side.best for side in _aligned.merge(teacher, student))
+    if beta in (0, 1):
+        return _unless_nan(_kl(log_q, log_p) if beta else _kl(log_p, log_q), teacher, student)
+    neither = log_p.isneginf() & log_q.isneginf()
+    mixture = torch.logaddexp(
+        log_p.masked_fill(neither, 0) + math.log(beta), log_q + math.log1p(-beta)
     )
+    losses = beta * _kl(log_p, mixture) + (1 - beta) * _kl(log_q, mixture)
+    return _unless_nan(losses, teacher, student)
+
+
+def _sampled_kl(teacher: Logits, logprobs: torch.Tensor) -> torch.Tensor:
+    draws, size = teacher.sample_ids.long(), logprobs.shape[-1]
+    known = draws < size
+    if size < teacher.vocab_size:
+        _aligned.check_padding((~known).float().mean(), teacher.vocab_size, size)
+    drawn = logprobs.gather(1, draws * known).masked_fill(~known, 0)
+    return -drawn.sum(1) / known.sum(1).clamp(min=1) - teacher.arrays()["entropy"]
+
+
+def _shared_vocabulary(p: Source, q: Source) -> int:
+    """Heads for one tokenizer may be padded to different sizes."""
+    first, second = shape_of(p), shape_of(q)
+    if first[:-1] != second[:-1]:
+        raise ValueError(f"p has shape {first}, but q has {second}. Compare the same positions.")
+    return min(first[-1], second[-1])
+
+
+def _clamp(values: torch.Tensor, least: torch.Tensor, most: torch.Tensor) -> torch.Tensor:
+    """Unlike torch's, it passes the gradient to bounds that are equal."""
+    return least.where(values <= least, most.where(values >= most, values))
+
+
+def _unless_nan(divergences: torch.Tensor, p: Partial, q: Partial) -> torch.Tensor:
+    """A row that overflowed has no distribution, whichever of its columns were used."""
+    broken = [~(side.logprobs < math.inf).all(-1) for side in (p, q)]
+    return divergences.masked_fill(broken[0] | broken[1], math.nan)
 
 
 def _kl(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,201 @@
+"""Each kind of record gives the right tokens and rows, and no field is silently ignored."""
+
+import dataclasses
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support.chats import HELLO, TOOL, WITH_CALL, call, turn
+from support.corpora import write_jsonl
+from support.models import tokenizer
+from support.reading import Reader
+from tokenizers.processors import TemplateProcessing
+
+from vllm_logits.dump.items import BadRecord
+
+CHAT = "<user>Hi<assistant>Hello"
+A, B, C, D = tokenizer().encode("abcd")
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+ALPACA = {"instruction": "Add", "input": "1+1", "output": "2"}
+SUM = "<user>Add\n\n1+1<assistant>2"
+ONLY = {"assistant_only": True}
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "text", "positions"),
+    [
+        ({"input_ids": [A, B, C]}, {}, "abc", range(3)),
+        ({"messages": HELLO}, {}, CHAT, range(9)),
+        ({"prompt": "abc", "completion": "de"}, {}, "abcde", [2, 3]),
+        ({"prompt": [A, B], "completion": [C]}, {}, "abc", [1]),
+        ({"prompt": HELLO[:1], "completion": HELLO[1:]}, {}, CHAT, range(3, 8)),
+        ({"prompt": HELLO[:1], "completion": "Hello"}, {}, CHAT, range(3, 8)),
+        ({"prompt": "a<thi", "completion": "nk>b"}, {}, "a<think>b", [0, 1]),
+        ({"text": "no", "body": "yes"}, {"columns": ["body"]}, "yes", range(3)),
+        ({"q": "ab", "a": "c"}, {"columns": ["q", "a"]}, "abc", [1]),
+        ({"text": "abcd"}, {"start": -1}, "abcd", [3]),
+        ({"text": "a" * 50}, {"truncate": True}, "a" * 40, range(40)),
+        ({"conversations": SHAREGPT}, ONLY, CHAT, range(3, 8)),
+        ({"conversations": SHAREGPT, "system": "S"}, {}, f"<system>S{CHAT}", range(18)),
+        ({"chat": SHAREGPT}, {"columns": ["chat"]}, CHAT, range(9)),
+        (ALPACA, ONLY, SUM, [9]),
+        (ALPACA | {"input": ""}, {}, "<user>Add<assistant>2", range(6)),
+        (ALPACA | {"history": [["Hi", "Hello"]]}, ONLY, CHAT + SUM, [*range(3, 8), 18]),
+        (ALPACA | {"text": "x"}, {"columns": list(ALPACA)}, SUM, range(11)),
+        ({"input_ids": [0, 0, A, B], "attention_mask": [0, 0, 1, 1]}, {}, "ab", [0, 1]),
+        ({"input_ids": [A, B, C, D], "labels": [-100, B, -100, D]}, {}, "abcd", [0, 2]),
+        ({"input_ids": [A, B, C], "completion_mask": [0, 0, 1]}, ONLY, "abc", [1]),
+        (
+            {"input_ids": [0, A, B, 0], "attention_mask": [0, 1, 1, 0], "labels": [0, A, B, 0]},
+            {},
+            "ab",
+            [0],
+        ),
+        (
+            {"messages": [HELLO[0], HELLO[1] | {"weight": 0}, *HELLO]},
+            ONLY,
+            CHAT * 2,
+            range(12, 17),
+        ),
+        (
+            {"prompt": [*HELLO, HELLO[0]], "completion": [HELLO[1], *HELLO]},
+            ONLY,
+            CHAT * 3,
+            [*range(12, 17), *range(21, 26)],
+        ),
+        ({"prompt": "ab"}, {"generate": 3}, "ab", [1, 2, 3]),
+        ({"prompt": "a" * 39, "completion": "c"}, {"generate": 3}, "a" * 39, [38, 39]),
+        ({"messages": HELLO}, {"generate": 1}, "<user>Hi<assistant>", [3]),
+        ({"instruction": "Hi"}, {"generate": 1}, "<user>Hi<assistant>", [3]),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suffix):
+    write_jsonl(tmp_path / "c.jsonl", [record])
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "c.parquet")
+    [example] = reader.examples(tmp_path / f"c.{suffix}", **options)
+    assert (reader.decode(example.token_ids), example.positions.tolist()) == (text, list(positions))
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "cause"),
+    [
+        (
+            {"prompt": "a", "messages": HELLO, "text": "b"},
+            {},
+            "Choose with --column text or --column messages",
+        ),
+        (ALPACA, {"columns": ["instruction", "output"]}, "Give --column instruction,input,output"),
+        ({"prompt": "a", "completion": "b", "tools": [TOOL]}, {}, "only messages can carry"),
+        ({"messages": HELLO, "images": ["a.png"]}, {}, "it has images"),
+        ({"messages": HELLO, "chat_template": "x"}, {}, "it has chat_template"),
+        ({"messages": [turn("user", [{"type": "image"}])]}, {}, "parts that are all text"),
+        ({"messages": [turn("system", "a"), *HELLO], "system": "b"}, {}, "differs from its system"),
+        ({"messages": [turn("user", "caf\udce9")]}, {}, "--encoding"),
+        ({"messages": HELLO, "reasoning_effort": "frantic"}, {}, "vLLM cannot render it"),
+        ({"conversations": [{"from": "narrator", "value": "x"}]}, {}, "is from 'narrator'"),
+        ({"input_ids": [A, B], "labels": [B, -100]}, {}, "the token in its place"),
+        ({"input_ids": [A, B], "labels": [A]}, {}, "a number for each of its 2 tokens"),
+        ({"input_ids": [A, B], "labels": [A, -100]}, {}, "no rows to keep"),
+        ({"input_ids": [A, B], "attention_mask": [1, 2]}, {}, "only 0 and 1"),
+        ({"input_ids": [A, B], "attention_mask": [0, 0]}, {}, "it has no tokens"),
+        ({"input_ids": [A, B, C], "position_ids": [0, 1, 0]}, {}, "packs several"),
+        ({"input_ids": [A, B, C], "seq_lengths": [2, 1]}, {}, "packs several"),
+        ({"text": "a"}, ONLY, "it has only a text"),
+        ({"messages": HELLO[:1]}, ONLY, "no turn of the assistant"),
+        ({"prompt": "a" * 41}, {"generate": 3}, "its prompt has 41 tokens"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(reader, record, options, cause):
+    with pytest.raises(BadRecord, match=cause):
+        reader.encode(record, **options)
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "warning"),
+    [
+        ({"messages": HELLO, "tools": [TOOL]}, {}, "leaves out tools"),
+        (
+            {"messages": [HELLO[0], turn("assistant", "", tool_calls=[call("{}")])]},
+            {},
+            "tool calls",
+        ),
+        ({"messages": [HELLO[0], HELLO[1] | {"thinking": "So."}]}, {}, "leaves out reasoning"),
+        ({"messages": [HELLO[0] | {"mood": "glad"}]}, {}, "gives to no template"),
+        ({"messages": [HELLO[0], HELLO[1] | {"weight": 0}]}, {}, "weight 0"),
+        ({"messages": HELLO}, {"template_kwargs": {"think": 1}}, "no such variable"),
+        ({"text": "a", "system": "b"}, {}, "only messages can carry"),
+        (ALPACA | {"text": "x"}, {}, "not the chat beside it"),
+        ({"input_ids": [A], "labels": 1}, {}, "labels that are not a list"),
+        ({"text": "a" * 41}, {"truncate": True}, "cut a record short"),
+        ({"messages": HELLO}, {"generate": 1}, "replaced an answer"),
+    ],
+)
+def test_what_is_odd_is_warned_of(reader, record, options, warning):
+    reader.encode(record, warnings := {}, **options)
+    [kind] = warnings
+    assert warning in kind
+
+
+def test_a_second_bos_and_a_token_past_the_head(reader):
+    words = tokenizer()
+    words.backend_tokenizer.post_processor = TemplateProcessing("<eos> $A", None, [("<eos>", 256)])
+    words.bos_token = "<eos>"
+    words.add_tokens(["<new>"])
+    own = Reader(dataclasses.replace(reader.teacher, tokenizer=words))
+    assert own.encode({"text": "<eos>a"}, warnings := {}).token_ids.tolist() == [256, 256, A]
+    assert "--no-special-tokens" in next(iter(warnings))
+    plain = own.encode({"text": "<eos>a"}, warnings := {}, special_tokens=False)
+    assert (plain.token_ids.tolist(), warnings) == ([256, A], {})
+    with pytest.raises(BadRecord, match="264 is not a token id from 0 to 263"):
+        own.encode({"text": "a<new>"})
+
+
+def test_the_ways_to_write_tool_calls_give_the_same_tokens(chat_readers, tmp_path):
+    reader, function = chat_readers["reasoning"], {"name": "dim", "arguments": {"level": 3}}
+    question, thought = WITH_CALL[0], "Use the tool."
+    rest = [turn("tool", "done"), WITH_CALL[3]]
+    sharegpt = [
+        {"from": "human", "value": "Darker"},
+        {"from": "function_call", "value": json.dumps(function), "reasoning_content": thought},
+        {"from": "observation", "value": "done"},
+        {"from": "gpt", "value": "It is dim."},
+    ]
+    calling = {"role": "assistant", "thinking": thought}
+    records = [
+        {"messages": WITH_CALL, "tools": json.dumps([TOOL])},
+        {"conversations": sharegpt, "tools": json.dumps([TOOL["function"]])},
+        {"messages": [question, calling | {"tool_calls": [function]}, *rest], "tools": [TOOL]},
+        {"messages": [question, calling | {"function_call": function}, *rest], "functions": [TOOL]},
+    ]
+    want = reader.decode(reader.encode({"messages": WITH_CALL, "tools": [TOOL]}).token_ids)
+    assert f"Tools: {json.dumps([TOOL])}" in want
+    assert '<think>Use the tool.</think><tool_call>dim {"level": 3}</tool_call>' in want
+    for record in records:
+        assert reader.decode(reader.encode(record, warnings := {}).token_ids) == want
+        assert warnings == {}
+
+    # Parquet gives this tool the other's parameter, as a null.
+    other = json.loads(json.dumps(TOOL).replace("level", "colour"))
+    table = pa.Table.from_pylist([{"messages": WITH_CALL, "tools": [t]} for t in (TOOL, other)])
+    pq.write_table(table, tmp_path / "c.parquet")
+    assert reader.read(tmp_path / "c.parquet")[0][1] == want
+
+    broken = [question, turn("assistant", None, tool_calls=[call("level=3")])]
+    reader.encode({"messages": broken}, warnings := {})
+    assert "not a JSON object" in next(iter(warnings))
+
+
+def test_a_completion_whose_reasoning_the_template_strips(chat_readers):
+    reply = turn("assistant", "<think>\nA greeting.\n</think>\n\nHello")
+    reader = chat_readers["forced"]
+    example = reader.encode({"prompt": HELLO[:1], "completion": [reply]}, warnings := {})
+    assert reader.shown(example)[1] == "\n\nHello<image>"
+    assert list(warnings) == ["The chat template leaves out reasoning"]
+
+
+def test_a_prompt_that_is_rendered_anew_gets_no_rows(chat_readers):
+    reader = chat_readers["moving"]
+    record = {"prompt": [turn("system", "Be brief."), HELLO[0]], "completion": [HELLO[1], *HELLO]}
+    assert reader.shown(reader.encode(record))[1].startswith("Hello<eos>[ask]Be brief.")

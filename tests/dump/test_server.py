@@ -1,0 +1,132 @@
+"""`dump` beside a real server: the same tokens as its routes, and the same store through it."""
+
+import shutil
+import signal
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+from support.chats import CONVERSATIONS, TEMPLATES
+from support.commands import at_commit, fails, forked, kill, succeeds
+from support.corpora import ENGINE, RECORDS, assert_same_records, write_jsonl
+from support.servers import serve
+
+from vllm_logits import View, open_store
+from vllm_logits.dump import server as served
+from vllm_logits.dump import task as tasks
+from vllm_logits.store import manifest
+
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+LONG = ["--max-model-len", "512"]
+
+
+@pytest.fixture(scope="module")
+def server(models, tmp_path_factory):
+    """Its template is not the model's own, and a reply may take 200 kB."""
+    (template := tmp_path_factory.mktemp("template") / "t.jinja").write_text(TEMPLATES["reasoning"])
+    options = {
+        "chat_template": template,
+        "trust_request_chat_template": True,
+        "tool_call_parser": "hermes",
+        "enable_auto_tool_choice": True,
+        "max_model_len": 512,
+        "additional_config": {"logits": {"max_request_bytes": 200_000}},
+    }
+    with serve(models["llama"], FORK, **options) as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_ids_are_those_of_the_servers_routes(server, chatty, tmp_path, name):
+    corpus, kwargs = write_jsonl(tmp_path / "c.jsonl", CONVERSATIONS), {"on": "~"}
+    flags = ["--template-kwargs", '{"on": "~"}', *ENGINE, *LONG]
+    succeeds(forked("dump", chatty[name], corpus, tmp_path / "s", *flags))
+    for record, stored in zip(CONVERSATIONS, open_store(tmp_path / "s"), strict=True):
+        body = record | {"chat_template": TEMPLATES[name], "add_generation_prompt": False}
+        body["chat_template_kwargs"] = kwargs | record.get("chat_template_kwargs", {})
+        assert stored.token_ids.tolist() == server.json("/tokenize", **body)["tokens"]
+        reply = server.json(**body, max_tokens=1, return_token_ids=True)
+        assert stored.token_ids.tolist() == reply["prompt_token_ids"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--assistant-only", "--top-k=4", "--sample=2", "--max-pool", "--window=48"],
+        ["--generate=6", "--top-k=4", "--sampling", '{"temperature": 0.8, "seed": 5}'],
+        ["--sparse=16", "--window=48"],
+    ],
+)
+def test_the_servers_template_gives_the_same_store(server, models, chatty, tmp_path, flags):
+    corpus = write_jsonl(tmp_path / "c.jsonl", CONVERSATIONS)
+    succeeds(forked("dump", chatty["reasoning"], corpus, tmp_path / "a", *flags, *ENGINE, *LONG))
+    succeeds(
+        forked("dump", models["llama"], corpus, tmp_path / "b", *flags, "--server", server.url)
+    )
+    assert_same_records(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("served", [True, False])
+def test_a_record_that_the_engine_refuses_is_a_bad_record(server, models, tmp_path, served):
+    texts = ["a", "b" * 250, "c", "d" * 250, "e"]
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": text} for text in texts])
+    command, flags = (
+        ["dump", models["llama"], corpus, tmp_path / "s", "--dense"],
+        ["--server", server.url],
+    )
+    before = None
+    if not served:
+        flags, before = ENGINE, with_little_memory
+    fails(forked(*command, *flags, before=before), "c.jsonl, line 2: ")
+    assert "Skipped 2 bad" in succeeds(forked(*command, "--on-error=skip", *flags, before=before))
+    assert [record.id for record in open_store(tmp_path / "s")] == [0, 2, 4]
+
+
+def with_little_memory():
+    from vllm_logits.request import cost
+
+    cost._ALWAYS_FITS, cost.available_bytes = 0, lambda: 200_000
+
+
+def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):
+    scorer = served.Server(server.url, None, models["llama"], tasks.Task(view=View()))
+    send, lock, sent = scorer._send, threading.Lock(), []
+
+    def counted(batch):
+        with lock:
+            sent.extend(batch)
+        return send(batch)
+
+    monkeypatch.setattr(scorer, "_send", counted)
+    large = [vars(tasks.of_text([1, 2], i)) | {"result_bytes": 48 << 20} for i in range(20)]
+    for done, result in enumerate(scorer.score(tasks.Example(**each) for each in large)):
+        assert result.record.id == done
+        assert len(sent) - done <= 2
+
+
+@pytest.mark.parametrize("change", ["weights", "dtype"])
+def test_a_server_with_another_model_is_refused(server, models, tmp_path, change):
+    corpus, model = write_jsonl(tmp_path / "c.jsonl", RECORDS), models["llama"]
+
+    def dump(folder, url, before=None):
+        flags = ["--top-k=2", "--store-dtype=float32", "--shard-mib=0.01", "--server", url]
+        return forked("dump", model, corpus, tmp_path / folder, *flags, before=before)
+
+    assert dump("s", server.url, at_commit(2, kill)).returncode == -signal.SIGKILL
+    older = manifest.read(shutil.copytree(tmp_path / "s", tmp_path / "v1"))
+    del older["observed"]
+    manifest.write(tmp_path / "v1", older | {"format_version": 1})
+
+    weights = shutil.copytree(model, tmp_path / "m") / "model.safetensors"
+    tensors = safetensors.torch.load_file(weights)
+    if change == "weights":  # the head stays the same
+        tensors["model.layers.1.mlp.down_proj.weight"] *= 1.1
+        safetensors.torch.save_file({k: torch.clone(v) for k, v in tensors.items()}, weights)
+    options = {"served_model_name": model, "dtype": "float32" if change == "weights" else "float16"}
+    with serve(weights.parent, FORK, **options) as other:
+        fails(dump("s", other.url), "does not run the model that this store was begun with")
+        if change == "weights":
+            fails(dump("v1", other.url), "does not run the model that this store was begun with")
+    for folder in ("s", "v1"):
+        assert "48 records" in succeeds(dump(folder, server.url))

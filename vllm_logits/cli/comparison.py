@@ -1,0 +1,117 @@
+"""A comparison of two stores as a table, as JSON, and as a plot."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+from rich.table import Column
+from rich.text import Text
+
+from vllm_logits import files
+from vllm_logits.cli import report
+from vllm_logits.cli.terminal import printable
+from vllm_logits.store import Record, manifest
+from vllm_logits.store.compare import Comparison, Differences
+
+_LEAST_PLOTTED = 1e-9  # a log axis has no 0, and float32 resolves no less
+_MOST_NAME_CHARS = 80
+
+
+def as_json(facts: dict[str, Any]) -> str:
+    return json.dumps({"format_version": 1} | _strict(facts), indent=2)
+
+
+def write_positions(file: TextIO, record: Record, found: Differences) -> None:
+    """A JSON line for each."""
+    names = found._fields[:-2]
+    for values in zip(*(getattr(found, name).tolist() for name in names), strict=True):
+        line = {"id": record.id} | dict(zip(names, map(_strict, values), strict=True))
+        file.write(json.dumps(line | {"format_version": 1}) + "\n")
+
+
+def show(facts: dict[str, Any], store: Path) -> None:
+    console, perplexity, decode = report.console(), facts["perplexity"], _decoder(store)
+
+    def error(name: str, form: str) -> str:
+        value = facts["standard_errors"][name]
+        return f" (standard error {value:{form}})" if math.isfinite(value) else ""
+
+    for side, count in facts["nan_rows"].items():
+        if count:
+            console.print(
+                f"{count:,} of {facts['positions']:,} rows of {side.upper()} are NaN or infinite, "
+                "as when float16 overflows. Their KL counts as infinite.\n",
+                style="bold red",
+            )
+    console.print(f"A: {printable(facts['a'])}\nB: {printable(facts['b'])}")
+    console.print(f"{facts['records']:,} records, {facts['positions']:,} positions\n")
+    console.print(f"{_kl_title(facts)}:")
+    table = report.table(*(Column(name, justify="right") for name in facts["kl"]))
+    table.add_row(*(f"{value:.3g}" for value in facts["kl"].values()))
+    console.print(table)
+    console.print(f"\nMean KL: {facts['kl']['mean']:.3g}{error('kl_mean', '.2g')}")
+    console.print(f"Top-1 agreement: {facts['top1_agreement']:.2%}{error('top1_agreement', '.2%')}")
+    line = "Perplexity: A {a:.4f}, B {b:.4f}, B / A {ratio:.4f}".format(**perplexity)
+    console.print(f"{line}{error('perplexity_ratio', '.4f')}\n")
+    names = ("KL", "record", "position", "after", "A's best", "B's best")
+    table = report.table(*(Column(name, overflow="fold") for name in names))
+    for place in facts["worst"]:
+        texts = (
+            decode(ids) for ids in (place["context_ids"], [place["best_a"]], [place["best_b"]])
+        )
+        cells = (f"{place['kl']:.3g}", printable(str(place["id"])), str(place["position"]), *texts)
+        table.add_row(*map(Text, cells))
+    console.print(table)
+
+
+def figure_of(result: Comparison) -> Any:
+    from matplotlib.figure import Figure
+
+    facts, figure = result.report, Figure(figsize=(8, 4.5), layout="tight")
+    axes, finite = figure.subplots(), result.kl[np.isfinite(result.kl)]
+    shown = finite[finite > _LEAST_PLOTTED]
+    low, high = (shown.min() / 1.5, shown.max() * 1.5) if len(shown) else (_LEAST_PLOTTED, 1)
+    axes.hist(shown, np.geomspace(low, high, 61).tolist())
+    for name, style in (("mean", "-"), ("p99", "--")):
+        if low < (value := facts["kl"][name]) < high:
+            axes.axvline(value, color="black", ls=style, label=f"{name} {value:.3g}")
+            axes.legend()
+    hidden = {"at 0": len(finite) - len(shown), "infinite or NaN": len(result.kl) - len(finite)}
+    notes = "".join(f"; {count:,} {what}" for what, count in hidden.items() if count)
+    axes.set(xscale="log", xlim=(low, high), xlabel=_kl_title(facts), ylabel="positions")
+    figure.suptitle(f"How far B is from A, at {facts['positions']:,} positions{notes}")
+    names = (f"{side.upper()}: {printable(facts[side])[-_MOST_NAME_CHARS:]}" for side in "ab")
+    axes.set_title("\n".join(names), loc="left", fontsize="small", parse_math=False)
+    return figure
+
+
+def plot(result: Comparison, file: Path) -> None:
+    with files.replacing(file) as partial:
+        figure_of(result).savefig(partial, format=file.suffix[1:] or "png")
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _strict(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _kl_title(facts: dict[str, Any]) -> str:
+    kind = "exact" if facts["kl_is_exact"] else "a lower bound, from top-k rows"
+    at = "" if facts["temperature"] == 1 else f" at temperature {facts['temperature']:g}"
+    return f"KL(A || B) in nats{at}, {kind}"
+
+
+def _decoder(store: Path) -> Callable[[list[int]], str]:
+    try:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(store / manifest.TOKENIZER))
+    except Exception:  # the ids will do
+        return str
+    return lambda ids: report.quote(tokenizer.decode(ids, skip_special_tokens=False))

@@ -1,0 +1,72 @@
+"""Turns each record's rows into a sparse vector, as they arrive."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from vllm_logits import transforms
+from vllm_logits.dump import task as tasks
+from vllm_logits.dump.items import BadRecord
+from vllm_logits.dump.pipeline import NOT_FINITE, Result, Scorer
+from vllm_logits.dump.task import Example, Scored
+from vllm_logits.logits import Logits
+from vllm_logits.store import Record, manifest
+
+TOP_K = 128  # of each row, from which the vectors are made
+# About nothing in particular. They are the same for each store, so a store of queries matches one
+# of documents.
+BACKGROUND_TEXTS = (
+    "It was late when they finally came back, and nobody said a word about it.",
+    "The results of the study are described in the next section.",
+    "What do you think we should do about it?",
+    "There are several reasons why this happens, and some of them are not obvious.",
+    "She asked whether anything had changed since the last time.",
+    "How does it work, and why is it important?",
+    "In general, the first step is the hardest one to take.",
+    "This is one of the most common kinds, and it is found in many places.",
+    "Please let us know if you have any questions or comments.",
+    "The number has grown over the past few years, according to a recent report.",
+    "Which of these is the best one to use?",
+    "Most people agree that it is better to wait than to act too soon.",
+    "It is made of two parts, which are joined together at one end.",
+    "He had never seen anything like it before.",
+    "Where did it come from, and when did it begin?",
+    "Some of them are larger than others, but all of them have the same purpose.",
+    "If you need more, you can always add another one later.",
+    "They were first used a long time ago, and are still in use today.",
+    "Who is responsible for this, and what happens next?",
+    "A small change in one thing can have a large effect on another.",
+    "We spent the whole day there, and then we went home.",
+    "The term refers to a process by which one form is turned into another.",
+    "Why do some things last while others do not?",
+    "However, it is not always possible to tell the difference.",
+)
+
+
+def with_vectors(score: Scorer, top_n: int, texts: list[list[int]], folder: Path) -> Scorer:
+    """`texts` give the background, unless an earlier run has stored it."""
+    if not (file := folder / manifest.BACKGROUND).exists():
+        results = score(tasks.of_text(ids) for ids in texts)
+        usual = transforms.sparse_background(map(_rows, results))
+        Logits(vocab_size=len(usual), pooled=usual).save(file)
+    background = Logits.load(file).pooled
+    nothing = torch.zeros(0, dtype=torch.int32), Logits(vocab_size=len(background))
+
+    def vectors(examples: Iterable[Example]) -> Iterator[Result]:
+        for result in score(examples):
+            if isinstance(result, BadRecord):
+                yield result
+            elif not result.record.logits.logsumexp.isfinite().all():
+                yield BadRecord(NOT_FINITE)
+            else:
+                [vector] = transforms.sparse_vectors([result.record.logits], background, top_n)
+                yield Scored(Record(result.record.id, *nothing, vector))
+
+    return vectors
+
+
+def _rows(result: Result) -> Logits:
+    if isinstance(result, BadRecord):
+        raise result
+    return result.record.logits

@@ -1,0 +1,49 @@
+"""Renders conversations with the code of vLLM's chat route, but with no server and no engine."""
+
+import asyncio
+import copy
+import json
+from typing import Any
+
+
+class ChatRenderer:
+    """For one thread at a time.
+
+    Attributes:
+        tokenizer: The one that vLLM chooses for the model, which need not be transformers'.
+    """
+
+    def __init__(self, model_config: Any) -> None:
+        from vllm.config import VllmConfig
+        from vllm.renderers import renderer_from_config
+        from vllm.renderers.online_renderer import OnlineRenderer
+
+        model_config = copy.copy(model_config)
+        model_config.quantization = None  # which would be checked against this machine's GPU
+        renderer = renderer_from_config(VllmConfig(model_config=model_config))
+        self.tokenizer = renderer.get_tokenizer()
+        self._route = OnlineRenderer(
+            model_config,
+            renderer,
+            request_logger=None,
+            chat_template=None,
+            chat_template_content_format="auto",
+            enable_auto_tools=True,
+        )
+        self._loop = asyncio.new_event_loop()
+
+    def render(self, body: bytes) -> list[int]:
+        """The tokens of a chat request, of any length. Whatever refuses it raises a ValueError."""
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.renderers import TokenizeParams
+
+        try:
+            request = ChatCompletionRequest.model_validate(json.loads(body))
+            unlimited = TokenizeParams(None, add_special_tokens=request.add_special_tokens)
+            rendering = self._route.render_chat(request, tok_params=unlimited)
+            rendered = self._loop.run_until_complete(rendering)
+        except Exception as error:  # a template can raise anything
+            raise ValueError(str(error)[:500]) from error
+        if hasattr(rendered, "error"):
+            raise ValueError(rendered.error.message)
+        return list(rendered[1][0]["prompt_token_ids"])
