@@ -24,7 +24,7 @@ from vllm_logits.cli import engine, scorers
 from vllm_logits.dump import job, records
 from vllm_logits.dump.blocks import Cutter
 from vllm_logits.dump.corpus import Corpus
-from vllm_logits.dump.examples import Encoder
+from vllm_logits.dump.encoder import Encoder
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer

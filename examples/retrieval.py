@@ -23,7 +23,7 @@ llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=256)
 
 
 def every_position(texts: list[str]) -> list:
-    """What `dump --sparse 128` stores: the tokens that the text holds, or makes likely."""
+    """The method of `dump --sparse 128`, with these texts as the background."""
     return transforms.sparse_vectors(score(llm, texts, top_k=128), top_n=128, scale=100)
 
 

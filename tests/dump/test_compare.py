@@ -11,7 +11,7 @@ from support.oracle import Oracle
 from typer.testing import CliRunner
 
 from vllm_logits import open_store
-from vllm_logits.cli import app, comparison
+from vllm_logits.cli import app, compare_output
 from vllm_logits.store import compare as comparing
 from vllm_logits.store import manifest
 
@@ -148,7 +148,7 @@ def test_the_plot_names_both_and_fits_its_data(store):
     result = comparing.compare(open_store(store), open_store(store))
     result.kl = torch.linspace(0.01, 0.2, len(result.kl)).numpy()
     result.report |= {"a": "first $^$", "b": "second"}
-    (figure := comparison.figure_of(result)).draw_without_rendering()
+    (figure := compare_output.figure_of(result)).draw_without_rendering()
     [axes], title = figure.axes, figure.get_suptitle()
     assert ("B is from A" in title, axes.get_title("left")) == (True, "A: first $^$\nB: second")
     assert 0.005 < axes.get_xlim()[0] < 0.01 < 0.2 < axes.get_xlim()[1] < 0.4

@@ -35,7 +35,7 @@ def test_completions_rejects_and_truncation(models, oracle, tmp_path):
     ]
     corpus, flags = write_jsonl(tmp_path / "c.jsonl", records), ["--on-error", "skip", "--truncate"]
     done = forked("dump", models["llama"], corpus, tmp_path / "s", "--dense", *flags, *ENGINE)
-    assert "Skipped 1 bad records" in succeeds(done)
+    assert "Skipped 1 bad record:" in succeeds(done)
 
     answer, long = open_store(tmp_path / "s")
     ids = tokenizer().encode("Question? Yes.")

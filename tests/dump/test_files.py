@@ -113,7 +113,7 @@ def test_folders_and_globs_are_read_in_order_and_once(reader, tmp_path):
         (b'{"body": "x"}', "it needs text or messages"),
         (b'{"text": "x", "input_ids": [1]}', "it has more than one content"),
         (b'{"text": "caf\xe9"}', "it is not UTF-8"),
-        (b'{"text": "\\ud800"}', "it is not UTF-8"),
+        (b'{"text": "\\ud800"}', "it holds half of a surrogate pair"),
         (b'{"input_ids": [1, 264]}', "264 is not a token id"),
         (b'{"messages": [{"content": "x"}]}', "the message"),
         (b'{"id": 1.5, "text": "x"}', "its id"),
@@ -192,6 +192,9 @@ def test_each_file_of_a_folder_is_read_or_named(reader, tmp_path):
     assert [text for _, text in reader.read(folder)] == ["a", "b", "b2", "c", "d", "e", "i"]
     assert reader.corpus(folder).left_out.keys() == {str(folder / name) for name in others}
     assert reader.read(folder / "LICENSE.txt") == [[0, "not data"]]
+    as_a_shell_expands = reader.corpus(*sorted(folder.glob("[aLR]*")))
+    assert [file.name[0] for file in as_a_shell_expands.files] == ["a"]
+    assert list(as_a_shell_expands.left_out) == [str(folder / name) for name in others[:2]]
     with pytest.raises(InputError, match=r"matches no input file.*LICENSE.txt: it describes"):
         reader.read(folder / "*.txt")
     (folder / "j.jsonl").symlink_to(tmp_path / "gone")

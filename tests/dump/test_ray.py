@@ -6,11 +6,20 @@ import subprocess
 
 import psutil
 import pytest
-from support.commands import PROGRAM
-from support.corpora import ENGINE, FLAGS, RECORDS, write_jsonl
+from support.chats import CONVERSATIONS
+from support.commands import PROGRAM, forked, succeeds
+from support.corpora import ENGINE, FLAGS, KINDS_OF_DUMP, RECORDS, assert_same_records, write_jsonl
 from support.servers import wait_until
 
 from vllm_logits import open_store
+
+
+@pytest.fixture
+def env(tmp_path):
+    # Without this file, Ray asks the cloud's metadata address where it runs, usage reports or not.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return os.environ | on_loopback | {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
 
 
 def replicas_of(process):
@@ -23,17 +32,13 @@ def replicas_of(process):
 
 
 @pytest.mark.wide
-def test_a_lost_replica_loses_no_record(models, oracle, tmp_path):
+def test_a_lost_replica_loses_no_record(models, oracle, env, tmp_path):
     records = [record | {"id": i} for i, record in enumerate(RECORDS * 12)]
     corpus, folder = write_jsonl(tmp_path / "c.jsonl", records), tmp_path / "s"
-    # Without this file, Ray asks the cloud's metadata address where it runs, usage reports or not.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    env = {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
-    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback
     command = [PROGRAM, "dump", models["llama"], corpus, folder, "--ray", "--replicas=2", *FLAGS]
     with (
         (log := tmp_path / "log").open("w") as file,
-        subprocess.Popen([*command, *ENGINE], env=os.environ | env, stderr=file) as process,
+        subprocess.Popen([*command, *ENGINE], env=env, stderr=file) as process,
     ):
         try:
             started = lambda: process.poll() is not None or any(folder.glob("000009-*"))  # noqa: E731
@@ -55,3 +60,15 @@ def test_a_lost_replica_loses_no_record(models, oracle, tmp_path):
         view = stored.manifest["settings"]["view"]
         oracle.check_prompt(record.logits, record.token_ids.tolist(), view)
     assert len(list(folder.glob("0*"))) == len(stored.manifest["shards"])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("flags", KINDS_OF_DUMP)
+def test_replicas_give_the_store_of_one_engine(chatty, env, tmp_path, flags):
+    command = ["dump", chatty["reasoning"], write_jsonl(tmp_path / "c.jsonl", CONVERSATIONS)]
+    flags = [*flags, "--shard-mib=0.002", *ENGINE, "--max-model-len=512"]
+    succeeds(forked(*command, tmp_path / "a", *flags))
+    on_ray = [PROGRAM, *command, tmp_path / "b", "--ray", "--replicas=2", *flags]
+    succeeds(subprocess.run(on_ray, env=env, capture_output=True, text=True, timeout=600))
+    assert len(open_store(tmp_path / "b").manifest["shards"]) > 2
+    assert_same_records(tmp_path / "a", tmp_path / "b")

@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from support.chats import HELLO, TOOL, WITH_CALL, call, turn
 from support.corpora import write_jsonl
-from support.models import tokenizer
+from support.models import SMOLLM, tokenizer
 from support.reading import Reader
 from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
 from vllm_logits.dump.items import BadRecord
 
@@ -29,6 +30,8 @@ ONLY = {"assistant_only": True}
         ({"messages": HELLO}, {}, CHAT, range(9)),
         ({"prompt": "abc", "completion": "de"}, {}, "abcde", [2, 3]),
         ({"prompt": [A, B], "completion": [C]}, {}, "abc", [1]),
+        ({"prompt": [0, A], "completion": [B, 0], "attention_mask": [0, 1, 1, 0]}, {}, "ab", [0]),
+        ({"prompt": [A], "completion": [B, C], "labels": [A, -100, C]}, {}, "abc", [1]),
         ({"prompt": HELLO[:1], "completion": HELLO[1:]}, {}, CHAT, range(3, 8)),
         ({"prompt": HELLO[:1], "completion": "Hello"}, {}, CHAT, range(3, 8)),
         ({"prompt": "a<thi", "completion": "nk>b"}, {}, "a<think>b", [0, 1]),
@@ -150,6 +153,12 @@ def test_a_second_bos_and_a_token_past_the_head(reader):
     assert (plain.token_ids.tolist(), warnings) == ([256, A], {})
     with pytest.raises(BadRecord, match="264 is not a token id from 0 to 263"):
         own.encode({"text": "a<new>"})
+
+
+def test_a_prompt_whose_end_is_split_anew_gets_no_rows(reader):
+    words = AutoTokenizer.from_pretrained(SMOLLM)
+    own = Reader(dataclasses.replace(reader.teacher, tokenizer=words, vocab_size=len(words)))
+    assert own.shown(own.encode({"prompt": "Q\n\n", "completion": "A"})) == ("Q\n\nA", "A")
 
 
 def test_the_ways_to_write_tool_calls_give_the_same_tokens(chat_readers, tmp_path):

@@ -179,7 +179,7 @@ def test_a_commit_writes_as_much_however_many_came_before(store, tmp_path):
         writer.resume({"items": 0}, {}, None)
         for number in range(100, 400):
             before = written()
-            writer.commit(Block(number, read={"items": number}), shard)
+            writer.commit(Block(number, checkpoint={"items": number}), shard)
             sizes.append(written() - before)
     assert 0 < sizes[-1] == sizes[1]
     assert len(manifest.read(tmp_path)["shards"]) == 300

@@ -9,12 +9,13 @@ import safetensors.torch
 import torch
 from support.chats import CONVERSATIONS, TEMPLATES
 from support.commands import at_commit, fails, forked, kill, succeeds
-from support.corpora import ENGINE, RECORDS, assert_same_records, write_jsonl
+from support.corpora import ENGINE, KINDS_OF_DUMP, RECORDS, assert_same_records, write_jsonl
 from support.servers import serve
 
 from vllm_logits import View, open_store
 from vllm_logits.dump import server as served
-from vllm_logits.dump import task as tasks
+from vllm_logits.dump.examples import Example, example_of
+from vllm_logits.dump.task import Task
 from vllm_logits.store import manifest
 
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
@@ -50,14 +51,7 @@ def test_the_ids_are_those_of_the_servers_routes(server, chatty, tmp_path, name)
         assert stored.token_ids.tolist() == reply["prompt_token_ids"]
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ["--assistant-only", "--top-k=4", "--sample=2", "--max-pool", "--window=48"],
-        ["--generate=6", "--top-k=4", "--sampling", '{"temperature": 0.8, "seed": 5}'],
-        ["--sparse=16", "--window=48"],
-    ],
-)
+@pytest.mark.parametrize("flags", KINDS_OF_DUMP)
 def test_the_servers_template_gives_the_same_store(server, models, chatty, tmp_path, flags):
     corpus = write_jsonl(tmp_path / "c.jsonl", CONVERSATIONS)
     succeeds(forked("dump", chatty["reasoning"], corpus, tmp_path / "a", *flags, *ENGINE, *LONG))
@@ -90,7 +84,7 @@ def with_little_memory():
 
 
 def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):
-    scorer = served.Server(server.url, None, models["llama"], tasks.Task(view=View()))
+    scorer = served.Server(server.url, None, models["llama"], Task(view=View()))
     send, lock, sent = scorer._send, threading.Lock(), []
 
     def counted(batch):
@@ -99,8 +93,8 @@ def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):
         return send(batch)
 
     monkeypatch.setattr(scorer, "_send", counted)
-    large = [vars(tasks.of_text([1, 2], i)) | {"result_bytes": 48 << 20} for i in range(20)]
-    for done, result in enumerate(scorer.score(tasks.Example(**each) for each in large)):
+    large = [vars(example_of([1, 2], i)) | {"result_bytes": 48 << 20} for i in range(20)]
+    for done, result in enumerate(scorer.score(Example(**each) for each in large)):
         assert result.record.id == done
         assert len(sent) - done <= 2
 

@@ -98,7 +98,7 @@ def test_the_rows_equal_those_positions_of_a_full_dump(chatty, chat_readers, ora
 )
 def test_turns_that_cannot_be_found_are_refused(models, tmp_path, template):
     reader = Reader(teacher_of(with_template(models["llama"], tmp_path / "m", template)))
-    with pytest.raises(BadRecord, match=r"message \d cannot be found"):
+    with pytest.raises(BadRecord, match=r"'s message '.*' cannot be found"):
         reader.encode({"messages": HELLO * 2}, assistant_only=True)
 
 

@@ -14,6 +14,11 @@ ENGINE += ["--enforce-eager", "--max-num-seqs", "4", "--max-num-batched-tokens",
 VIEW = {"top_k": 8, "hidden": True, "sample": 4, "gather": [5, 3], "max_pool": True}
 FLAGS = ["--top-k", "8", "--hidden", "--sample", "4", "--gather", "5,3", "--max-pool"]
 FLAGS += ["--shard-mib", "0.12"]
+KINDS_OF_DUMP = [
+    ["--assistant-only", "--top-k=4", "--sample=2", "--max-pool", "--window=48"],
+    ["--generate=6", "--top-k=4", "--sampling", '{"temperature": 0.8, "seed": 5}'],
+    ["--sparse=16", "--window=48"],
+]
 
 
 def write_jsonl(path, records):

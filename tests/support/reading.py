@@ -8,7 +8,7 @@ from vllm_logits.cli import scorers
 from vllm_logits.dump import records, tally
 from vllm_logits.dump.blocks import Cutter
 from vllm_logits.dump.corpus import Corpus
-from vllm_logits.dump.examples import Encoder
+from vllm_logits.dump.encoder import Encoder
 from vllm_logits.dump.items import Item
 from vllm_logits.dump.task import Task
 

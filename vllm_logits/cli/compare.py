@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from vllm_logits import files
-from vllm_logits.cli import comparison, engine
+from vllm_logits.cli import compare_output, engine
 from vllm_logits.cli.dump import NO_HEAD_STATUS
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, needing, reporting, say
 from vllm_logits.dump.teacher import fingerprint
@@ -61,22 +61,26 @@ def compare(
         folders = [Path(a), Path(b)]
         if corpus is not None:
             folders = stack.enter_context(_dumps_of([a, b], corpus, context.args))
+        elif not any(map(Path.is_dir, folders)):
+            fail(f"{a} and {b} are not folders of stores. For two models, give --corpus FILE.")
         stores = [open_store(folder) for folder in folders]
         with contextlib.ExitStack() as writing:
             watch = None
             if per_token is not None:
                 lines = writing.enter_context(files.replacing(per_token)).open("w")
-                watch = functools.partial(comparison.write_positions, writing.enter_context(lines))
+                watch = functools.partial(
+                    compare_output.write_positions, writing.enter_context(lines)
+                )
             result = comparing.compare(stores[0], stores[1], watch)
         for side, given, store in zip("ab", (a, b), stores, strict=True):
             model = store.manifest["settings"]["model"]
             result.report[side] = given if corpus is not None else f"{given} ({model})"
         if as_json:
-            print(comparison.as_json(result.report))
+            print(compare_output.as_json(result.report))
         else:
-            comparison.show(result.report, folders[0])
+            compare_output.show(result.report, folders[0])
         if plot is not None:
-            comparison.plot(result, plot)
+            compare_output.plot(result, plot)
 
 
 @contextlib.contextmanager

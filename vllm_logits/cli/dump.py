@@ -44,18 +44,37 @@ def dump(
     seed: Annotated[int | None, _view(help="Seeds the draws; 0 by default.")] = None,
     max_pool: Annotated[bool, _view("--max-pool", help="Each token's highest logit.")] = False,
     sparse: Annotated[int | None, _view(min=1, help="Only a record's best N weights.")] = None,
-    temperature: Annotated[float, _view(help="Of the statistics and the draws.")] = 1.0,
+    temperature: Annotated[
+        float, _view(help="The temperature of the statistics and the draws.")
+    ] = 1.0,
     store_dtype: Annotated[str | None, _view(help="float32, bfloat16 or float16.")] = None,
     start: Annotated[int, _rows(help="The first position; negative counts from the end.")] = 0,
-    assistant_only: Annotated[bool, _rows("--assistant-only", help="Of its tokens.")] = False,
+    assistant_only: Annotated[
+        bool,
+        _rows("--assistant-only", help="Keep only the rows that predict the assistant's tokens."),
+    ] = False,
     window: Annotated[int | None, _rows(min=1, help="Score long records in windows.")] = None,
-    stride: Annotated[int | None, _rows(min=1, help="By default, half a window.")] = None,
-    generate: Annotated[int | None, _rows(min=1, help="Of an answer of up to N tokens.")] = None,
-    sampling: Annotated[str | None, _rows(metavar="JSON", help="For --generate.")] = None,
-    column: Annotated[str | None, _input(metavar="NAME", help="Or PROMPT,COMPLETION.")] = None,
+    stride: Annotated[
+        int | None, _rows(min=1, help="The step between windows; by default, half of one.")
+    ] = None,
+    generate: Annotated[
+        int | None,
+        _rows(min=1, help="Let the model answer with up to N tokens, and keep those rows."),
+    ] = None,
+    sampling: Annotated[
+        str | None,
+        _rows(metavar="JSON", help='Sampling options for --generate, such as {"top_p": 0.9}.'),
+    ] = None,
+    column: Annotated[
+        str | None, _input(metavar="NAME", help="The field to read, or two as PROMPT,COMPLETION.")
+    ] = None,
     kind: Annotated[str | None, _input("--format", help=", ".join(formats.KINDS))] = None,
-    encoding: Annotated[str | None, _input(metavar="NAME", help="If it is not Unicode.")] = None,
-    template_kwargs: Annotated[str | None, _input(metavar="JSON", help="For chats.")] = None,
+    encoding: Annotated[
+        str | None, _input(metavar="NAME", help="The files' encoding, if it is not Unicode.")
+    ] = None,
+    template_kwargs: Annotated[
+        str | None, _input(metavar="JSON", help="Variables for the chat template.")
+    ] = None,
     no_special_tokens: Annotated[
         bool, _input("--no-special-tokens", help="Add no BOS to a text.")
     ] = False,
@@ -65,7 +84,9 @@ def dump(
     api_key: Annotated[str | None, _where(envvar="VLLM_API_KEY", help="The server's.")] = None,
     head: Annotated[Path | None, _where(help="The head, for --hidden with --server.")] = None,
     ray: Annotated[bool, _where("--ray", help="Several engines, on Ray.")] = False,
-    replicas: Annotated[int | None, _where(min=1, help="By default, all that fit.")] = None,
+    replicas: Annotated[
+        int | None, _where(min=1, help="How many engines; by default, all that fit.")
+    ] = None,
     shard_mib: Annotated[float, Option(min=0.001, help="A shard's size.")] = 128,
     verbose: engine.Verbose = False,
 ) -> None:

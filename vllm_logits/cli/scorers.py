@@ -10,12 +10,12 @@ from typing import Any
 from vllm_logits.cli import engine
 from vllm_logits.cli.terminal import needing
 from vllm_logits.dump import local, pipeline, sparse
-from vllm_logits.dump import task as tasks
 from vllm_logits.dump.blocks import Block
+from vllm_logits.dump.examples import Example, example_of
 from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.job import Run
 from vllm_logits.dump.server import Server
-from vllm_logits.dump.task import Example, Task
+from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head
 from vllm_logits.logits import dtype_name
@@ -41,7 +41,7 @@ def on_server(
     def run(blocks: Iterator[Block], folder: Path, *reporting: Any) -> None:
         if head is not None:
             head.save(folder / manifest.HEAD)
-        score = _ready(server.score, task, _background(teacher, task), folder)
+        score = _checked_and_wrapped(server.score, task, _background(teacher, task), folder)
         pipeline.run(blocks, score, folder, *reporting)
 
     return teacher, run
@@ -126,7 +126,7 @@ def _scorer(llm: Any, task: Task, background: list[list[int]], folder: Path) -> 
     def score(examples: Iterable[Example]) -> Iterator[pipeline.Result]:
         return (local.answer if task.generate else local.score)(run, task, examples)
 
-    return _ready(score, task, background, folder)
+    return _checked_and_wrapped(score, task, background, folder)
 
 
 def _background(teacher: Teacher, task: Task) -> list[list[int]]:
@@ -134,11 +134,11 @@ def _background(teacher: Teacher, task: Task) -> list[list[int]]:
     return [teacher.tokenizer.encode(text)[: teacher.max_tokens] for text in texts]
 
 
-def _ready(
+def _checked_and_wrapped(
     score: pipeline.Scorer, task: Task, background: list[list[int]], folder: Path
 ) -> pipeline.Scorer:
-    """What is refused even for one token is the command's fault, and no record's."""
-    trial = tasks.of_text([0])
+    """Tries one token, whose refusal is the command's fault and no record's. Adds --sparse."""
+    trial = example_of([0])
     if task.generate:
         rows = max(1, task.sampling.get("min_tokens", 1))
         trial = dataclasses.replace(trial, positions=trial.positions.repeat(rows))

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_logits.dump import tally
+from vllm_logits.dump.examples import Example
 from vllm_logits.dump.items import BadRecord, InputError, Item, Warnings
-from vllm_logits.dump.task import Example
 from vllm_logits.store import StoreError
 
 Encode = Callable[[Item, int, Warnings], Example]
@@ -21,13 +21,13 @@ _MAX_ITEMS = 1 << 14  # bounds what waits in memory for one shard
 
 @dataclass
 class Block:
-    """`read` counts the corpus's items up to this block's end, and has their checksum."""
+    """`checkpoint` counts the corpus's items up to this block's end, and has their checksum."""
 
     number: int
     examples: list[Example] = field(default_factory=list)
     rejects: list[dict[str, Any]] = field(default_factory=list)
     warnings: tally.Tally = field(default_factory=dict)
-    read: dict[str, Any] = field(default_factory=dict)
+    checkpoint: dict[str, Any] = field(default_factory=dict)
 
     def reject(self, item: Item, cause: BadRecord) -> None:
         place = {"file": item.file, "line": item.line}
@@ -37,7 +37,7 @@ class Block:
         for reject in self.rejects:
             raise InputError(
                 f"{reject['file']}, line {reject['line']}: {reject['cause'].removesuffix('.')}. "
-                "Or give --on-error skip to set such records aside."
+                "To set bad records aside instead, give --on-error skip."
             )
 
 
@@ -52,16 +52,16 @@ class Cutter:
             self._note(item)
             yield item
 
-    def skip(self, read: dict[str, Any]) -> None:
-        """Passes the items that `read` counts, which must be the same as they were."""
-        collections.deque(self.take(read.get("items", 0)), maxlen=0)
-        if read and self.read() != read:
+    def skip(self, checkpoint: dict[str, Any]) -> None:
+        """Passes the items that `checkpoint` counts, which must be the same as they were."""
+        collections.deque(self.take(checkpoint.get("items", 0)), maxlen=0)
+        if checkpoint and self.checkpoint() != checkpoint:
             raise StoreError(
-                f"The input's first {read['items']:,} records, which the store already holds, "
-                "have changed. Restore them, or dump into a new folder."
+                f"The input's first {checkpoint['items']:,} records, which the store already "
+                "holds, have changed. Restore them, or dump into a new folder."
             )
 
-    def read(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, Any]:
         return {"items": self._count, "sha256": self._digest.hexdigest()}
 
     def blocks(
@@ -88,11 +88,11 @@ class Cutter:
                     block.check_none_rejected()
             tally.add(block.warnings, item, warnings)
             self._note(item)
-            block.read = self.read()
+            block.checkpoint = self.checkpoint()
             if filled >= size or len(block.examples) + len(block.rejects) >= _MAX_ITEMS:
                 yield block
                 block, filled = Block(block.number + 1), 0
-        if block.read:
+        if block.checkpoint:
             yield block
 
     def _note(self, item: Item) -> None:

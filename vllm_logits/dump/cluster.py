@@ -16,8 +16,8 @@ import ray.data
 
 from vllm_logits.dump import pipeline
 from vllm_logits.dump.blocks import Block
+from vllm_logits.dump.examples import Example
 from vllm_logits.dump.items import Item
-from vllm_logits.dump.task import Example
 from vllm_logits.dump.writer import PLAN
 
 _TRIES = 5
@@ -32,8 +32,10 @@ class Replica:
         done = []
         for number in batch["number"].tolist():
             block = _load(self._folder, number)
-            shard = pipeline.write_shard(self._folder, block, self._score(block.examples))
-            done.append(json.dumps([number, shard, block.rejects, block.warnings]))
+            results = list(self._score(block.examples))
+            lengths = list(map(pipeline.num_tokens, block.examples, results))
+            shard = pipeline.write_shard(self._folder, block, results)
+            done.append(json.dumps([number, shard, lengths, block.rejects, block.warnings]))
         return {"done": done}
 
 
@@ -74,10 +76,10 @@ def run(
             finished[number] = outcome
             while expected in finished:
                 block = _load(folder, expected)
-                shard, block.rejects, block.warnings = finished.pop(expected)
+                shard, lengths, block.rejects, block.warnings = finished.pop(expected)
                 commit(block, shard)
-                for example in block.examples:
-                    advance(example, len(example.token_ids))
+                for example, length in zip(block.examples, lengths, strict=True):
+                    advance(example, length)
                 expected += 1
         if expected <= numbers[-1]:
             raise RuntimeError(f"Ray ended without block {expected}. Run the same command again.")
@@ -124,4 +126,4 @@ def _load(folder: Path, number: int) -> Block:
         )
         for each in plain["examples"]
     ]
-    return Block(number, examples, plain["rejects"], plain["warnings"], plain["read"])
+    return Block(number, examples, plain["rejects"], plain["warnings"], plain["checkpoint"])

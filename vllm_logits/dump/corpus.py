@@ -19,6 +19,7 @@ _ABOUT_THE_DATA = re.compile(
     r"|licen[cs]e|copying|notice|readme|dataset_(infos?|dict)\.json",
     re.IGNORECASE,
 )
+_DESCRIBES = "it describes the data"
 
 
 class Corpus:
@@ -33,7 +34,7 @@ class Corpus:
     ) -> None:
         self._kind, self._reading, self._store = kind, reading, store.resolve()
         self.left_out: dict[str, str] = {}
-        found = (file for pattern in patterns for file in self._expand(pattern))
+        found = (file for pattern in self._data_among(patterns) for file in self._expand(pattern))
         self.files = list({file.resolve(): file for file in found}.values())
         for file in self.files:
             self.left_out.pop(str(file), None)  # if it was also given by name
@@ -61,6 +62,17 @@ class Corpus:
                 yield dataclasses.replace(item, offset=before + item.offset)
             before += file.stat().st_size
 
+    def _data_among(self, patterns: list[str]) -> list[str]:
+        """A shell gives `data/*` as several names in one folder, its licence among them."""
+        about = {
+            p for p in patterns if _ABOUT_THE_DATA.fullmatch(Path(p).name) and Path(p).is_file()
+        }
+        folders = {Path(pattern).parent for pattern in patterns if pattern not in about}
+        for pattern in patterns:
+            if pattern in about and Path(pattern).parent in folders:
+                self.left_out[pattern] = _DESCRIBES
+        return [pattern for pattern in patterns if pattern not in self.left_out]
+
     def _expand(self, pattern: str) -> list[Path]:
         given = Path(pattern)
         if given.is_file():
@@ -76,7 +88,7 @@ class Corpus:
             if match.is_dir():
                 files += self._walk(match, ())
             elif _ABOUT_THE_DATA.fullmatch(match.name):
-                self.left_out[str(match)] = "it describes the data"
+                self.left_out[str(match)] = _DESCRIBES
             else:
                 files.append(match)
         if not (files := [file for file in files if self._store not in file.resolve().parents]):
@@ -96,7 +108,7 @@ class Corpus:
             if path.is_dir():
                 yield from self._walk(path, (*above, folder.resolve()))
             elif _ABOUT_THE_DATA.fullmatch(path.name):
-                self.left_out[str(path)] = "it describes the data"
+                self.left_out[str(path)] = _DESCRIBES
             elif saved is not None and path.name not in saved:
                 self.left_out[str(path)] = "it is not among the saved dataset's files"
             elif not path.is_file() or not (self._kind or formats.kind_of(path)):

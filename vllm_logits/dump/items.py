@@ -68,6 +68,11 @@ def checked_text(text: str) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         near = ascii(text[max(0, error.start - 20) : error.end + 20])
+        if not "\udc80" <= text[error.start] <= "\udcff":  # which stand for bytes
+            raise BadRecord(
+                f"it holds half of a surrogate pair, near {near}, as when an emoji is cut in two. "
+                "Remove that half"
+            ) from None
         raise BadRecord(
             f"it is not UTF-8, near {near}. Save the file as UTF-8, or name its encoding, as in "
             "--encoding cp1252"

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from vllm_logits import files
-from vllm_logits.dump import identity, summary, upgrade
+from vllm_logits.dump import identity, repeats, summary, upgrade
 from vllm_logits.dump.blocks import Block, Cutter
 from vllm_logits.dump.corpus import Corpus
-from vllm_logits.dump.examples import Encoder
+from vllm_logits.dump.encoder import Encoder
+from vllm_logits.dump.examples import Example, Scored
 from vllm_logits.dump.items import InputError
 from vllm_logits.dump.pipeline import Advance, Commit
 from vllm_logits.dump.progress import Progress
-from vllm_logits.dump.task import Example, Scored, Task
+from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, fingerprint
 from vllm_logits.dump.writer import Writer
 from vllm_logits.request.options import view_options
@@ -45,7 +46,7 @@ def dump(
         ending = "It was already complete."
         return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
     cutter = _pass_stored(writer, corpus, teacher, encoder)
-    writer.resume(cutter.read(), corpus.left_out, teacher.observed)
+    writer.resume(cutter.checkpoint(), corpus.left_out, teacher.observed)
     _save_tokenizer(teacher.tokenizer, writer.folder)
     for line in summary.left_out_lines(corpus.left_out):
         progress.say(line)
@@ -84,7 +85,7 @@ def dump(
         writer.note_bad_input()
         where = f" See {writer.folder / manifest.REJECTS}." if rejected else ""
         raise InputError(f"The input has no usable record, and {rejected:,} bad ones.{where}")
-    writer.finish(summary.repeated_ids(writer.folder, writer.manifest))
+    writer.finish(repeats.of_ids(writer.folder, writer.manifest))
     return summary.describe(writer.folder, writer.manifest, corpus.left_out, progress.speed())
 
 

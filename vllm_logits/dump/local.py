@@ -4,10 +4,10 @@ import collections
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from vllm_logits.dump import task as tasks
+from vllm_logits.dump.examples import Example, answered, scored
 from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.pipeline import Result
-from vllm_logits.dump.task import Example, Task
+from vllm_logits.dump.task import Task
 from vllm_logits.request.options import View
 from vllm_logits.scoring.plan import Plan, Prefill
 from vllm_logits.scoring.tokens import Tokens
@@ -31,7 +31,7 @@ def answer(run: RunInOrder, task: Task, examples: Iterable[Example]) -> Iterator
     for output in run(requests()):
         example = sent.popleft()
         is_refused = isinstance(output, Exception)
-        yield BadRecord(str(output)) if is_refused else tasks.answered(example, output.outputs[0])
+        yield BadRecord(str(output)) if is_refused else answered(example, output.outputs[0])
 
 
 def score(run: RunInOrder, task: Task, examples: Iterable[Example]) -> Iterator[Result]:
@@ -57,5 +57,5 @@ def score(run: RunInOrder, task: Task, examples: Iterable[Example]) -> Iterator[
         else:
             plan.receive(prefill, output.prompt_logits)
         if is_last:
-            yield refusal or tasks.scored(example, plan.completed.pop(0))
+            yield refusal or scored(example, plan.completed.pop(0))
             refusal = None

@@ -14,8 +14,8 @@ import torch
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
+from vllm_logits.dump.examples import Example, Scored
 from vllm_logits.dump.items import BadRecord, Warnings
-from vllm_logits.dump.task import Example, Scored
 from vllm_logits.store import shard
 
 Result = Scored | BadRecord
@@ -24,7 +24,9 @@ Scorer = Callable[[Iterable[Example]], Iterator[Result]]
 Commit = Callable[[Block, dict[str, Any] | None], None]
 Advance = Callable[[Example, int], None]  # with the number of its tokens
 
-NOT_FINITE = "Rows hold NaN or infinity, as when float16 overflows; bfloat16 does not"
+NOT_FINITE = (
+    "Rows hold NaN or infinity. If float16 overflowed, use bfloat16 as --dtype and --store-dtype"
+)
 _UNWRITTEN_BYTES = 64 << 20  # past this, a slow disk holds back the engine
 
 
@@ -64,8 +66,7 @@ def run(
             for result in score(examples(reader)):
                 scored.put(result)
                 example = waiting.popleft()
-                stored = result.record.token_ids if isinstance(result, Scored) else ()
-                advance(example, max(len(example.token_ids), len(stored)))
+                advance(example, num_tokens(example, result))
                 most = 1 + _UNWRITTEN_BYTES / max(1, example.result_bytes)
                 while scored.qsize() > most and not writing.done():
                     concurrent.futures.wait([writing], 0.01)
@@ -77,6 +78,12 @@ def run(
         writing.result()
     if failures:
         raise failures[0]
+
+
+def num_tokens(example: Example, result: Result) -> int:
+    """With those that were generated."""
+    stored = result.record.token_ids if isinstance(result, Scored) else ()
+    return max(len(example.token_ids), len(stored))
 
 
 def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[str, Any] | None:
@@ -92,7 +99,11 @@ def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[s
 
 
 def _warnings(result: Scored) -> Warnings:
-    warnings = {"An answer was cut off at its limit": ""} if result.was_cut else {}
+    warnings = (
+        {"An answer was cut off by --generate or by the model's length": ""}
+        if result.was_cut
+        else {}
+    )
     for name, array in result.record.logits.arrays().items():
         # The statistics show what overflowed in the model, but not in a cast to float16.
         is_watched = name in ("logsumexp", "hidden") or array.dtype == torch.float16

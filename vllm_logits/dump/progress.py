@@ -7,8 +7,8 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from vllm_logits.dump import summary
+from vllm_logits.dump.examples import Example
 from vllm_logits.dump.tally import Tally
-from vllm_logits.dump.task import Example
 
 
 class Progress:

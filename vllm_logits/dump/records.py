@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_logits.checks import is_integer
-from vllm_logits.dump import chats
-from vllm_logits.dump.chats import Chat
+from vllm_logits.dump import chat_layouts
+from vllm_logits.dump.chat_layouts import Chat
 from vllm_logits.dump.formats import Reading
 from vllm_logits.dump.items import BadRecord, Warnings, checked_text, normal_name
 from vllm_logits.logits import NO_TARGET
@@ -21,7 +21,8 @@ _USUAL: list[_Kind] = [("text",), ("messages",), ("input_ids",), ("prompt", "com
 _ALSO: list[_Kind] = [("conversations",), ("conversation",), ALPACA]
 _UNANSWERED: list[_Kind] = [("prompt",), ALPACA[:2]]
 
-_LISTS = ("messages", "conversations", "conversation", "input_ids")
+_CHATS = ("messages", "conversations", "conversation")
+_LISTS = (*_CHATS, "input_ids")
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _BESIDE_IDS = ("attention_mask", "labels", *_TARGET_MASKS, "position_ids", "seq_lengths")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
@@ -47,7 +48,7 @@ def reading(chosen: list[str], generates: bool, encoding: str | None) -> Reading
     """Which fields to read from a file. `chosen` is what --column named."""
     names = [name for group in _groups([], generates) for kind in group for name in kind]
     columns = chosen or [name for name in dict.fromkeys(names) if name not in ALPACA[1:]]
-    return Reading(columns, ["id", *ALPACA[1:], *_BESIDE_IDS, *chats.FIELDS], encoding)
+    return Reading(columns, ["id", *ALPACA[1:], *_BESIDE_IDS, *chat_layouts.FIELDS], encoding)
 
 
 def read(
@@ -57,10 +58,10 @@ def read(
         return None, Texts(value)
     fields = _fields(value)
     record_id, kind = _record_id(fields.get("id")), _kind(fields, chosen, generates, warnings)
-    context = {name: fields[name] for name in chats.FIELDS if _is_filled(fields.get(name))}
+    context = {name: fields[name] for name in chat_layouts.FIELDS if _is_filled(fields.get(name))}
     if kind == ALPACA or (kind == ALPACA[:2] and not chosen):
-        question, answer = chats.of_alpaca(*map(fields.get, ALPACA))
-        return record_id, chats.read([*question, *answer], None, context, warnings)
+        question, answer = chat_layouts.of_alpaca(*map(fields.get, ALPACA))
+        return record_id, chat_layouts.read([*question, *answer], None, context, warnings)
     if kind[0] == "instruction" and "input" not in kind and _is_filled(fields.get("input")):
         raise BadRecord(f"--column would drop its input. Give --column {','.join(ALPACA)}")
 
@@ -70,7 +71,7 @@ def read(
             second = [[{"role": "assistant", "content": second[0]}]]
         if second and not _is_chat(second[0]):
             raise BadRecord("after messages, its completion must be messages or a text, not empty")
-        return record_id, chats.read(first, second[0] if second else None, context, warnings)
+        return record_id, chat_layouts.read(first, second[0] if second else None, context, warnings)
     if context and kind[0] == "prompt" and not chosen:
         raise BadRecord(
             f"it has {', '.join(context)}, which only messages can carry. Write its prompt as "
@@ -84,7 +85,7 @@ def read(
         return record_id, Texts(first, *second)
     if second:
         ids = _token_ids(first + second[0]) if isinstance(first, list) else _token_ids(first)
-        return record_id, Tokens(ids, np.arange(len(ids)) >= len(first))
+        return record_id, _masked(ids, fields, warnings, np.arange(len(ids)) >= len(first))
     return record_id, _masked(_token_ids(first), fields, warnings)
 
 
@@ -137,14 +138,14 @@ def _cells(kind: _Kind, fields: dict[str, Any]) -> list[Any]:
 
     is_chat = kind[0] != "text" and (is_messages(fields[kind[0]]) or _is_chat(fields[kind[0]]))
     cells = [
-        chats.parsed(name, fields[name])
+        chat_layouts.parsed(name, fields[name])
         if name in _LISTS or (is_chat and is_messages(fields[name]))
         else fields[name]
         for name in kind
     ]
     # `datasets` saves messages of mixed types as a JSON text each.
-    if kind[0] in _LISTS[:3] and isinstance(cells[0], list):
-        cells[0] = [chats.parsed("message", each) for each in cells[0]]
+    if kind[0] in _CHATS and isinstance(cells[0], list):
+        cells[0] = [chat_layouts.parsed("message", each) for each in cells[0]]
     return cells
 
 
@@ -166,8 +167,10 @@ def _token_ids(given: Any) -> NDArray[np.int64]:
     return np.array(given, np.int64)
 
 
-def _masked(ids: NDArray[np.int64], fields: dict[str, Any], warnings: Warnings) -> Tokens:
-    """Drops the padding, and marks the tokens that are to be learnt."""
+def _masked(
+    ids: NDArray[np.int64], fields: dict[str, Any], warnings: Warnings, *given: NDArray[np.bool_]
+) -> Tokens:
+    """Drops the padding, and marks the tokens to learn: those that every mask has, `given` too."""
 
     def beside(name: str) -> NDArray[Any] | None:
         if not _is_filled(values := fields.get(name)):
@@ -175,7 +178,7 @@ def _masked(ids: NDArray[np.int64], fields: dict[str, Any], warnings: Warnings) 
         if name == "labels" and not str(values).startswith("["):
             warnings["labels that are not a list of token ids were not used"] = ""
             return None
-        values = chats.parsed(name, values)
+        values = chat_layouts.parsed(name, values)
         is_numbers = isinstance(values, list) and all(isinstance(x, int | float) for x in values)
         if not is_numbers or len(values) != len(ids):
             raise BadRecord(f"its {name} must have a number for each of its {len(ids):,} tokens")
@@ -190,13 +193,13 @@ def _masked(ids: NDArray[np.int64], fields: dict[str, Any], warnings: Warnings) 
     kept = np.ones(len(ids), bool) if kept is None else kept
     positions, lengths = (
         beside("position_ids"),
-        chats.parsed("seq_lengths", fields.get("seq_lengths")),
+        chat_layouts.parsed("seq_lengths", fields.get("seq_lengths")),
     )
     if (positions is not None and (np.diff(positions[kept]) != 1).any()) or (
         isinstance(lengths, list) and len(lengths) > 1
     ):
         raise BadRecord("it packs several sequences. Give each its own record")
-    masks = [own for name in _TARGET_MASKS if (own := mask(name)) is not None]
+    masks = [*given, *(own for name in _TARGET_MASKS if (own := mask(name)) is not None)]
     if (labels := beside("labels")) is not None:
         masks.append(labels != NO_TARGET)
         if (labels != ids)[masks[-1] & kept].any():

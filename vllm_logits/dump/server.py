@@ -14,10 +14,10 @@ from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.client import Client, ServerError, batches, errors
 from vllm_logits.client.transport import api_url
 from vllm_logits.dump import identity
-from vllm_logits.dump import task as tasks
+from vllm_logits.dump.examples import Example, answered, scored
 from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.pipeline import Result
-from vllm_logits.dump.task import Example, Task
+from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, revision_of
 
 _SCORING_REQUESTS, _ANSWERING_REQUESTS, _RENDERING_REQUESTS = 8, 256, 8
@@ -96,10 +96,10 @@ class Server:
                 options = task.sampling_of(batch[0])
                 [reply] = self._client.generate(prompts, {"output": views[0]}, **options)
                 errors.check_not_aborted(reply.response["choices"][0])
-                return [tasks.answered(batch[0], reply.outputs[0])]
+                return [answered(batch[0], reply.outputs[0])]
             window, stride = task.windows or (None, None)
             results = self._client.score(prompts, views=views, window=window, stride=stride)
-            return list(map(tasks.scored, batch, results))
+            return list(map(scored, batch, results))
         except ServerError as error:
             if error.status not in _BAD_RECORD_STATUSES:
                 raise
@@ -107,7 +107,7 @@ class Server:
                 return [BadRecord(str(error))]
             done = error.completed
         return [
-            tasks.scored(example, done[i]) if i in done else self._send([example])[0]
+            scored(example, done[i]) if i in done else self._send([example])[0]
             for i, example in enumerate(batch)
         ]
 

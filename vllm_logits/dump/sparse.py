@@ -6,10 +6,9 @@ from pathlib import Path
 import torch
 
 from vllm_logits import transforms
-from vllm_logits.dump import task as tasks
+from vllm_logits.dump.examples import Example, Scored, example_of
 from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.pipeline import NOT_FINITE, Result, Scorer
-from vllm_logits.dump.task import Example, Scored
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record, manifest
 
@@ -47,7 +46,7 @@ BACKGROUND_TEXTS = (
 def with_vectors(score: Scorer, top_n: int, texts: list[list[int]], folder: Path) -> Scorer:
     """`texts` give the background, unless an earlier run has stored it."""
     if not (file := folder / manifest.BACKGROUND).exists():
-        results = score(tasks.of_text(ids) for ids in texts)
+        results = score(example_of(ids) for ids in texts)
         usual = transforms.sparse_background(map(_rows, results))
         Logits(vocab_size=len(usual), pooled=usual).save(file)
     background = Logits.load(file).pooled

@@ -2,12 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
-
-from vllm_logits.dump.tally import Tally
 from vllm_logits.memory import format_bytes
 from vllm_logits.store import manifest
-from vllm_logits.store.shard import Shard
 
 _MOST_NAMES = 100
 
@@ -23,7 +19,7 @@ def describe(folder: Path, stored: manifest.Manifest, left_out: dict[str, str], 
     lines = [f"{folder}: {counts}, from {_count(len(stored['inputs']), 'file')}. {ending}"]
     lines += left_out_lines(left_out)
     if rejected := stored["rejected"]:
-        lines.append(f"Skipped {rejected:,} bad records: see {folder / manifest.REJECTS}.")
+        lines.append(f"Skipped {_count(rejected, 'bad record')}: see {folder / manifest.REJECTS}.")
     for kind, each in stored.get("warnings", {}).items():
         lines.append(f"Warning, for {_count(each['count'], 'record')}: {warning(kind, each)}")
     return "\n".join(lines)
@@ -38,21 +34,6 @@ def left_out_lines(left_out: dict[str, str]) -> list[str]:
 
 def warning(kind: str, counted: dict[str, str]) -> str:
     return f"{kind} (first at {counted['first']})."
-
-
-def repeated_ids(folder: Path, stored: manifest.Manifest) -> Tally:
-    """By their hashes, which take 8 bytes a record. An export makes 7 and "7" the same."""
-    hashes, done = np.empty(manifest.total(stored, "records"), np.int64), 0
-    for entry in stored["shards"]:
-        ids = Shard(folder, entry).ids()
-        hashes[done : (done := done + len(ids))] = [hash(str(each)) for each in ids]
-    hashes.sort()
-    if not len(repeats := hashes[1:][hashes[1:] == hashes[:-1]]):
-        return {}
-    repeated = set(repeats.tolist())
-    every_id = (each for entry in stored["shards"] for each in Shard(folder, entry).ids())
-    first = next(each for each in every_id if hash(str(each)) in repeated)
-    return {"An earlier record has the same id": {"count": len(repeats), "first": f"id {first!r}"}}
 
 
 def _count(number: int, noun: str) -> str:

@@ -83,8 +83,8 @@ def _find_header(
             )
             header = list(map(normal_name, trimmed))
             if known := [name for name in header if name in columns]:
-                if len(set(known)) < len(known):
-                    raise Unreadable(number, "the header names a column twice")
+                if twice := [name for name in known if known.count(name) > 1]:
+                    raise Unreadable(number, f"the header names {twice[0]} twice. Rename one")
                 # Cells lose their leading spaces only if the header's have some too.
                 dialect["skipinitialspace"] = as_is[1:] != trimmed[1:]
                 return number, "" if first.startswith("sep=") else first, header, dialect

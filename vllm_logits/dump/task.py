@@ -1,18 +1,13 @@
 """What a dump is asked to do with each record, and the requests that follow from that."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from vllm_logits.dump.items import Item
-from vllm_logits.logits import Logits
+from vllm_logits.dump.examples import Example
 from vllm_logits.request.options import View, view_options
 from vllm_logits.scoring.inputs import Windows
-from vllm_logits.store import Record
 
 ANSWER_DROPPED = "--generate replaced an answer that the record had"
 # Those that an engine and /v1/completions both take, and that leave one answer for each prompt.
@@ -30,32 +25,6 @@ SAMPLING_OPTIONS = (
     "stop",
     "stop_token_ids",
 )
-
-
-@dataclass(frozen=True)
-class Example:
-    """A record that is ready to be scored.
-
-    Attributes:
-        number: The item's place in the corpus.
-        positions: Of the wanted rows. With --generate, of the most that it may get.
-        result_bytes: The most that its rows take.
-    """
-
-    id: str | int
-    number: int
-    item: Item
-    token_ids: NDArray[np.int32]
-    positions: NDArray[np.int32]
-    result_bytes: int
-
-
-@dataclass(frozen=True)
-class Scored:
-    """`was_cut` says that an answer reached its limit before its end."""
-
-    record: Record
-    was_cut: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,23 +58,6 @@ class Task:
     def sampling_of(self, example: Example) -> dict[str, Any]:
         seed = _own_seed(self.sampling.get("seed"), example)
         return self.sampling | {"seed": seed, "max_tokens": len(example.positions)}
-
-
-def scored(example: Example, rows: Logits) -> Scored:
-    return Scored(Record(example.id, torch.from_numpy(example.token_ids), rows))
-
-
-def answered(example: Example, choice: Any) -> Scored:
-    """The row behind the first generated token is that of the prompt's last position."""
-    token_ids = torch.tensor([*example.token_ids.tolist(), *choice.token_ids], dtype=torch.int32)
-    rows = dataclasses.replace(choice.logits, start=len(example.token_ids) - 1)
-    return Scored(Record(example.id, token_ids, rows), choice.finish_reason == "length")
-
-
-def of_text(token_ids: list[int], number: int = 0) -> Example:
-    """For a text of our own, with a row for each position."""
-    ids, positions = np.array(token_ids, np.int32), np.arange(len(token_ids), dtype=np.int32)
-    return Example(number, number, Item("", 0, 0, None), ids, positions, 0)
 
 
 def _own_seed(seed: int | None, example: Example) -> int:

@@ -11,10 +11,11 @@ import functools
 import itertools
 import json
 import re
+import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from vllm_logits.dump.chats import Chat, Message
+from vllm_logits.dump.chat_layouts import Chat, Message
 from vllm_logits.dump.items import BadRecord
 
 # Takes messages, a request's other fields, and whether to add the generation prompt.
@@ -57,8 +58,10 @@ class TurnFinder:
             outline = [_with_marker(m, index, False) for index, m in enumerate(chat.messages)]
             spans = [self._span(outline, chat.options, turn, whole, ends) for turn in turns]
         except _Lost as lost:
+            message = chat.messages[lost.args[0]]
             raise BadRecord(
-                f"message {lost.args[0]} cannot be found in what the chat template makes of it, "
+                f"the {message['role']}'s message {reprlib.repr(message.get('content'))} cannot be "
+                "found in what the chat template makes of it, "
                 "so the assistant's tokens are unknown. Give input_ids with labels instead"
             ) from None
         # A token that spans a boundary is the assistant's.

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from vllm_logits.dump.blocks import Cutter, Encode
+from vllm_logits.dump.examples import Example
 from vllm_logits.dump.items import BadRecord
-from vllm_logits.dump.task import Example
 from vllm_logits.store import Record, Store, StoreError
 
 

@@ -14,6 +14,7 @@ from vllm_logits.store import StoreError, manifest, open_store
 
 PLAN = ".plan"
 _LOCK = ".lock"
+_NOT_FLAGS = ("model", "revision", "engine", "tokenizer", "vocab_size", "view")
 _LEFTOVER = re.compile(r"\d{6,}-[0-9a-f]{8}\.safetensors|\.[0-9a-f]{32}\.partial")
 
 
@@ -80,7 +81,7 @@ class Writer:
                 f"The rows now come as {shard['dtypes']}, but the store has "
                 f"{shards[0]['dtypes']}. Run the model in the same dtype as before."
             )
-        changes: dict[str, Any] = {"read": block.read}
+        changes: dict[str, Any] = {"read": block.checkpoint}
         if block.rejects:
             lines = [{"format_version": 1} | reject for reject in block.rejects]
             changes["rejects_bytes"] = manifest.append(self.folder / manifest.REJECTS, lines)
@@ -104,8 +105,9 @@ class Writer:
             if settings[name] != before.get(name) and not (
                 mends and earlier["stopped_at_bad_input"]
             ):
+                flag = name if name in _NOT_FLAGS else f"--{name.replace('_', '-')}"
                 raise StoreError(
-                    f"{self.folder} was begun with {name} {before.get(name)!r}, not "
+                    f"{self.folder} was begun with {flag} {before.get(name)!r}, not "
                     f"{settings[name]!r}. Use the same settings, or a new folder."
                 )
 

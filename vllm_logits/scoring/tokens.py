@@ -29,6 +29,25 @@ def of_ids(prompt: Any, completion: Any) -> Tokens:
     return Tokens(np.append(ids, _checked(completion, "completion")), len(ids))
 
 
+def completion_start(context: list[int], joined: list[int], tokenizer: Any) -> int:
+    """The first token of `joined` that does not lie wholly in the context."""
+    if joined[: len(context)] == context:
+        return len(context)
+    pairs = enumerate(zip(context, joined, strict=False))
+    start = next((i for i, (a, b) in pairs if a != b), len(joined))
+    # The completion can change how the context's end is split, as "\n\n" into "\n" and "\n".
+    # Tokens that still lie within the context's text are skipped.
+    first = max(0, start - _LOOK_BACK)
+    tail = tokenizer.decode(context[first:], skip_special_tokens=False)
+    for stop in range(start + 1, len(joined) + 1):
+        text = tokenizer.decode(joined[first:stop], skip_special_tokens=False)
+        if tail.startswith(text):
+            start = stop
+        elif not text.endswith("\ufffd") or stop - start >= _MOST_CHARACTER_BYTES:
+            break  # else the token may end inside a character of the context
+    return start
+
+
 class PairEncoder:
     """Encodes the pairs of one call.
 
@@ -58,7 +77,7 @@ class PairEncoder:
         if text is not None and isinstance(completion, str):
             special = isinstance(prompt, str)  # a template has written its own
             ids = self._strip_appended_specials(self._encode(text + completion, special), special)
-            start = self._boundary(context, ids)
+            start = completion_start(context, ids, self._get_tokenizer())
             context, completion = ids[:start], ids[start:]
         elif isinstance(completion, str):
             completion = self._encode_continuation(completion)
@@ -80,24 +99,6 @@ class PairEncoder:
             )
         text = self._decode(ids := self.rendered[prompt])
         return text if self._encode(text, special=False) == ids else None, ids
-
-    def _boundary(self, context: list[int], joined: list[int]) -> int:
-        """The first token of `joined` that does not lie wholly in the context."""
-        if joined[: len(context)] == context:
-            return len(context)
-        pairs = enumerate(zip(context, joined, strict=False))
-        start = next((i for i, (a, b) in pairs if a != b), len(joined))
-        # The completion can change how the context's end is split, as "\n\n" into "\n" and "\n".
-        # Tokens that still lie within the context's text are skipped.
-        first = max(0, start - _LOOK_BACK)
-        tail = self._decode(context[first:])
-        for stop in range(start + 1, len(joined) + 1):
-            text = self._decode(joined[first:stop])
-            if tail.startswith(text):
-                start = stop
-            elif not text.endswith("\ufffd") or stop - start >= _MOST_CHARACTER_BYTES:
-                break  # else the token may end inside a character of the context
-        return start
 
     def _encode_continuation(self, text: str) -> list[int]:
         """Some tokenizers put a space before a text, so it is encoded after a line break."""

@@ -20,6 +20,7 @@ _CHUNK_LOGITS = 4 << 20
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 # Neighbouring positions are not independent, so standard errors are over runs of them.
 _RUN_POSITIONS = 1024
+_RUN_SUMS = 6  # a run's positions, KL and agreements; its targets, and the two losses
 
 
 class Differences(NamedTuple):
@@ -53,7 +54,8 @@ def compare(
         if not torch.equal(ours.token_ids, theirs.token_ids):
             raise StoreError(
                 f"Record {number} has other tokens in the two stores (ids {ours.id!r} and "
-                f"{theirs.id!r}). Dump the same input, with the same --truncate and --column."
+                f"{theirs.id!r}). Dump the same input, with the same flags. If the models differ "
+                "in their chat template or BOS token, give the input as input_ids."
             )
         totals.begin_run()
         for p, q in _chunks([ours.logits, theirs.logits], heads):
@@ -77,12 +79,11 @@ class _Totals:
         self.kl, self.nan_rows = array.array("f"), {"a": 0, "b": 0}
         self._num_worst = num_worst
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
-        # For each run: its positions, KL and agreements; its targets, and the two losses.
         self._runs = array.array("d")
 
     def begin_run(self) -> None:
-        if not self._runs or self._runs[-6]:
-            self._runs.extend([0] * 6)
+        if not self._runs or self._runs[-_RUN_SUMS]:
+            self._runs.extend([0] * _RUN_SUMS)
 
     def add(self, record: Record, found: Differences) -> None:
         self.nan_rows["a"] += int(found.nan_a.sum())
@@ -93,17 +94,17 @@ class _Totals:
         columns = (torch.ones_like(found.kl), found.kl, agreed, has_target, *losses)
         rows = torch.stack([column.double() for column in columns], 1)
         while len(rows):
-            if self._runs[-6] == _RUN_POSITIONS:
+            if self._runs[-_RUN_SUMS] == _RUN_POSITIONS:
                 self.begin_run()
-            room = _RUN_POSITIONS - int(self._runs[-6])
-            for i, value in enumerate(rows[:room].sum(0).tolist(), -6):
+            room = _RUN_POSITIONS - int(self._runs[-_RUN_SUMS])
+            for i, value in enumerate(rows[:room].sum(0).tolist(), -_RUN_SUMS):
                 self._runs[i] += value
             rows = rows[room:]
         self._note_worst(record, found)
         self.kl.frombytes(found.kl.numpy().tobytes())
 
     def report(self) -> dict[str, Any]:
-        positions, kl, agreed, targets, *losses = np.frombuffer(self._runs).reshape(-1, 6).T
+        positions, kl, agreed, targets, *losses = np.frombuffer(self._runs).reshape(-1, _RUN_SUMS).T
         values = np.frombuffer(self.kl, np.float32)
         marks = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
         with np.errstate(all="ignore"):

@@ -79,7 +79,7 @@ def sparse_vectors(
 
     Raw logits have no natural zero, and put the same common tokens first in every text. Here a
     token gets weight if the text makes it likelier than the background does, and if it is in the
-    text and the model did not expect it. `dump --sparse` stores these vectors.
+    text and the model did not expect it. This is the method of `dump --sparse`.
 
     Args:
         texts: A result with `top_k` or `dense` rows for each text. `dump` uses `top_k=128`.

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from vllm_logits.dump import chats
-from vllm_logits.dump.chats import Chat, Message
+from vllm_logits.dump import chat_losses
+from vllm_logits.dump.chat_layouts import Chat, Message
 from vllm_logits.dump.items import BadRecord, Warnings, checked_text
 from vllm_logits.dump.records import Tokens
 from vllm_logits.dump.task import ANSWER_DROPPED, Task
 from vllm_logits.dump.teacher import Teacher
 from vllm_logits.dump.turns import TurnFinder
 
-_OPEN_ENDED = ("add_generation_prompt", "continue_final_message")
+_CONTINUES = "continue_final_message"
+_OPEN_ENDED = ("add_generation_prompt", _CONTINUES)
 
 
 class ChatEncoder:
@@ -34,9 +35,9 @@ class ChatEncoder:
         if self._task.generate:
             chat = _unanswered(chat, warnings)
         ids = self._render(chat.messages, chat.options, self._task.generate is not None)
-        if chats.can_lose_parts(chat):
+        if chat_losses.can_lose_parts(chat):
             text = self._teacher.tokenizer.decode(ids, skip_special_tokens=False)
-            warnings.update(dict.fromkeys(chats.left_out(chat, text), ""))
+            warnings.update(dict.fromkeys(chat_losses.left_out(chat, text), ""))
         if chat.untrained and not (self._task.assistant_only or self._task.generate):
             warnings["Turns of weight 0 have rows too; --assistant-only leaves them out"] = ""
         if not self._task.assistant_only and chat.first_reply is None:
@@ -50,7 +51,7 @@ class ChatEncoder:
         first_reply = chat.first_reply or 0
         if not self._task.assistant_only:
             prompt = self._render(chat.messages[:first_reply], _closed(chat.options), True)
-            if (shared := shared_length(prompt, ids)) < len(prompt) - 1:
+            if (shared := _shared_length(prompt, ids)) < len(prompt) - 1:
                 # The template renders the prompt in another way once the completion follows it.
                 [(shared, _)] = self._turns.find(chat, ids, [first_reply])
             return [(shared, len(ids))]
@@ -81,7 +82,7 @@ class ChatEncoder:
             return self._teacher.render(checked_text(body).encode())
 
         try:
-            return render(add_generation_prompt=opens and not options.get(_OPEN_ENDED[1]))
+            return render(add_generation_prompt=opens and not options.get(_CONTINUES))
         except BadRecord as error:
             if (
                 opens
@@ -95,7 +96,7 @@ class ChatEncoder:
         return ids if ids[-1] == eos else [*ids, eos]
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def _shared_length(first: list[int], second: list[int]) -> int:
     if second[: len(first)] == first:
         return len(first)
     pairs = enumerate(zip(first, second, strict=False))
@@ -108,7 +109,7 @@ def _closed(options: dict[str, Any]) -> dict[str, Any]:
 
 def _unanswered(chat: Chat, warnings: Warnings) -> Chat:
     messages = chat.messages[: chat.first_reply]
-    while messages and messages[-1]["role"] == "assistant" and not chat.options.get(_OPEN_ENDED[1]):
+    while messages and messages[-1]["role"] == "assistant" and not chat.options.get(_CONTINUES):
         messages.pop()
     if not messages:
         raise BadRecord("it has no message to answer")

@@ -26,7 +26,7 @@ def as_json(facts: dict[str, Any]) -> str:
 
 def write_positions(file: TextIO, record: Record, found: Differences) -> None:
     """A JSON line for each."""
-    names = found._fields[:-2]
+    names = [name for name in found._fields if not name.startswith("nan_")]
     for values in zip(*(getattr(found, name).tolist() for name in names), strict=True):
         line = {"id": record.id} | dict(zip(names, map(_strict, values), strict=True))
         file.write(json.dumps(line | {"format_version": 1}) + "\n")

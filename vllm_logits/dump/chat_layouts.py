@@ -1,9 +1,7 @@
 """Brings a conversation, in any of the usual layouts, into the form of vLLM's chat route."""
 
 import json
-import re
 import reprlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +40,6 @@ _SHAREGPT_ROLES = {
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _WEIGHT_KEYS = ("weight", "train", "training")
 _RENDERED_KEYS = ("role", "content", "name", "tool_call_id", "refusal", "task", "tools")
-_THINKING = re.compile(r"\s*(?:<think>)?(.*?)</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -94,34 +91,6 @@ def parsed(name: str, value: Any) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
         raise BadRecord(f"its {name} is not JSON ({error}). Write it with json.dumps") from None
-
-
-def left_out(chat: Chat, text: str) -> Iterator[str]:
-    """Warns of what a template has silently dropped from `text`, which it rendered."""
-    tools = [tool["function"]["name"] for tool in chat.options.get("tools", ())]
-    calls = [call["function"]["name"] for m in chat.messages for call in m.get("tool_calls", ())]
-    if any(name not in text for name in tools):
-        yield "The chat template leaves out tools"
-    if any(text.count(name) < calls.count(name) for name in calls):
-        yield "The chat template leaves out tool calls"
-    if any(thought[-80:] not in text for thought in _thoughts(chat)):
-        yield "The chat template leaves out reasoning"
-
-
-def can_lose_parts(chat: Chat) -> bool:
-    has_calls = any("tool_calls" in message for message in chat.messages)
-    return has_calls or "tools" in chat.options or any(_thoughts(chat))
-
-
-def _thoughts(chat: Chat) -> Iterator[str]:
-    for message in chat.messages[chat.first_reply or 0 :]:
-        if message["role"] == "assistant":
-            content = message.get("content") or ""
-            for part in [content] if isinstance(content, str) else content:
-                text = part if isinstance(part, str) else part.get("text") or ""
-                if "</think>" in text and (thinking := _THINKING.match(text)):
-                    yield thinking[1].strip()
-            yield str(message.get("reasoning", "")).strip()
 
 
 def _with_context(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
