@@ -112,6 +112,12 @@ def test_rounded_logits_give_no_probability_above_1_and_a_true_bound(dtype, has_
         assert T.distillation_loss(q, rounded, reduction="none").min() > -1e-5
 
 
+def test_a_single_float16_row_that_was_stored_in_bfloat16_gives_a_true_bound():
+    for row in (20 + 3 * randn(40, 500)).half():
+        rounded = result(row[None], torch.tensor([0]), top_k=16, dtype="bfloat16")
+        assert T.kl_lower_bound(rounded, row[None].float()) < 1e-5
+
+
 def test_a_model_that_computes_in_16_bits_loses_nothing_of_the_bound():
     p = (20 + 3 * randn(50, 500)).bfloat16()
     q = (p + 0.1 * randn(50, 500, seed=1)).bfloat16()

@@ -139,6 +139,7 @@ def test_a_bad_record_is_named_or_set_aside(reader, tmp_path, monkeypatch, line,
         ("c.csv", b"id,body\n1,x\n", "line 1: no header names a column text"),
         ("c.csv", b"id,text\n1,a,b\n", "line 2: it has 3 cells, but the header has 2"),
         ("c.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: its quotes are wrong"),
+        ("c.tsv", b'id\ttext\n1\t"a\n\tno id\n3\tc"\n', "line 2: quotes join 3 lines"),
         ("c.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: the JSON array is cut short"),
         ("c.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2: a comma is missing"),
         ("c.jsonl.zst", zstd.compress(JSONL.encode())[:-9], "cannot be read"),
@@ -201,6 +202,21 @@ def test_each_file_of_a_folder_is_read_or_named(reader, tmp_path):
     for pattern in (folder, folder / "*.jsonl", folder / "j.jsonl"):
         with pytest.raises(InputError, match=r"j.jsonl is a link to nothing"):
             reader.read(pattern)
+
+
+def test_names_that_resemble_a_licence_and_links_to_one_file(reader, tmp_path):
+    data = ["citation_contexts.txt", "license_0001.txt", "notice_0001.txt"]
+    write(tmp_path, dict.fromkeys([*data, "DATA_LICENSE.txt", "LICENSES/MIT.txt"], "x"))
+    (tmp_path / "a.txt").symlink_to(data[0])
+    corpus = reader.corpus(tmp_path)
+    assert [file.name for file in corpus.files] == data
+    others = ["DATA_LICENSE.txt", "LICENSES", "a.txt"]
+    assert list(corpus.left_out) == [str(tmp_path / name) for name in others]
+
+
+def test_a_title_that_names_a_column_and_a_stray_nul(reader, tmp_path):
+    write(tmp_path, {"c.csv": "Conversations\n\nid,text\n1,a\0b\n"})
+    assert reader.read(tmp_path) == [["1", "a\0b"]]
 
 
 def test_a_folder_that_datasets_saved(reader, tmp_path):

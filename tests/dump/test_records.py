@@ -6,10 +6,10 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.chats import HELLO, TOOL, WITH_CALL, call, turn
+from support.chats import HELLO, LEVEL, TOOL, WITH_CALL, call, turn, with_template
 from support.corpora import write_jsonl
 from support.models import SMOLLM, tokenizer
-from support.reading import Reader
+from support.reading import Reader, teacher_of
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
@@ -44,7 +44,7 @@ ONLY = {"assistant_only": True}
         ({"chat": SHAREGPT}, {"columns": ["chat"]}, CHAT, range(9)),
         (ALPACA, ONLY, SUM, [9]),
         (ALPACA | {"input": ""}, {}, "<user>Add<assistant>2", range(6)),
-        (ALPACA | {"history": [["Hi", "Hello"]]}, ONLY, CHAT + SUM, [*range(3, 8), 18]),
+        (ALPACA | {"history": [["Hi", "Hello"]]}, ONLY, CHAT + SUM, [*range(3, 9), 18]),
         (ALPACA | {"text": "x"}, {"columns": list(ALPACA)}, SUM, range(11)),
         ({"input_ids": [0, 0, A, B], "attention_mask": [0, 0, 1, 1]}, {}, "ab", [0, 1]),
         ({"input_ids": [A, B, C, D], "labels": [-100, B, -100, D]}, {}, "abcd", [0, 2]),
@@ -65,11 +65,20 @@ ONLY = {"assistant_only": True}
             {"prompt": [*HELLO, HELLO[0]], "completion": [HELLO[1], *HELLO]},
             ONLY,
             CHAT * 3,
-            [*range(12, 17), *range(21, 26)],
+            [*range(12, 18), *range(21, 26)],
         ),
         ({"prompt": "ab"}, {"generate": 3}, "ab", [1, 2, 3]),
         ({"prompt": "a" * 39, "completion": "c"}, {"generate": 3}, "a" * 39, [38, 39]),
         ({"messages": HELLO}, {"generate": 1}, "<user>Hi<assistant>", [3]),
+        (
+            {"messages": HELLO[:1], "add_generation_prompt": False},
+            {"generate": 1},
+            "<user>Hi<assistant>",
+            [3],
+        ),
+        ({"messages": HELLO, "history": "edited"}, {"ignored": ["history"]}, CHAT, range(9)),
+        ({"prompt": '[{"value": 3}]', "completion": "a"}, {}, '[{"value": 3}]a', [13]),
+        ({"messages": [HELLO[1], *HELLO]}, ONLY, f"<assistant>Hello{CHAT}", range(9, 14)),
         ({"instruction": "Hi"}, {"generate": 1}, "<user>Hi<assistant>", [3]),
     ],
 )
@@ -105,6 +114,12 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
         ({"input_ids": [A, B], "attention_mask": [0, 0]}, {}, "it has no tokens"),
         ({"input_ids": [A, B, C], "position_ids": [0, 1, 0]}, {}, "packs several"),
         ({"input_ids": [A, B, C], "seq_lengths": [2, 1]}, {}, "packs several"),
+        ({"messages": HELLO, "documents": "a, b"}, {}, "give --ignore documents"),
+        (
+            {"messages": [turn("assistant", None, tool_calls=[{"name": "dim", "level": 3}])]},
+            {},
+            "Put these under arguments",
+        ),
         ({"text": "a"}, ONLY, "it has only a text"),
         ({"messages": HELLO[:1]}, ONLY, "no turn of the assistant"),
         ({"prompt": "a" * 41}, {"generate": 3}, "its prompt has 41 tokens"),
@@ -118,7 +133,8 @@ def test_what_cannot_be_honoured_is_refused(reader, record, options, cause):
 @pytest.mark.parametrize(
     ("record", "options", "warning"),
     [
-        ({"messages": HELLO, "tools": [TOOL]}, {}, "leaves out tools"),
+        ({"messages": [turn("user", "dim")], "tools": [TOOL]}, {}, "leaves out tools"),
+        ({"messages": [HELLO[1], *HELLO]}, ONLY, "opens with the assistant"),
         (
             {"messages": [HELLO[0], turn("assistant", "", tool_calls=[call("{}")])]},
             {},
@@ -177,6 +193,15 @@ def test_the_ways_to_write_tool_calls_give_the_same_tokens(chat_readers, tmp_pat
         {"conversations": sharegpt, "tools": json.dumps([TOOL["function"]])},
         {"messages": [question, calling | {"tool_calls": [function]}, *rest], "tools": [TOOL]},
         {"messages": [question, calling | {"function_call": function}, *rest], "functions": [TOOL]},
+        {
+            "messages": [
+                question,
+                calling | {"tool_calls": [{"name": "dim", "parameters": {"level": 3}}]},
+                turn("function", "done"),
+                rest[1],
+            ],
+            "tools": [{"name": "dim", "description": "Dims.", "input_schema": LEVEL}],
+        },
     ]
     want = reader.decode(reader.encode({"messages": WITH_CALL, "tools": [TOOL]}).token_ids)
     assert f"Tools: {json.dumps([TOOL])}" in want
@@ -194,6 +219,28 @@ def test_the_ways_to_write_tool_calls_give_the_same_tokens(chat_readers, tmp_pat
     broken = [question, turn("assistant", None, tool_calls=[call("level=3")])]
     reader.encode({"messages": broken}, warnings := {})
     assert "not a JSON object" in next(iter(warnings))
+
+
+def test_texts_that_the_template_drops_are_warned_of(models, tmp_path):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls else m.content }};{% endfor %}"
+    )
+    reader = Reader(teacher_of(with_template(models["llama"], tmp_path / "m", template)))
+    calling = turn("assistant", "done", tool_calls=[call("{}")])
+    reader.encode({"messages": [turn("user", "done"), calling, WITH_CALL[2]]}, warnings := {})
+    assert [kind.split("leaves out ")[1] for kind in warnings] == [
+        "text beside a tool call",
+        "messages of some roles",
+    ]
+
+
+def test_a_record_that_is_nested_too_deeply_is_a_bad_one(reader):
+    nested = {}
+    for _ in range(100_000):
+        nested = {"a": nested}
+    with pytest.raises(BadRecord, match="nested too deeply"):
+        reader.encode({"messages": HELLO, "chat_template_kwargs": nested})
 
 
 def test_a_completion_whose_reasoning_the_template_strips(chat_readers):

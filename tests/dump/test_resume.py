@@ -14,8 +14,11 @@ from support.commands import at_commit, fails, forked, kill, succeeds
 from support.corpora import ENGINE, FLAGS, RECORDS, assert_same_records, write_jsonl
 from support.docs import ROOT
 
-from vllm_logits import open_store
-from vllm_logits.dump.blocks import Block
+from vllm_logits import View, open_store
+from vllm_logits.dump import upgrade
+from vllm_logits.dump.blocks import Block, Cutter
+from vllm_logits.dump.encoder import Encoder
+from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.store import manifest
 
@@ -169,13 +172,41 @@ def test_a_dump_begun_in_format_version_1(models, chatty, oracle, tmp_path, same
         oracle.check_prompt(record.logits, record.token_ids.tolist(), {"top_k": 32})
 
 
+def test_a_version_1_dump_may_lose_only_files_that_are_left_out(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/store-v1-unfinished", tmp_path / "s")
+    inputs = [{"name": name, "bytes": 1, "sha256": ""} for name in ("a.txt", "b.txt")]
+    stored = manifest.read(folder) | {"inputs": inputs, "stopped_at_bad_input": False}
+    manifest.write(folder, stored)
+    with Writer(folder) as writer:
+        writer.begin(stored["settings"], inputs[:1], ["data/b.txt"])
+        with pytest.raises(ValueError, match=r"The input has changed .*b.txt"):
+            writer.begin(stored["settings"], inputs[:1], [])
+
+
+@pytest.mark.parametrize("line", [2, 9])
+def test_only_its_own_rejects_may_be_missing_from_a_version_1_dump(reader, tmp_path, line):
+    folder = shutil.copytree(ROOT / "tests/data/store-v1-unfinished", tmp_path / "s")
+    stored = manifest.read(folder)
+    stored |= {"rejected": 1, "shards": stored["shards"][:1], "read": {"items": 2}}
+    manifest.write(folder, stored)
+    write_jsonl(folder / "rejects.jsonl", [{"file": "old/c.jsonl", "line": line, "record": 1}])
+    corpus = reader.corpus(write_jsonl(tmp_path / "c.jsonl", [{"text": "Once"}, {"text": "new"}]))
+    given = open_store(folder, partial=True), Cutter(corpus)
+    encoder = Encoder(reader.teacher, Task(view=View()))
+    if line == 2:
+        assert upgrade.pass_stored(*given, encoder).id == 0
+    else:
+        with pytest.raises(ValueError, match="it lacks line 2"):
+            upgrade.pass_stored(*given, encoder)
+
+
 def test_a_commit_writes_as_much_however_many_came_before(store, tmp_path):
     def written():
         return int(Path("/proc/thread-self/io").read_text().split()[3])
 
     shard, sizes = open_store(store).manifest["shards"][0], []
     with Writer(tmp_path) as writer:
-        writer.begin({}, [])
+        writer.begin({}, [], [])
         writer.resume({"items": 0}, {}, None)
         for number in range(100, 400):
             before = written()

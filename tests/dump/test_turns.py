@@ -102,6 +102,25 @@ def test_turns_that_cannot_be_found_are_refused(models, tmp_path, template):
         reader.encode({"messages": HELLO * 2}, assistant_only=True)
 
 
+@pytest.mark.parametrize(
+    ("closing", "own"),
+    [
+        ("", "Hello<user>Hello"),
+        (
+            "<eos>\n{{ '<image>' if loop.last and not add_generation_prompt }}",
+            "Hello<eos>Hello<eos>",
+        ),
+    ],
+)
+def test_a_turn_ends_with_the_token_that_stops_the_model(models, tmp_path, closing, own):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}" + closing + "{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt }}"
+    )
+    reader = Reader(teacher_of(with_template(models["llama"], tmp_path / "m", template)))
+    assert reader.shown(reader.encode({"messages": HELLO * 2}, assistant_only=True))[1] == own
+
+
 def test_a_real_tokenizer_whose_tokens_span_the_boundaries():
     reader = Reader(teacher_of(SMOLLM))
     messages = [HELLO[0], turn("assistant", "\n\nHello there."), *HELLO]

@@ -68,6 +68,9 @@ def dump(
     column: Annotated[
         str | None, _input(metavar="NAME", help="The field to read, or two as PROMPT,COMPLETION.")
     ] = None,
+    ignore: Annotated[
+        str | None, _input(metavar="NAME,NAME", help="Fields to treat as if they were not there.")
+    ] = None,
     kind: Annotated[str | None, _input("--format", help=", ".join(formats.KINDS))] = None,
     encoding: Annotated[
         str | None, _input(metavar="NAME", help="The files' encoding, if it is not Unicode.")
@@ -118,6 +121,7 @@ def dump(
     task = Task(
         view=view,
         columns=dump_flags.columns(column),
+        ignored=dump_flags.names(ignore),
         truncate=truncate,
         special_tokens=not no_special_tokens,
         template_kwargs=dump_flags.json_object("--template-kwargs", template_kwargs),

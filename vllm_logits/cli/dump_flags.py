@@ -26,11 +26,14 @@ def view(sparse: int | None, **options: Any) -> View:
     return View(top_k=TOP_K, start=chosen.start)
 
 
+def names(given: str | None) -> list[str]:
+    return [normal_name(name) for name in given.split(",")] if given else []
+
+
 def columns(given: str | None) -> list[str]:
-    names = [normal_name(name) for name in given.split(",")] if given else []
-    if len(names) > 2 and tuple(names) != ALPACA:
+    if len(chosen := names(given)) > 2 and tuple(chosen) != ALPACA:
         fail(f"--column takes one name, PROMPT,COMPLETION, or {','.join(ALPACA)}.")
-    return names
+    return chosen
 
 
 def json_object(flag: str, given: str | None) -> dict[str, Any]:

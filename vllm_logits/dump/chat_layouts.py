@@ -38,6 +38,8 @@ _SHAREGPT_ROLES = {
     "system": "system",
 }
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _WEIGHT_KEYS = ("weight", "train", "training")
 _RENDERED_KEYS = ("role", "content", "name", "tool_call_id", "refusal", "task", "tools")
 
@@ -64,7 +66,7 @@ def read(
     """`fields` are the record's filled ones, of `FIELDS`."""
     for name in (*_MEDIA_FIELDS, "chat_template"):
         if name in fields:
-            raise BadRecord(f"it has {name}, which dump cannot use. Remove that field")
+            raise BadRecord(f"it has {name}, which dump cannot use. {without(name)}")
     given = [_as_object(each, "message") for each in (*prompt, *(completion or ()))]
     given = _with_context(given, fields)
     untrained = {i for i, m in enumerate(given) if any(m.get(key) == 0 for key in _WEIGHT_KEYS)}
@@ -90,7 +92,14 @@ def parsed(name: str, value: Any) -> Any:
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
-        raise BadRecord(f"its {name} is not JSON ({error}). Write it with json.dumps") from None
+        hint = f". {without(name)}" if name in FIELDS else ""
+        raise BadRecord(
+            f"its {name} is not JSON ({error}). Write it with json.dumps{hint}"
+        ) from None
+
+
+def without(name: str) -> str:
+    return f"To do without that field, give --ignore {name}"
 
 
 def _with_context(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
@@ -99,7 +108,7 @@ def _with_context(messages: list[Message], fields: dict[str, Any]) -> list[Messa
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and len(pair) == 2 for pair in history
     ):
-        raise BadRecord("its history must be a list of [question, answer]. Or remove that field")
+        raise BadRecord(f"its history must be a list of [question, answer]. {without('history')}")
     earlier = [
         {"role": role, "content": text}
         for pair in history
@@ -120,6 +129,8 @@ def _message(given: Message, warnings: Warnings) -> Message:
         own = _from_sharegpt(own)
     if not isinstance(own.get("role"), str) or not ("content" in own or own["role"] == "assistant"):
         raise BadRecord(f"the message {reprlib.repr(given)} needs a role and a content")
+    if own["role"] == "function":  # the older name, which templates do not know
+        own["role"] = "tool"
     message = {key: own.pop(key) for key in _RENDERED_KEYS if key in own}
     if "content" in message:
         message["content"] = _content(message)
@@ -161,7 +172,10 @@ def _content(message: Message) -> Any:
 
 
 def _tool_call(given: Any, warnings: Warnings) -> Message:
-    call = _with_function(given, "tool call")
+    call = _with_function(given, "tool call", _ARGUMENT_KEYS)
+    filled = {key for key, value in call["function"].items() if value is not None}
+    if "arguments" not in filled and (unknown := sorted(filled - {"name"})):
+        raise BadRecord(f"a tool call has {reprlib.repr(unknown)}. Put these under arguments")
     arguments = call["function"].get("arguments") or {}
     if not isinstance(arguments, str):
         arguments = _as_json(arguments)
@@ -192,9 +206,12 @@ def _options(fields: dict[str, Any]) -> dict[str, Any]:
         options[name] = _flag_or_json(name, options[name])
     for name in filter(fields.__contains__, _TOOL_FIELDS):
         if not isinstance(tools := parsed(name, fields[name]) or [], list):
-            raise BadRecord(f"its {name} must be a list, not {reprlib.repr(tools)}")
+            raise BadRecord(
+                f"its {name} must be a list, not {reprlib.repr(tools)}. {without(name)}"
+            )
         if tools:
-            options["tools"] = options.get("tools", []) + [_with_function(t, "tool") for t in tools]
+            own = [_with_function(tool, "tool", _SCHEMA_KEYS) for tool in tools]
+            options["tools"] = options.get("tools", []) + own
     kwargs = _as_object(fields.get("chat_template_kwargs", {}), "chat_template_kwargs")
     if "enable_thinking" in fields:
         kwargs = {
@@ -209,15 +226,25 @@ def _flag_or_json(name: str, value: Any) -> Any:
     return parsed(name, value.lower() if is_flag else value)
 
 
-def _with_function(given: Any, name: str) -> Message:
-    """A tool or a call, which data sets also write without the outer object."""
+def _with_function(given: Any, name: str, synonyms: tuple[str, ...]) -> Message:
+    """A tool or a call, which data sets also write without the outer object.
+
+    Of `synonyms`, the first is the chat route's name for the function's main field.
+    """
     own = _as_object(given, name)
     if "function" not in own:
         inner = {key: value for key, value in own.items() if key not in ("id", "type")}
         own = {key: own[key] for key in ("id", "type") if key in own} | {"function": inner}
     if not isinstance(own["function"], dict) or not isinstance(own["function"].get("name"), str):
         raise BadRecord(f"the {name} {reprlib.repr(given)} needs a function with a name")
-    return own | {"type": own.get("type") or "function"}
+    function = own["function"]
+    if found := next((key for key in synonyms if function.get(key) is not None), None):
+        function = {
+            synonyms[0] if key == found else key: x
+            for key, x in function.items()
+            if key == found or key != synonyms[0]
+        }
+    return own | {"function": function, "type": own.get("type") or "function"}
 
 
 def _as_object(given: Any, name: str) -> Message:

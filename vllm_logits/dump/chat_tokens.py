@@ -36,24 +36,32 @@ class ChatEncoder:
             chat = _unanswered(chat, warnings)
         ids = self._render(chat.messages, chat.options, self._task.generate is not None)
         if chat_losses.can_lose_parts(chat):
-            text = self._teacher.tokenizer.decode(ids, skip_special_tokens=False)
-            warnings.update(dict.fromkeys(chat_losses.left_out(chat, text), ""))
+            probe = self._render(*chat_losses.probe(chat), self._task.generate is not None)
+            decode = functools.partial(self._teacher.tokenizer.decode, skip_special_tokens=False)
+            warnings.update(
+                dict.fromkeys(chat_losses.left_out(chat, decode(ids), decode(probe)), "")
+            )
         if chat.untrained and not (self._task.assistant_only or self._task.generate):
             warnings["Turns of weight 0 have rows too; --assistant-only leaves them out"] = ""
         if not self._task.assistant_only and chat.first_reply is None:
             return Tokens(np.array(ids))
         is_target = np.zeros(len(ids), bool)
-        for first, stop in self._targets(chat, ids):
+        for first, stop in self._targets(chat, ids, warnings):
             is_target[first:stop] = True
         return Tokens(np.array(ids), is_target)
 
-    def _targets(self, chat: Chat, ids: list[int]) -> list[tuple[int, int]]:
+    def _targets(self, chat: Chat, ids: list[int], warnings: Warnings) -> list[tuple[int, int]]:
         first_reply = chat.first_reply or 0
         if not self._task.assistant_only:
             prompt = self._render(chat.messages[:first_reply], _closed(chat.options), True)
             if (shared := _shared_length(prompt, ids)) < len(prompt) - 1:
                 # The template renders the prompt in another way once the completion follows it.
-                [(shared, _)] = self._turns.find(chat, ids, [first_reply])
+                try:
+                    [(shared, _)] = self._turns.find(chat, ids, [first_reply])
+                except BadRecord:
+                    warnings["The chat template hides where a completion begins"] = (
+                        "rows begin where the tokens differ from the prompt's"
+                    )
             return [(shared, len(ids))]
         if any(map(chat.options.get, _OPEN_ENDED)):
             raise BadRecord(
@@ -64,6 +72,11 @@ class ChatEncoder:
             for index, message in enumerate(chat.messages[first_reply:], first_reply)
             if message["role"] == "assistant" and index not in chat.untrained
         ]
+        if turns[:1] == [0]:
+            warnings["A chat opens with the assistant; that turn has no rows"], turns = (
+                "",
+                turns[1:],
+            )
         if not turns:
             raise BadRecord("it has no turn of the assistant, so --assistant-only keeps no rows")
         return self._turns.find(chat, ids, turns)
@@ -115,4 +128,7 @@ def _unanswered(chat: Chat, warnings: Warnings) -> Chat:
         raise BadRecord("it has no message to answer")
     if len(messages) < len(chat.messages):
         warnings[ANSWER_DROPPED] = ""
-    return dataclasses.replace(chat, messages=messages, first_reply=None)
+    options = dict(chat.options)
+    if not options.pop("add_generation_prompt", True) and not options.get(_CONTINUES):
+        warnings["--generate needs the generation prompt, which a record had turned off"] = ""
+    return dataclasses.replace(chat, messages=messages, options=options, first_reply=None)

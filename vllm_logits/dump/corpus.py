@@ -13,11 +13,12 @@ from vllm_logits.dump import formats
 from vllm_logits.dump.items import InputError, Item
 
 # Files that come with a dataset and describe it.
+_QUALIFIER = r"([-_.](?!\d+\.\w+$).*)?"  # a mere number makes it one of many records
 _ABOUT_THE_DATA = re.compile(
-    r"(licen[cs]e|copying|notice|readme|changelog|citation|authors|requirements|checksums?"
-    r"|(md5|sha\d+)(sums?)?)([-_.].*)?\.(txt|text|md|rst|cff)"
-    r"|licen[cs]e|copying|notice|readme|dataset_(infos?|dict)\.json",
-    re.IGNORECASE,
+    r"((?i:copying|notice|changelog|citation|authors|checksums?|(md5|sha\d+)(sums?)?)"
+    rf"|(?i:(data(set)?[-_])?(licen[cs]e|readme|requirements)){_QUALIFIER}"
+    rf"|(.*[-_.])?(LICEN[CS]E|COPYING|NOTICE|README){_QUALIFIER})\.(?i:txt|text|md|rst|cff)"
+    r"|(?i:licen[cs]e|copying|notice|readme|dataset_(infos?|dict)\.json)"
 )
 _DESCRIBES = "it describes the data"
 
@@ -34,8 +35,12 @@ class Corpus:
     ) -> None:
         self._kind, self._reading, self._store = kind, reading, store.resolve()
         self.left_out: dict[str, str] = {}
-        found = (file for pattern in self._data_among(patterns) for file in self._expand(pattern))
-        self.files = list({file.resolve(): file for file in found}.values())
+        found = [file for pattern in self._data_among(patterns) for file in self._expand(pattern)]
+        distinct = {file.resolve(): file for file in found}
+        self.files = list(distinct.values())
+        for file in found:
+            if file.absolute() != (read := distinct[file.resolve()]).absolute():
+                self.left_out[str(file)] = f"it is the same file as {read}"
         for file in self.files:
             self.left_out.pop(str(file), None)  # if it was also given by name
             if not (kind or formats.kind_of(file)):
@@ -105,7 +110,9 @@ class Corpus:
                 self.left_out[str(path)] = "it is hidden"
                 continue
             _check_leads_somewhere(path)
-            if path.is_dir():
+            if path.is_dir() and path.name == "LICENSES":
+                self.left_out[str(path)] = _DESCRIBES
+            elif path.is_dir():
                 yield from self._walk(path, (*above, folder.resolve()))
             elif _ABOUT_THE_DATA.fullmatch(path.name):
                 self.left_out[str(path)] = _DESCRIBES

@@ -37,10 +37,15 @@ class Encoder:
         if item.problem:
             raise BadRecord(item.problem)
         task = self._task
-        record_id, content = records.read(item.value, task.columns, bool(task.generate), warnings)
-        if isinstance(content, Chat):
-            content = self._chat(content, warnings)
-        elif isinstance(content, Texts):
+        try:
+            record_id, content = records.read(
+                item.value, task.columns, task.ignored, bool(task.generate), warnings
+            )
+            if isinstance(content, Chat):
+                content = self._chat(content, warnings)
+        except RecursionError:
+            raise BadRecord("it is nested too deeply") from None
+        if isinstance(content, Texts):
             content = self._texts(content, warnings)
         if task.assistant_only and content.is_target is None:
             raise BadRecord(

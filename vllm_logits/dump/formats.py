@@ -86,8 +86,9 @@ def _encoding(content: Any) -> str:
     """Only Unicode is told apart: code pages look alike, and a wrong one would change tokens."""
     sample = content.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
     encoding = json.detect_encoding(sample)
-    # UTF-16 shows NULs when it is read as UTF-8, and U+0A00 for a line break when read backwards.
-    if not {"\0", "\u0a00"}.isdisjoint(sample.decode(encoding, "ignore")):
+    # Each line break of UTF-16 shows a NUL when read as UTF-8, and U+0A00 when read backwards.
+    text = sample.decode(encoding, "ignore")
+    if text.count("\0") + text.count("\u0a00") >= max(1, text.count("\n")):
         raise Unreadable(1, "its encoding is unclear. Name it, as in --encoding utf-16-le")
     return encoding
 

@@ -18,12 +18,17 @@ from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, fingerprint
 from vllm_logits.dump.writer import Writer
+from vllm_logits.logits import dtype_name
 from vllm_logits.request.options import view_options
 from vllm_logits.store import manifest, open_store
 
 # Scores the blocks into the folder, commits each in order, and reports each example.
 Run = Callable[[Iterator[Block], Path, Commit, Advance], None]
 
+_ROUNDED_TAIL = (
+    "Warning: --store-dtype rounds the top logits, which blurs how much probability lies outside "
+    "them. For distillation, keep the model's dtype."
+)
 _SPARSE_BYTES = 6  # for each weight, with its id
 
 
@@ -41,7 +46,7 @@ def dump(
 ) -> str:
     """Returns the summary. `run` is called only if there is work left."""
     encoder = Encoder(teacher, options.task)
-    writer.begin(_settings(teacher, options), corpus.describe())
+    writer.begin(_settings(teacher, options), corpus.describe(), corpus.left_out)
     if writer.manifest["complete"]:
         ending = "It was already complete."
         return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
@@ -50,6 +55,9 @@ def dump(
     _save_tokenizer(teacher.tokenizer, writer.folder)
     for line in summary.left_out_lines(corpus.left_out):
         progress.say(line)
+    view = options.task.view
+    if view.top_k and view.dtype not in (None, "float32", dtype_name(teacher.dtype)):
+        progress.say(_ROUNDED_TAIL)
 
     def size_of(example: Example) -> int:
         sparse = options.task.sparse
@@ -126,6 +134,7 @@ def _settings(teacher: Teacher, options: Options) -> dict[str, Any]:
         "format": options.kind,
         "encoding": options.encoding,
         "column": task.columns,
+        "ignore": task.ignored or None,
         "truncate": teacher.max_tokens if task.truncate else None,
         "no_special_tokens": not task.special_tokens or None,
         "template_kwargs": task.template_kwargs or None,

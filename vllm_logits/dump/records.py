@@ -25,7 +25,8 @@ _CHATS = ("messages", "conversations", "conversation")
 _LISTS = (*_CHATS, "input_ids")
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _BESIDE_IDS = ("attention_mask", "labels", *_TARGET_MASKS, "position_ids", "seq_lengths")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_MESSAGE_KEYS = re.compile(r"""["'](role|content|from|value)["']\s*:""")
 _MAX_ID_CHARS = 1000
 
 
@@ -52,11 +53,11 @@ def reading(chosen: list[str], generates: bool, encoding: str | None) -> Reading
 
 
 def read(
-    value: Any, chosen: list[str], generates: bool, warnings: Warnings
+    value: Any, chosen: list[str], ignored: list[str], generates: bool, warnings: Warnings
 ) -> tuple[str | int | None, Content]:
     if isinstance(value, str):
         return None, Texts(value)
-    fields = _fields(value)
+    fields = {name: field for name, field in _fields(value).items() if name not in ignored}
     record_id, kind = _record_id(fields.get("id")), _kind(fields, chosen, generates, warnings)
     context = {name: fields[name] for name in chat_layouts.FIELDS if _is_filled(fields.get(name))}
     if kind == ALPACA or (kind == ALPACA[:2] and not chosen):
@@ -134,7 +135,10 @@ def _cells(kind: _Kind, fields: dict[str, Any]) -> list[Any]:
     """Texts are read as JSON in fields that hold lists, or where the first looks like messages."""
 
     def is_messages(value: Any) -> bool:
-        return isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) is not None
+        if not (isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)):
+            return False
+        keys = set(_MESSAGE_KEYS.findall(value))
+        return keys >= {"role", "content"} or keys >= {"from", "value"}
 
     is_chat = kind[0] != "text" and (is_messages(fields[kind[0]]) or _is_chat(fields[kind[0]]))
     cells = [
@@ -203,7 +207,10 @@ def _masked(
     if (labels := beside("labels")) is not None:
         masks.append(labels != NO_TARGET)
         if (labels != ids)[masks[-1] & kept].any():
-            raise BadRecord(f"each of its labels must be the token in its place, or {NO_TARGET}")
+            raise BadRecord(
+                f"each of its labels must be the token in its place, or {NO_TARGET}. "
+                + chat_layouts.without("labels")
+            )
     return Tokens(ids[kept], np.logical_and.reduce(masks)[kept] if masks else None)
 
 

@@ -33,6 +33,7 @@ class Task:
 
     view: View
     columns: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
     truncate: bool = False
     special_tokens: bool = True
     template_kwargs: dict[str, Any] = field(default_factory=dict)

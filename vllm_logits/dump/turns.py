@@ -64,11 +64,15 @@ class TurnFinder:
                 "found in what the chat template makes of it, "
                 "so the assistant's tokens are unknown. Give input_ids with labels instead"
             ) from None
-        # A token that spans a boundary is the assistant's.
-        return [
-            (bisect.bisect_right(whole.ends, start), bisect.bisect_left(whole.ends, stop) + 1)
-            for start, stop in spans
-        ]
+        return [self._tokens(whole, start, stop) for start, stop in spans]
+
+    def _tokens(self, whole: _Spelled, start: int, stop: int) -> tuple[int, int]:
+        """A token that spans a boundary is the assistant's."""
+        last = bisect.bisect_left(whole.ends, stop)
+        # GLM closes no turn. The model ends one by generating the token that opens the next.
+        if [self._is_special(id_) for id_ in whole.ids[last : last + 2]] == [False, True]:
+            last += 1
+        return bisect.bisect_right(whole.ends, start), last + 1
 
     def _text_ends(self, chat: Chat, whole: bytes) -> dict[int, int]:
         """Where each message's text ends, for those that have one that the template shows."""
@@ -141,6 +145,11 @@ class TurnFinder:
         ids = self._render(messages, options, opens)
         if not opens:
             ids = self._up_to_end_of_turn(ids)
+            # Phi follows the last turn's end with a token that ends the whole text.
+            before = self._up_to_end_of_turn(ids[:-1])
+            has_two_ends = before and all(map(self._is_special, (before[-1], ids[-1])))
+            if has_two_ends and self._render(messages, options, True)[: len(ids)] != ids:
+                ids = before
         rendered, first = self._spelled(ids), 0
         if after is not None:
             marker = _MARKER.format(after).encode()
@@ -206,6 +215,8 @@ def _with_marker(message: Message, index: int, keeps_text: bool) -> Message:
     if (text := _text_of(message)) is None:
         return message
     length = len(text.rstrip())
+    if message["role"] == "user":  # Qwen3 knows a tool's result by this ending
+        length = len(text[:length].removesuffix("</tool_response>"))
     marked = text[: length * keeps_text] + _MARKER.format(index) + text[length:]
     if not keeps_text:
         return {key: x for key, x in message.items() if key != "reasoning"} | {"content": marked}

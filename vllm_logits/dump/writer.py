@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,7 +42,9 @@ class Writer:
     def __exit__(self, *exception: object) -> None:
         self._lock.close()
 
-    def begin(self, settings: dict[str, Any], inputs: list[dict[str, Any]]) -> None:
+    def begin(
+        self, settings: dict[str, Any], inputs: list[dict[str, Any]], left_out: Iterable[str]
+    ) -> None:
         """Starts a store, or checks that the one there is of the same dump."""
         settings = json.loads(json.dumps(settings))
         self.manifest = {"complete": False, "settings": settings, "inputs": inputs, "read": {}}
@@ -52,7 +55,7 @@ class Writer:
         earlier = open_store(self.folder, partial=True).manifest
         if earlier["read"]:  # or else it has nothing to lose
             self._check_settings(earlier, settings)
-            self._check_inputs(earlier, inputs)
+            self._check_inputs(earlier, inputs, left_out)
             self.manifest |= earlier | {"settings": settings, "inputs": inputs}
 
     def resume(
@@ -111,15 +114,18 @@ class Writer:
                     f"{settings[name]!r}. Use the same settings, or a new folder."
                 )
 
-    def _check_inputs(self, earlier: manifest.Manifest, inputs: list[dict[str, Any]]) -> None:
+    def _check_inputs(
+        self, earlier: manifest.Manifest, inputs: list[dict[str, Any]], left_out: Iterable[str]
+    ) -> None:
         # A bad record may be mended. The records before it are checked as they are passed.
         if inputs == earlier["inputs"] or earlier["stopped_at_bad_input"]:
             return
         # Version 1 passed over some files that are now read, and read some that are not.
-        shared = [each for each in inputs if each["name"] in {e["name"] for e in earlier["inputs"]}]
-        is_older = earlier["format_version"] == 1 and not earlier["complete"]
-        if is_older and shared and all(each in earlier["inputs"] for each in shared):
-            return
+        if earlier["format_version"] == 1 and not earlier["complete"]:
+            within = (each for path in map(Path, left_out) for each in (path, *path.glob("*")))
+            excused = {path.name for path in within} - {each["name"] for each in inputs}
+            if all(each in inputs or each["name"] in excused for each in earlier["inputs"]):
+                return
         odd = [
             each["name"]
             for each in (*inputs, *earlier["inputs"])

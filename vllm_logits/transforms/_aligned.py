@@ -11,6 +11,7 @@ from vllm_logits.transforms._known import Ids, Known, Source, normaliser, widene
 
 _NOISE = 1e-6  # below this, a missing mass found from float32 statistics is mostly rounding
 _MOST_PADDING_MASS = 0.01
+_TELLING_TARGETS = 8  # one float16 value in 8 is also a bfloat16 one
 
 
 class Partial(NamedTuple):
@@ -117,7 +118,9 @@ def _was_rounded(source: Logits, dtype: torch.dtype) -> bool:
     if source.target_logits is None:
         return True
     targets = source.target_logits[source.target_logits.isfinite()]
-    return not len(targets) or not torch.equal(targets.to(dtype).to(targets), targets)
+    return len(targets) < _TELLING_TARGETS or not torch.equal(
+        targets.to(dtype).to(targets), targets
+    )
 
 
 def _within(rows: Partial, own_size: int, vocab_size: int) -> Partial:
