@@ -79,7 +79,7 @@ def compare_speed(model: str, small: Path, large: Path) -> None:
             with Writer(Path(tempfile.mkdtemp(dir=file.parent))) as writer:
                 run, quiet = (
                     scorers.on_llm(llm, teacher, options.task),
-                    Progress(io.StringIO(), print),
+                    Progress(io.StringIO(), lambda _: None),
                 )
                 job.dump(writer, corpus_of(file), teacher, options, run, quiet)
 

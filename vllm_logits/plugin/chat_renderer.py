@@ -6,6 +6,15 @@ import json
 from typing import Any
 
 
+class _ThreadlessLoop(asyncio.SelectorEventLoop):
+    """The route hands work to threads, to keep a server responsive. Here that only costs time."""
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":
+        done = self.create_future()
+        done.set_result(func(*args))
+        return done
+
+
 class ChatRenderer:
     """For one thread at a time.
 
@@ -30,7 +39,7 @@ class ChatRenderer:
             chat_template_content_format="auto",
             enable_auto_tools=True,
         )
-        self._loop = asyncio.new_event_loop()
+        self._loop = _ThreadlessLoop()
 
     def render(self, body: bytes) -> list[int]:
         """The tokens of a chat request, of any length. Whatever refuses it raises a ValueError."""
