@@ -2,7 +2,7 @@
 
 import typer
 
-from vllm_logits.cli import compare, doctor, dump, export, head, score
+from vllm_logits.cli import compare, doctor, dump, evaluate, export, head, score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 # What a command does not know goes to vLLM's engine.
@@ -12,6 +12,7 @@ app.command(context_settings=_ENGINE_ARGUMENTS)(head.head)
 app.command(context_settings=_ENGINE_ARGUMENTS)(dump.dump)
 app.command()(export.export)
 app.command(context_settings=_ENGINE_ARGUMENTS)(compare.compare)
+app.command("eval", context_settings=_ENGINE_ARGUMENTS)(evaluate.evaluate)
 app.command(context_settings=_ENGINE_ARGUMENTS)(doctor.doctor)
 
 

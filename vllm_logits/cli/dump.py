@@ -85,7 +85,7 @@ def dump(
     on_error: Annotated[OnError, _input(help="What to do at a bad record.")] = OnError.stop,
     server: Annotated[str | None, _where(metavar="URL", help="A running vllm serve.")] = None,
     api_key: Annotated[str | None, _where(envvar="VLLM_API_KEY", help="The server's.")] = None,
-    head: Annotated[Path | None, _where(help="The head, for --hidden with --server.")] = None,
+    head: Annotated[Path | None, _where(help="For --hidden, if the server offers none.")] = None,
     ray: Annotated[bool, _where("--ray", help="Several engines, on Ray.")] = False,
     replicas: Annotated[
         int | None, _where(min=1, help="How many engines; by default, all that fit.")
@@ -137,11 +137,7 @@ def dump(
         (kind not in (None, *formats.KINDS), f"--format is one of {', '.join(formats.KINDS)}."),
         (server and (ray or flags), "--server takes neither --ray nor the engine's flags."),
         (replicas and not ray, "--replicas needs --ray."),
-        (
-            bool(server and hidden) != bool(head),
-            "--hidden with --server needs --head, and nothing else does. "
-            "`vllm-logits head` writes it.",
-        ),
+        (head and not (server and hidden), "--head goes only with --hidden and --server."),
     ):
         if wrong:
             fail(message)

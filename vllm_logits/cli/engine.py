@@ -62,11 +62,15 @@ def tokenizer_of(model: str, revision: str | None, trust_remote_code: bool) -> A
     return AutoTokenizer.from_pretrained(model, **options)
 
 
+def keep_in_process() -> None:
+    """An engine in this process starts sooner, and cannot outlive a command that is killed."""
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+
 def start(args: Any) -> Any:
     from vllm import LLM
 
-    # In this process, it starts sooner, and cannot outlive a command that is killed.
-    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    keep_in_process()
     return LLM.from_engine_args(args)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_logits.cli import engine
 from vllm_logits.cli.terminal import needing
+from vllm_logits.client import ServerError
 from vllm_logits.dump import local, pipeline, sparse
 from vllm_logits.dump.blocks import Block
 from vllm_logits.dump.examples import Example, example_of
@@ -31,6 +32,12 @@ def on_server(
 ) -> tuple[Teacher, Run]:
     server = Server(url, api_key, model, task)
     teacher, head = server.teacher(), None if head_file is None else Head.load(head_file)
+    if head is None and task.view.hidden:
+        try:
+            head = server.head()
+        except ServerError as error:
+            advice = "Or give --head FILE, which `vllm-logits head` writes."
+            raise ServerError(f"--hidden needs the head. {error} {advice}") from error
     served = (teacher.observed or {}).get("head_id")
     if head is not None and served not in (None, head.id):
         raise ValueError(

@@ -1,17 +1,19 @@
 """The client. `Client` runs this one on a thread."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self, TypeVar, overload
 
 from vllm_logits.checks import check_count, is_integer, refuse
-from vllm_logits.client import batches, replies
+from vllm_logits.client import batches, replies, served
 from vllm_logits.client.calls import Entry, ListCall
 from vllm_logits.client.errors import NO_PLUGIN, ServerError, require_list
 from vllm_logits.client.replies import Reply
 from vllm_logits.client.scorer import ServerScoring
 from vllm_logits.client.transport import Transport
+from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
 from vllm_logits.request.options import (
@@ -72,6 +74,7 @@ class AsyncClient:
         self._concurrency = check_count("max_concurrency", max_concurrency)
         self._model, self._progress, self._encoding = model, progress, encoding or "binary"
         self._transport = Transport(base_url, api_key, timeout, max_retries, self._concurrency)
+        self._fetching_head = asyncio.Lock()
 
     async def score(
         self,
@@ -151,6 +154,15 @@ class AsyncClient:
         """Like `chat`, but yields each chunk."""
         body = self._body(logits, **options, messages=messages, stream=True)
         return self._replies("chat/completions", body)
+
+    async def head(self) -> Head:
+        """The served model's head, which turns hidden states into logits.
+
+        The server needs the setting `serve_head`. The same object comes back until its weights
+        change.
+        """
+        async with self._fetching_head:
+            return await served.head(self._transport, self)
 
     async def close(self) -> None:
         await self._transport.close()

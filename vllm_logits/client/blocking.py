@@ -8,8 +8,10 @@ import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from typing import Any, Self, TypeVar, overload
 
+from vllm_logits.client import served
 from vllm_logits.client.asynchronous import Ask, AsyncClient
 from vllm_logits.client.replies import Reply
+from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.scoring.inputs import Messages, Prompts, TextOrIds, Texts, Views
 
@@ -85,6 +87,14 @@ class Client:
     ) -> Generator[Reply, None, None]:
         return self._iterate(self._client().stream_chat(messages, logits, **options))
 
+    def head(self) -> Head:
+        """The served model's head, which turns hidden states into logits.
+
+        The server needs the setting `serve_head`. The same object comes back until its weights
+        change.
+        """
+        return _wait(self._client().head())
+
     def close(self) -> None:
         if (client := self._by_process.pop(os.getpid(), None)) is not None:
             _wait(client.close())
@@ -94,6 +104,17 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        """To any route that takes and gives JSON, with the usual retries."""
+        return _wait(self._client()._transport.post(path, body))
+
+    def _describe(self, vocabulary: bool = False) -> dict[str, Any]:
+        return _wait(served.ask(self._client()._transport, "model", {"vocabulary": vocabulary}))
+
+    def _with(self, **options: Any) -> "Client":
+        """A new client of the same server."""
+        return Client(*self._connect.args, **self._connect.keywords | options)
 
     def _client(self) -> AsyncClient:
         """A forked process must not use its parent's connections."""

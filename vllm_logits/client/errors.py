@@ -12,6 +12,10 @@ NO_ROUTE = (
     "Texts are tokenized by the route {path}, which this server lacks. Install this release of "
     "vllm-logits where it runs, let any proxy pass that route, or give token ids."
 )
+OLD_SERVER = (
+    "The server lacks the route /v1/logits/{route}. Install this release of vllm-logits where it "
+    "runs, check that VLLM_PLUGINS does not leave it out, and let any proxy pass that route."
+)
 
 
 class ServerError(RuntimeError):
@@ -31,6 +35,10 @@ class ServerError(RuntimeError):
 
 class BadRequest(ServerError, ValueError):
     """A 400. It is also a ValueError, as the same mistake is offline."""
+
+
+class Unreachable(ServerError):
+    """The connection could not be made, or broke."""
 
 
 class Silent(ServerError):

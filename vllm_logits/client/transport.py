@@ -80,7 +80,8 @@ class Transport:
                 except _BROKEN as cause:
                     is_cut = isinstance(cause, httpx2.RemoteProtocolError)
                     hint = errors.proxy_hint(body) if is_cut else ""
-                    error = ServerError(f"The connection to {self._url} failed: {cause!r}.{hint}")
+                    message = f"The connection to {self._url} failed: {cause!r}.{hint}"
+                    error = errors.Unreachable(message)
                 except httpx2.TimeoutException as cause:
                     raise errors.Silent(
                         f"{self._url} was silent for {self._timeout} seconds. Raise timeout, or "

@@ -11,14 +11,14 @@ import httpx2
 import torch
 
 from vllm_logits.checks import VALUE_DTYPES
-from vllm_logits.client import Client, ServerError, batches, errors
+from vllm_logits.client import Client, ServerError, batches, errors, identity, served
 from vllm_logits.client.transport import api_url
-from vllm_logits.dump import identity
 from vllm_logits.dump.examples import Example, answered, scored
 from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.pipeline import Result
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, revision_of
+from vllm_logits.head import Head
 
 _SCORING_REQUESTS, _ANSWERING_REQUESTS, _RENDERING_REQUESTS = 8, 256, 8
 _BYTES_IN_FLIGHT = 128 << 20  # of rows; a larger record goes alone
@@ -28,14 +28,9 @@ _SAMPLE_TEXT = "Is this text, with 12 digits and caf\xe9s,\n  split in the same 
 
 class Server:
     def __init__(self, url: str, api_key: str | None, model: str, task: Task) -> None:
-        self._url, self._model, self._task = url, model, task
-        self._http = httpx2.Client(
-            base_url=api_url(url).removesuffix("v1/"),
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-            timeout=600,
-        )
-        self._card = self._find_model()
+        self._model, self._task = model, task
+        self._tokenize_url = api_url(url).removesuffix("v1/") + "tokenize"
+        self._card = served.find_model(_list_models(url, api_key), model)
         options = {"progress": False, "max_concurrency": _ANSWERING_REQUESTS}
         self._client = Client(url, api_key, model=self._card["id"], **options)
 
@@ -68,6 +63,9 @@ class Server:
 
     def observe(self) -> identity.Observed:
         return identity.observe(self._client, self._card["max_model_len"])
+
+    def head(self) -> Head:
+        return self._client.head()
 
     def score(self, examples: Iterable[Example]) -> Iterator[Result]:
         def size_of(example: Example) -> batches.Size:
@@ -113,30 +111,25 @@ class Server:
 
     def _tokenize(self, request: dict[str, Any]) -> list[int]:
         try:
-            reply = self._call("POST", "tokenize", request | {"model": self._card["id"]})
+            reply = self._client._post(self._tokenize_url, request | {"model": self._card["id"]})
         except ServerError as error:
             if error.status in _BAD_RECORD_STATUSES:
                 raise BadRecord(f"the server cannot render it. {error}") from None
             raise
         return errors.require_list(reply, "tokens")
 
-    def _find_model(self) -> dict[str, Any]:
-        cards: list[dict[str, Any]] = errors.require_list(self._call("GET", "v1/models"), "data")
-        for card in cards:
-            if self._model in (card["id"], card.get("root")):
-                return card
-        served = ", ".join(str(card.get("root") or card["id"]) for card in cards)
-        raise ValueError(f"The server runs {served}, not {self._model}. Give that as MODEL.")
 
-    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        try:
-            response = self._http.request(method, path, content=json.dumps(body) if body else None)
-        except httpx2.HTTPError as error:
-            raise ServerError(f"The connection to {self._url} failed: {error!r}.") from error
-        try:
-            reply = response.json()
-        except ValueError:
-            reply = repr(response.text[:300])
-        if not response.is_success:
-            raise errors.from_reply(response.status_code, reply)
-        return reply
+def _list_models(url: str, api_key: str | None) -> list[dict[str, Any]]:
+    """Tried once, so that a wrong address is reported at once."""
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        response = httpx2.get(api_url(url) + "models", headers=headers, timeout=600)
+    except httpx2.HTTPError as error:
+        raise ServerError(f"The connection to {url} failed: {error!r}.") from error
+    try:
+        reply = response.json()
+    except ValueError:
+        reply = repr(response.text[:300])
+    if not response.is_success:
+        raise errors.from_reply(response.status_code, reply)
+    return errors.require_list(reply, "data")

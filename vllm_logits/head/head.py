@@ -20,7 +20,8 @@ _FORMAT = Format("vllm-logits/head", 1, "Head.save")
 class Head:
     """logits = scale * cap(hidden @ weight.T + bias), where cap(x) = soft_cap * tanh(x / soft_cap).
 
-    Get one from `from_llm` or `load`. It computes in its weight's dtype, on its weight's device.
+    Get one from `from_llm`, `Client.head` or `load`. It computes in its weight's dtype, on its
+    weight's device.
 
     Attributes:
         id: Names the head by its values. Hidden states carry it as `Logits.head_id`.
@@ -48,19 +49,7 @@ class Head:
 
         The same object comes back until the engine's weights change.
         """
-        facts = fetch.describe(llm)
-        cached = getattr(llm, "_logits_head", None)
-        if cached is None or cached.id != facts["id"]:
-            llm._logits_head = cached = None  # the old weights can go before the new ones come
-            head = Head(*fetch.download(llm, facts), facts["soft_cap"], facts["scale"])
-            if head.id != facts["id"]:
-                raise ValueError(
-                    "The engine's weights changed while its head was being read. Try again."
-                )
-            head = head.to(VALUE_DTYPES[facts["head_dtype"]])
-            fetch.probe(llm, head, head.weight)
-            llm._logits_head = head
-        return llm._logits_head
+        return fetched(fetch.asking(llm), llm)
 
     def __call__(self, hidden: torch.Tensor | Logits) -> torch.Tensor:
         """Dense logits, `[..., V]`, from `[..., H]` hidden states or a result that has them."""
@@ -124,3 +113,20 @@ class Head:
                 f"{self.hidden_size}, head {self.id}). Use the head of the engine that gave them."
             )
         return hidden
+
+
+def fetched(ask: fetch.Ask, holder: Any) -> Head:
+    """An engine's head, which stays with `holder` until the engine's weights change."""
+    facts = fetch.agreed(ask("describe"))
+    head = getattr(holder, "_logits_head", None)
+    if head is None or head.id != facts["id"]:
+        holder._logits_head = head = None  # the old weights can go before the new ones come
+        head = Head(*fetch.download(ask, facts), facts["soft_cap"], facts["scale"])
+        if head.id != facts["id"]:
+            raise ValueError(
+                "The engine's weights changed while its head was being read. Try again."
+            )
+        head = head.to(VALUE_DTYPES[facts["head_dtype"]])
+        fetch.probe(ask, head, head.weight)
+        holder._logits_head = head
+    return head

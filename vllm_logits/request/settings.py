@@ -35,6 +35,7 @@ class Settings:
     allowed_views: Annotated[Sequence[str], PlainValidator(_check_views)] = VIEWS
     max_ids_per_row: Count | None = None
     always_return_token_ids: Flag = False
+    serve_head: Flag = False
 
     def __post_init__(self) -> None:
         fields.validate(self)

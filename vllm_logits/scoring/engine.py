@@ -12,7 +12,7 @@ from vllm_logits.request.options import LogitsParams
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import ViewSpec, check_id, no_room, prompt_positions
 from vllm_logits.scoring import inputs
-from vllm_logits.scoring.inputs import Chat, Prompts, Texts, Views
+from vllm_logits.scoring.inputs import Chat, Item, Prompts, Texts, Views, Windows
 from vllm_logits.scoring.plan import Plan, Prefill
 from vllm_logits.scoring.tokens import PairEncoder
 
@@ -51,7 +51,12 @@ def score(
     if not hasattr(llm, "llm_engine"):
         refuse("llm", "a vllm.LLM (for a server, use Client.score)", llm)
     windows = inputs.read_windows(window, stride)
-    items = inputs.read_items(prompts, completions, views, view)
+    return score_items(llm, inputs.read_items(prompts, completions, views, view), windows)
+
+
+def score_items(
+    llm: "LLM", items: list[Item], windows: Windows | None = None, progress: bool = True
+) -> list[Logits]:
     plan, settings = Plan(), Settings.of(llm.llm_engine.vllm_config)
     encoder = PairEncoder(llm.get_tokenizer, llm.model_config.hf_config.model_type)
     for index, (prompt, completion, own) in enumerate(items):
@@ -67,7 +72,7 @@ def score(
         with inputs.noting_index(request.indexes[0]):
             settings.check_view(request.view)
             _check(request, llm.model_config)
-    for request, output in zip(requests, _run(llm, requests), strict=True):
+    for request, output in zip(requests, _run(llm, requests, progress), strict=True):
         with inputs.noting_index(request.indexes[0]):
             plan.receive(request, from_output(output, "prompt"))
     return [plan.completed[index] for index in range(len(items))]
@@ -91,7 +96,7 @@ def _check(request: Prefill, model: Any) -> None:
     ViewSpec.of(request.view, positions, model.get_vocab_size())
 
 
-def _run(llm: Any, requests: list[Prefill]) -> Any:
+def _run(llm: Any, requests: list[Prefill], progress: bool) -> Any:
     from vllm import SamplingParams
 
     prompts = [{"prompt_token_ids": np.asarray(each.prompt).tolist()} for each in requests]
@@ -100,8 +105,5 @@ def _run(llm: Any, requests: list[Prefill]) -> Any:
         SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
         for ask in asks
     ]
-    return (
-        llm.generate(prompts, params, use_tqdm=len(prompts) >= inputs.MIN_PROMPTS_FOR_BAR)
-        if prompts
-        else []
-    )
+    has_bar = progress and len(prompts) >= inputs.MIN_PROMPTS_FOR_BAR
+    return llm.generate(prompts, params, use_tqdm=has_bar) if prompts else []

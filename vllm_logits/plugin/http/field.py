@@ -13,6 +13,8 @@ from starlette.types import Message, Receive, Scope, Send
 from vllm_logits.plugin.admit import ONLY_OUR_ROUTES
 from vllm_logits.plugin.http.metrics import metrics
 
+FIELD_KEY = "vllm_logits.field"  # of a request's `FieldWatch`, in its ASGI scope
+
 
 class FieldWatch:
     """Keeps a request's body as its route reads it, to tell whether it has an unclaimed field.

@@ -7,16 +7,13 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vllm_logits.plugin.admit import unclaimed_field
-from vllm_logits.plugin.http import tokenize
-from vllm_logits.plugin.http.field import FieldWatch
+from vllm_logits.plugin.http import head, model, tokenize
+from vllm_logits.plugin.http.field import FIELD_KEY, FieldWatch
 from vllm_logits.plugin.http.limits import InflightBudget
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.http.writer import ReplyWriter
+from vllm_logits.plugin.http.writer import WRITER_KEY, ReplyWriter
 
 logger = logging.getLogger("vllm.logits")
-
-# Where handlers find the request's `FieldWatch` and `ReplyWriter`, in its ASGI scope.
-FIELD_KEY, WRITER_KEY = "vllm_logits.field", "vllm_logits.writer"
 
 
 class ReplyMiddleware:
@@ -50,4 +47,6 @@ def extend_app(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any) 
     """Added before vLLM's and the user's layers, our middleware lies inside them all."""
     app.add_middleware(ReplyMiddleware)
     app.add_api_route(tokenize.PATH, tokenize.serve, methods=["POST"])
+    app.add_api_route(model.PATH, model.serve, methods=["POST"])
+    app.add_api_route(head.PATH, head.HeadRoute().serve, methods=["POST"])
     add_stock(args, app, *rest)

@@ -6,21 +6,20 @@ vLLM's `/tokenize` takes one text a request, and cannot say where a completion b
 import asyncio
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from http import HTTPStatus
 from itertools import starmap
 from typing import Any
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from vllm_logits.checks import OptionError, check_names, refuse
+from vllm_logits.checks import OptionError, refuse
 from vllm_logits.plugin import versions
+from vllm_logits.plugin.http import own_routes
 from vllm_logits.scoring import inputs
 from vllm_logits.scoring.tokens import PairEncoder, Tokens
 
-PATH = "/v1/logits/tokenize"  # under /v1, so that --api-key guards it
-_MAX_BYTES, _MAX_PAIRS = 8 << 20, 1024
+PATH = "/v1/logits/tokenize"
+_MAX_PAIRS = 1024
 _THREAD = ThreadPoolExecutor(1)  # one, since a long text takes many times its size to tokenize
 
 
@@ -41,7 +40,7 @@ async def serve(request: Request) -> Response:
         return tokens
 
     try:
-        model, pairs = _read(await _body(request))
+        model, pairs = _read(await own_routes.read_fields(request, ["model", "pairs"]))
         for prompt, _ in pairs:
             if isinstance(prompt, inputs.Chat) and prompt not in encoder.rendered:
                 rendered = await handler.create_tokenize(_chat_request(model, prompt), request)
@@ -49,31 +48,19 @@ async def serve(request: Request) -> Response:
                     return JSONResponse(rendered.model_dump(), rendered.error.code)
                 encoder.rendered[prompt] = rendered.tokens
         encoded = await asyncio.wrap_future(_THREAD.submit(list, starmap(encode, pairs)))
-    except ValueError as error:
-        reply = handler.create_error_response(str(error))
-        return JSONResponse(reply.model_dump(), HTTPStatus.BAD_REQUEST)
-    results = [{"token_ids": each.ids, "start": each.start} for each in encoded]
-    content = orjson.dumps({"pairs": results}, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(content, media_type="application/json")
-
-
-async def _body(request: Request) -> bytearray:
-    body, size = bytearray(), 0
-    async for piece in request.stream():  # to its end, or the client would not get the refusal
-        if (size := size + len(piece)) <= _MAX_BYTES:
-            body += piece
-    if size > _MAX_BYTES:
-        raise ValueError(
-            f"The text takes {size:,} bytes as JSON, and a server tokenizes at most "
-            f"{_MAX_BYTES:,} at once. Tokenize it yourself, and give the ids."
+    except own_routes.TooLong as error:
+        return own_routes.refusal(
+            f"The text takes {error.size:,} bytes as JSON, and a server tokenizes at most "
+            f"{own_routes.MAX_BYTES:,} at once. Tokenize it yourself, and give the ids."
         )
-    return body
+    except ValueError as error:
+        return own_routes.refusal(str(error))
+    return own_routes.answer({"pairs": [{"token_ids": x.ids, "start": x.start} for x in encoded]})
 
 
-def _read(body: bytearray) -> tuple[Any, list[tuple[inputs.Prompt, inputs.Completion | None]]]:
-    if not isinstance(fields := orjson.loads(body), dict):
-        refuse("The body", "a JSON object", fields)
-    check_names(fields, ("model", "pairs"), "body")
+def _read(
+    fields: dict[str, Any],
+) -> tuple[Any, list[tuple[inputs.Prompt, inputs.Completion | None]]]:
     pairs = fields.get("pairs")
     is_list = isinstance(pairs, list) and 0 < len(pairs) <= _MAX_PAIRS
     if not is_list or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs or ()):

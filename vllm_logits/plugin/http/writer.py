@@ -15,6 +15,8 @@ from vllm_logits.plugin.http.limits import InflightBudget
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.wire import PIECE_BYTES, Piece
 
+WRITER_KEY = "vllm_logits.writer"  # of a request's `ReplyWriter`, in its ASGI scope
+
 
 @dataclass
 class Body:

@@ -1,0 +1,57 @@
+"""`vllm-logits eval`: lm-evaluation-harness, with our back end."""
+
+import dataclasses
+import os
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from vllm_logits.cli import engine
+from vllm_logits.cli.terminal import fail
+
+
+def evaluate(
+    context: typer.Context,
+    model: engine.Model,
+    server: Annotated[str | None, Option(metavar="URL", help="A running vllm serve.")] = None,
+    api_key: Annotated[str | None, Option(envvar="VLLM_API_KEY", help="The server's.")] = None,
+    verbose: engine.Verbose = False,
+) -> None:
+    """Run lm-evaluation-harness's tasks, as in: eval MODEL --tasks arc_easy --num_fewshot 5
+
+    It takes every flag of `lm-eval run`. Other flags go to vLLM's engine, such as --dtype.
+    """
+    engine.check_not_a_flag(model)
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
+    try:
+        from vllm_logits.integrations.lm_eval import command
+
+        flags, others = command.parse(context.args)
+        if server is None:
+            engine.announce(model)
+            engine.keep_in_process()
+            model_args = _changed_arguments(model, others)
+        elif others:
+            raise ValueError(f"{others[0]} is no flag of the harness, and --server takes no other.")
+        else:
+            # Not among the model's arguments, which the harness writes into its results.
+            os.environ.update({"VLLM_API_KEY": api_key} if api_key else {})
+            model_args = {"base_url": server}
+        command.run(flags, {"pretrained": model} | model_args)
+    except (typer.Exit, typer.BadParameter):
+        raise
+    except Exception as error:
+        if verbose:
+            raise
+        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+        fail(f"{str(error) or type(error).__name__}{notes}\nRun again with --verbose for more.")
+
+
+def _changed_arguments(model: str, flags: list[str]) -> dict[str, Any]:
+    if not flags:
+        return {}
+    given, usual = (engine.engine_args(model, words) for words in (flags, ["--model", model]))
+    values = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+    return {name: value for name, value in values.items() if value != getattr(usual, name)}

@@ -1,0 +1,235 @@
+"""The back end. It chooses tokens as the harness's `hf` one does, so that their results agree."""
+
+import functools
+import itertools
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import jinja2
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from tqdm.auto import tqdm
+
+from vllm_logits.checks import check_count
+from vllm_logits.integrations.lm_eval.engine import OnEngine
+from vllm_logits.integrations.lm_eval.generation import Generation
+from vllm_logits.integrations.lm_eval.server import OnServer
+
+NAME = "vllm-logits"
+logger = logging.getLogger(__name__)
+
+# The texts that are its key in the harness's cache, if any; the context; the continuation.
+Pair = tuple[tuple[str, str] | None, list[int], list[int]]
+
+# Progress is shown, and results are cached, after each this many requests.
+_AT_ONCE = 2048
+# The harness gives these to every back end. vLLM chooses its own device and batches.
+_UNUSED = {"batch_size": (1, "1", "auto"), "max_batch_size": (), "device": ("cuda:0", "cuda")}
+_FOR_TOKENIZER = ("tokenizer", "revision", "tokenizer_revision", "trust_remote_code")
+
+
+class Backend(TemplateLM):
+    """docs/evaluation.md describes each argument. `options` go to `vllm.LLM`."""
+
+    def __init__(
+        self,
+        pretrained: str,
+        base_url: str | None = None,
+        *,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        _check_options(options, base_url)
+        if max_length is not None:
+            check_count("max_length", max_length)
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking needs think_end_token, such as </think>.")
+        self._runner: OnEngine | OnServer
+        if base_url is None:
+            self.tokenizer = _load_tokenizer(pretrained, options, add_bos_token)
+            self._runner = OnEngine(pretrained, self.tokenizer, max_length, options)
+        else:
+            self._runner = OnServer(base_url, pretrained, max_length)
+            self.tokenizer = _load_tokenizer(pretrained, options, add_bos_token)
+            self._runner.check_tokenizer(self.tokenizer)
+        self.max_length, self.max_gen_toks = self._runner.max_length, max_gen_toks
+        if max_length is not None and self.max_length < max_length:
+            logger.warning(
+                "max_length is lowered to %d, as vLLM keeps one token of its max_model_len free.",
+                self.max_length,
+            )
+        self._add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
+        self._template_args = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_args["enable_thinking"] = enable_thinking
+        if think_end_token is not None and str(think_end_token).isdecimal():
+            think_end_token = self.tokenizer.decode(int(think_end_token))
+        self._think_end_token = None if think_end_token is None else str(think_end_token)
+        # The harness has a context encoded again for each of its choices.
+        self._encode = functools.lru_cache(8)(self.tokenizer.encode)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        ids = self._prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id
+        return next(each for each in ids if each is not None)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        if add_special_tokens is None:
+            has_prefix = string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = not has_prefix and self._add_bos_token is not False
+        return list(self._encode(string, add_special_tokens=add_special_tokens))
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        render = functools.partial(
+            self.tokenizer.apply_chat_template,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **self._template_args,
+        )
+        try:
+            return render(chat_history)
+        except jinja2.TemplateError as error:
+            text = render([message for message in chat_history if message["role"] != "system"])
+            utils.warning_once(logger, f"The system message is left out, as in `hf`: {error}")
+            return text
+
+    def _loglikelihood_tokens(
+        self, requests: list[Pair], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        if self._template_args.get("enable_thinking"):
+            raise ValueError("Likelihoods leave no room to think. Leave out enable_thinking.")
+        contexts = [self._fitted_context(*request) for request in requests]
+        self._report_cut([len(request[1]) for request in requests], contexts)
+        results: dict[int, tuple[float, bool]] = {}
+        # Sorted, so that contexts which begin alike meet in the prefix cache.
+        order = sorted(range(len(requests)), key=contexts.__getitem__)
+        for part in _in_parts(order, "Running loglikelihood requests", disable_tqdm):
+            scored = self._runner.score([contexts[i] for i in part], [requests[i][2] for i in part])
+            for index, rows in zip(part, scored, strict=True):
+                results[index] = _summed(rows)
+                if (key := requests[index][0]) is not None:
+                    self.cache_hook.add_partial("loglikelihood", key, results[index])
+        return [results[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = [request.args[0] for request in requests]
+        windows = [list(self._windows(text)) for text in texts]
+        scores = iter(self._loglikelihood_tokens([*itertools.chain(*windows)], disable_tqdm))
+        totals = [math.fsum(next(scores)[0] for _ in own) for own in windows]
+        for text, total in zip(texts, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", (text,), total)
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        by_options, answers = defaultdict(list), {}
+        for index, request in enumerate(requests):
+            by_options[repr(request.args[1])].append(index)
+        # All options are read first, so that a refusal does not come after hours of work.
+        groups = [(self._generation(requests[x[0]].args[1]), x) for x in by_options.values()]
+        for generation, indexes in groups:
+            room = self.max_length - generation.max_tokens
+            whole = {i: self._encode_prompt(requests[i].args[0]) for i in indexes}
+            prompts = {index: ids[-room:] for index, ids in whole.items()}
+            self._report_cut(list(map(len, whole.values())), list(prompts.values()))
+            for part in _in_parts(indexes, "Running generate_until requests", disable_tqdm):
+                generated = self._runner.generate([prompts[i] for i in part], generation.options)
+                for index, ids in zip(part, generated, strict=True):
+                    answer = answers[index] = generation.answer(ids)
+                    self.cache_hook.add_partial("generate_until", requests[index].args, answer)
+        return [answers[index] for index in range(len(requests))]
+
+    def _fitted_context(self, key: Any, context: list[int], continuation: list[int]) -> list[int]:
+        """The last token is only a target, so a pair may have one more than `max_length`."""
+        which = "" if key is None else f" ({key[1][:60]!r})"
+        if not context or not continuation:
+            raise ValueError(f"A context or its continuation{which} has no tokens. Mend the task.")
+        if len(continuation) > self.max_length:
+            raise ValueError(
+                f"A continuation{which} has {len(continuation):,} tokens, and max_length is "
+                f"{self.max_length:,}. Raise it, and the engine's max_model_len."
+            )
+        return context[-(self.max_length + 1 - len(continuation)) :]
+
+    def _report_cut(self, lengths: list[int], kept: list[list[int]]) -> None:
+        if cut := sum(len(ids) < length for ids, length in zip(kept, lengths, strict=True)):
+            message = "%d of %d contexts lose their beginning, as max_length is %d."
+            logger.warning(message, cut, len(kept), self.max_length)
+
+    def _windows(self, text: str) -> Iterator[Pair]:
+        ids = self.tok_encode(text)
+        for window in utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
+            yield None, *utils.make_disjoint_window(window)
+
+    def _encode_prompt(self, text: str) -> list[int]:
+        """For generation, `hf` looks for the BOS token, and not for the prefix token."""
+        bos = self.tokenizer.bos_token
+        adds_special = not (bos and text.startswith(bos)) and self._add_bos_token is not False
+        return self.tok_encode(text, adds_special) or [self.prefix_token_id]
+
+    def _generation(self, given: dict[str, Any]) -> Generation:
+        generation = Generation(given, self.tokenizer, self.max_gen_toks, self._think_end_token)
+        if generation.max_tokens >= self.max_length:
+            raise ValueError(
+                f"A task generates up to {generation.max_tokens:,} tokens, which leaves no room in "
+                f"a max_length of {self.max_length:,}. Raise that, or lower max_gen_toks."
+            )
+        return generation
+
+
+def _check_options(options: dict[str, Any], base_url: str | None) -> None:
+    """Takes out those that the harness adds."""
+    for name, usual in _UNUSED.items():
+        if (value := options.pop(name, None)) not in (None, *usual):
+            logger.warning("%s=%s has no effect: vLLM chooses its devices and batches.", name, value)
+    if "api_key" in options:
+        raise ValueError("The harness would write api_key into its results. Set VLLM_API_KEY.")
+    if base_url is not None and (unused := sorted(options.keys() - set(_FOR_TOKENIZER))):
+        raise ValueError(f"A server takes no {', '.join(unused)}. Give that to vllm serve.")
+
+
+def _load_tokenizer(model: str, options: dict[str, Any], add_bos_token: bool | None) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(
+        options.get("tokenizer") or model,
+        revision=options.get("tokenizer_revision") or options.get("revision"),
+        trust_remote_code=options.get("trust_remote_code", False),
+        **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
+    )
+
+
+def _in_parts(indexes: list[int], title: str, hidden: bool) -> Iterator[list[int]]:
+    with tqdm(total=len(indexes), desc=title, disable=hidden) as bar:
+        for first in range(0, len(indexes), _AT_ONCE):
+            yield (part := indexes[first : first + _AT_ONCE])
+            bar.update(len(part))
+
+
+def _summed(rows: Any) -> tuple[float, bool]:
+    """The log-likelihood, and whether greedy decoding gives these tokens."""
+    if math.isnan(total := float(rows.target_logprobs.double().sum())):
+        raise RuntimeError("The model's logits are NaN. If it runs in float16, use bfloat16.")
+    return total, bool((rows.top_ids[:, 0] == rows.target_ids).all())

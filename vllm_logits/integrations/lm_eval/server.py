@@ -1,0 +1,43 @@
+"""Runs the harness's requests on a server."""
+
+import os
+from typing import Any
+
+from vllm_logits.client import Client, ServerError, errors, served
+from vllm_logits.integrations._server import Served
+from vllm_logits.logits import Logits
+
+
+class OnServer:
+    """`max_length` is the most tokens that the model is given at once."""
+
+    def __init__(self, base_url: str, model: str, max_length: int | None) -> None:
+        # The harness's own HTTP back ends take the whole route.
+        url = str(base_url).rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        with Client(url, os.environ.get("VLLM_API_KEY"), max_retries=1) as client:
+            try:
+                card = served.find_model(client._describe()["models"], model)
+            except ServerError as error:
+                if error.status == 401:
+                    raise ServerError("The server needs its key. Set VLLM_API_KEY.", 401) from None
+                raise
+            self._server = Served(client, model=card["id"], max_retries=6, max_concurrency=256)
+        room = self._server.max_model_len - 1  # vLLM keeps one token for an answer
+        self.max_length = min(max_length or room, room)
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        advice = "Give the server's tokenizer as the model argument tokenizer."
+        self._server.check_tokenizer(tokenizer, f"that of {tokenizer.name_or_path}", advice)
+
+    def score(self, contexts: list[list[int]], continuations: list[list[int]]) -> list[Logits]:
+        client = self._server.client
+        return self._server.call(lambda: client.score(contexts, continuations, top_k=1))
+
+    def generate(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[int]]:
+        def work() -> list[list[int]]:
+            replies = self._server.client.generate(prompts, {"output": {}}, **options)
+            for reply in replies:
+                errors.check_not_aborted(reply.response["choices"][0])
+            return [reply.outputs[0].token_ids for reply in replies]
+
+        return self._server.call(work)

@@ -1,0 +1,110 @@
+"""The `teacher_client` of TRL's server trainers."""
+
+import contextlib
+import importlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+from unittest import mock
+
+import torch
+
+from vllm_logits.checks import is_integer, refuse
+from vllm_logits.client import Client
+from vllm_logits.client.transport import api_url
+from vllm_logits.integrations._server import Served
+from vllm_logits.logits import Logits
+
+_KEYS = ("logprobs", "logprob_token_ids", "actual_logprobs", "actual_token_ids")
+
+
+class TeacherClient:
+    """Gives what TRL's `VLLMClient` gives a trainer, at the temperature that the trainer asks for.
+
+    Args:
+        base_url: Of the teacher's `vllm serve`.
+        api_key: The server's `--api-key`.
+        **options: The other arguments of `Client`.
+    """
+
+    def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
+        self._url = base_url
+        self._server = Served(Client(base_url, api_key, **options))
+
+    def get_sequence_logprobs(
+        self,
+        sequences: Sequence[Sequence[int]],
+        prompt_lengths: Sequence[int],
+        top_logprobs: int = 100,
+        temperature: float = 1.0,
+        chunk_size: int = 0,
+        max_concurrent_requests: int = 4,
+    ) -> dict[str, list[Any]]:
+        """For each token after a sequence's prompt: the top of its distribution, and its own value.
+
+        `chunk_size` and `max_concurrent_requests` limit the sequences in flight to their product.
+        """
+        if not is_integer(top_logprobs) or top_logprobs < 0:
+            refuse("top_logprobs", "an integer of 0 or more", top_logprobs)
+        if len(prompt_lengths) != len(sequences) or not all(
+            is_integer(length) and 0 <= length <= len(ids)
+            for ids, length in zip(sequences, prompt_lengths, strict=True)
+        ):
+            refuse("prompt_lengths", "for each sequence, from 0 to its length", prompt_lengths)
+        top_k = min(top_logprobs, self._server.vocab_size) or None
+        view = {"top_k": top_k, "temperature": temperature}
+        # Nothing predicts a sequence's first token.
+        starts = [max(1, length) for length in prompt_lengths]
+        wanted = [index for index, ids in enumerate(sequences) if starts[index] < len(ids)]
+        step = max(1, chunk_size * max_concurrent_requests if chunk_size > 0 else len(wanted))
+        rows: dict[int, Logits] = {}
+        for first in range(0, len(wanted), step):
+            indexes = wanted[first : first + step]
+            prompts = [sequences[index][: starts[index]] for index in indexes]
+            completions = [sequences[index][starts[index] :] for index in indexes]
+            rows.update(zip(indexes, self._score(prompts, completions, view), strict=True))
+        results = [
+            _as_lists(rows.get(index), ids[length:], top_logprobs)
+            for index, (ids, length) in enumerate(zip(sequences, prompt_lengths, strict=True))
+        ]
+        return {key: [result[number] for result in results] for number, key in enumerate(_KEYS)}
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[Self]:
+        """A trainer that is made in this block takes this client, and does not make TRL's own.
+
+        TRL's own needs vLLM on this machine, and cannot send an API key.
+        """
+
+        def connect(base_url: str, **_: Any) -> Self:
+            if api_url(base_url) != api_url(self._url):
+                raise ValueError(
+                    f"The trainer's config names the server {base_url}, and this TeacherClient is "
+                    f"for {self._url}. Give both the same URL."
+                )
+            return self
+
+        # The student's own generation keeps the real class, which it takes as it is imported.
+        importlib.import_module("trl.generation.vllm_generation")
+        with mock.patch("trl.generation.vllm_client.VLLMClient", connect):
+            yield self
+
+    def _score(self, prompts: Any, completions: Any, view: dict[str, Any]) -> list[Logits]:
+        return self._server.call(lambda: self._server.client.score(prompts, completions, **view))
+
+
+def _as_lists(rows: Logits | None, ids: Sequence[int], width: int) -> list[Any]:
+    """In the order of `_KEYS`. What there is no value for is -inf and id 0, as in TRL."""
+    top, top_ids = torch.full((len(ids), width), -math.inf), torch.zeros(len(ids), width).int()
+    actual = torch.full((len(ids), 1), -math.inf)
+    if rows is not None:
+        assert rows.target_logprobs is not None
+        actual[-len(rows) :, 0] = rows.target_logprobs
+        if rows.top_ids is not None and (values := rows.top_logprobs) is not None:
+            top[-len(rows) :, : values.shape[1]] = values
+            top_ids[-len(rows) :, : values.shape[1]] = rows.top_ids
+        if actual.isnan().any():
+            raise RuntimeError(
+                "The teacher's logits are NaN. If it is served in float16, serve it in bfloat16."
+            )
+    return [*(x.numpy().tolist() for x in (top, top_ids, actual)), [[int(each)] for each in ids]]

@@ -1,0 +1,112 @@
+"""TRL's `DistillationTrainer`, with its teacher behind a server. The loss is TRL's own."""
+
+import warnings
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from trl import DistillationTrainer
+
+from vllm_logits.checks import refuse
+from vllm_logits.client import Client
+from vllm_logits.integrations._server import Served
+from vllm_logits.integrations.trl.remote_teacher import RemoteTeacher
+
+_FOR_A_LOCAL_TEACHER = (
+    "teacher_model",
+    "teacher_model_name_or_path",
+    "teacher_model_revision",
+    "teacher_model_init_kwargs",
+)
+
+
+class RemoteDistillationTrainer(DistillationTrainer):
+    """Hidden states cross the network, and the teacher's head stays beside the student.
+
+    So the loss is exact over the whole vocabulary, for any `beta` and temperature.
+
+    Args:
+        model: The student, as `DistillationTrainer` takes it.
+        teacher: A client of a server that has the setting `serve_head`.
+        args: A `DistillationConfig`.
+        **options: The other arguments of `DistillationTrainer`, such as `train_dataset`.
+    """
+
+    def __init__(self, model: Any, teacher: Client, args: Any = None, **options: Any) -> None:
+        if not isinstance(teacher, Client):
+            refuse("teacher", 'a vllm_logits.Client, such as Client("http://host:8000")', teacher)
+        for name in _FOR_A_LOCAL_TEACHER:
+            if options.get(name) is not None or getattr(args, name, None):
+                raise ValueError(f"{name} is for a local teacher. Leave it out.")
+        server = Served(teacher)
+        self._teacher = RemoteTeacher(server)  # first, so that a refusal comes before any loading
+        super().__init__(model, args=args, **options)
+        server.check_tokenizer(
+            self._tokenizer,
+            "the student's",
+            "Choose a teacher of the student's family. If only special tokens differ, give the "
+            "teacher's tokenizer as processing_class.",
+        )
+        self._teacher_size = server.vocab_size
+        self._student_size: int = self.model.config.get_text_config().vocab_size
+        self._teacher.keep_first(self._student_size)
+        if self._student_size > self._teacher_size and self._shards_weights():
+            raise ValueError(
+                f"The student's head has {self._student_size:,} rows and the teacher's has "
+                f"{self._teacher_size:,}, and a sharded head cannot be cut to match. Call "
+                f"model.resize_token_embeddings({self._teacher_size}) first."
+            )
+        self.teacher_models = {None: self._teacher}
+
+    def _compute_loss(self, student: Any, inputs: dict[str, Any], num_items_in_batch: Any) -> Any:
+        self._teacher.to(student.get_output_embeddings().weight.device)
+        if self._student_size > self._teacher_size:
+            student = _WithShorterHead(student, self._teacher_size)
+            inputs = inputs | {"tool_mask": _mask_of_known(inputs, self._teacher_size)}
+        return super()._compute_loss(student, inputs, num_items_in_batch)
+
+    def _get_last_hidden_state(
+        self, model: Any, ids: torch.Tensor, mask: torch.Tensor, width: int, **images: Any
+    ) -> torch.Tensor:
+        if model is not self._teacher:
+            model = model.whole if isinstance(model, _WithShorterHead) else model
+            return super()._get_last_hidden_state(model, ids, mask, width, **images)
+        if images.get("pixel_values") is not None:
+            raise ValueError(
+                "A remote teacher is sent token ids, and would not see the images. Train on text, "
+                "or use DistillationTrainer with a local teacher."
+            )
+        # No row that follows an unknown id counts, so any id can stand in for it.
+        return self._teacher.hidden_states(ids.where(ids < self._teacher_size, 0), mask, width)
+
+    def _shards_weights(self) -> bool:
+        plugin = self.args.deepspeed_plugin
+        return self.is_fsdp_enabled or (plugin is not None and plugin.zero_stage == 3)
+
+
+class _WithShorterHead:
+    """The student, without the rows of padding that the teacher's head lacks."""
+
+    def __init__(self, whole: Any, size: int) -> None:
+        self.whole, self.config, self._size = whole, whole.config, size
+
+    def get_output_embeddings(self) -> Any:
+        head = self.whole.get_output_embeddings()
+        bias = None if head.bias is None else head.bias[: self._size]
+        return SimpleNamespace(weight=head.weight[: self._size], bias=bias)
+
+
+def _mask_of_known(inputs: dict[str, Any], size: int) -> torch.Tensor:
+    """The tool mask, less the rows that follow an id which the teacher cannot be given."""
+    unknown = torch.cat(
+        [(inputs[f"{x}_ids"] >= size) & inputs[f"{x}_mask"].bool() for x in ("prompt", "completion")],
+        dim=1,
+    )
+    if unknown.any():
+        warnings.warn(
+            f"A sample has an id past the teacher's {size:,}. Its later tokens are left out of the "
+            "loss.",
+            stacklevel=1,
+        )
+    known = (unknown.cumsum(1) == 0)[:, inputs["prompt_ids"].shape[1] - 1 : -1]
+    return known * inputs.get("tool_mask", inputs["completion_mask"])
