@@ -67,6 +67,8 @@ bench: .venv/.tools
 	$(BIN)/python benchmarks/host_cost.py
 	$(BIN)/python benchmarks/jobs.py HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/python benchmarks/jobs.py
+	$(BIN)/python benchmarks/evaluation.py
+	$(BIN)/python benchmarks/teacher_client.py
 	$(BIN)/python benchmarks/speed.py --rounds 9 --plot docs/speed.png
 	$(BIN)/python benchmarks/views.py
 	$(BIN)/python benchmarks/kernel.py

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 from support.docs import ROOT
 from support.models import tokens
-from support.servers import serve
+from support.servers import OFFERS_HEAD, serve
+from support.tasks import write_tasks
 
 from vllm_logits import Client
+from vllm_logits.integrations._versions import TESTED
 
 pytestmark = pytest.mark.wide
 UV = Path(sys.executable).parent / "uv"
@@ -85,6 +87,24 @@ print(Client({server.url!r}).score("Hello", top_k=3), open_store({str(store)!r})
     assert "top_ids=int32[5, 3]" in printed
     assert "hidden=float32[13, 16]" in printed
     assert "100.00%" in light.run(light.bin / "vllm-logits", "compare", store, store)
+
+
+def test_trl_and_the_harness_work_through_a_server_without_vllm(models, new):
+    new.install("-r", ROOT / "requirements-client.txt", *("".join(x) for x in TESTED.values()))
+    new.install("--no-deps", built(f"*{TAG}*.whl"))
+    with serve(models["granite"], **OFFERS_HEAD) as server:
+        script = f"""
+import importlib.util
+from support import distilling
+from vllm_logits import Client
+assert importlib.util.find_spec("vllm") is None
+print(distilling.remote({models["llama"]!r}, Client({server.url!r}), "out").train())
+print(distilling.on_top_k({models["llama"]!r}, {server.url!r}, None, "out").train())
+"""
+        assert new.run(new.bin / "python", "-c", script).count("global_step=2") == 2
+        command = [new.bin / "vllm-logits", "eval", models["granite"], "--server", server.url]
+        tasks = ["--include_path", write_tasks(new.folder), "--tasks", "choices"]
+        assert "acc_norm" in new.run(*command, *tasks)
 
 
 def test_the_dockerfiles_steps_on_the_pinned_versions(models, new):

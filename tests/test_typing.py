@@ -5,13 +5,13 @@ import sys
 
 from support.docs import ROOT, code_blocks
 
-NAMES = ("api", "http", "scoring", "store", "using-logits")
+NAMES = ("api", "evaluation", "http", "scoring", "store", "trl", "using-logits")
 PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 # Of vLLM, only what the examples touch is read. All of it would take minutes.
 CONFIG = """
 [mypy]
 follow_imports = silent
-[mypy-vllm.*,transformers.*,triton.*,ray.*,pandas.*,pyarrow.*]
+[mypy-vllm.*,transformers.*,triton.*,ray.*,pandas.*,pyarrow.*,trl.*,lm_eval.*,datasets.*]
 follow_imports = skip
 ignore_missing_imports = true
 [mypy-vllm.entrypoints.llm,vllm.outputs,vllm.sampling_params]

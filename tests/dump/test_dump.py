@@ -62,7 +62,7 @@ def test_top_128_in_bfloat16_takes_at_most_820_bytes_a_token(models, corpus, tmp
         (["--store-dtype", "int8"], "--store-dtype must be"),
         (["--replicas", "2"], "--replicas needs --ray"),
         (["--column", "body"], "line 1: it needs body"),
-        (["--server", "http://127.0.0.1", "--hidden"], "needs --head"),
+        (["--server", "http://127.0.0.1", "--head", "h"], "only with --hidden"),
         (["--stride", "2"], "Give window too"),
         (["--window", "512"], "the model takes 511"),
         (["--window", "9", "--truncate"], "Give one of them"),

@@ -1,5 +1,5 @@
 import pytest
-from support.servers import serve
+from support.servers import FORK, OFFERS_HEAD, serve
 
 PARSERS = {
     "reasoning_parser": "deepseek_r1",
@@ -8,7 +8,6 @@ PARSERS = {
     "logits_processors": "support.scripted:Scripted",
     "enable_scale_out": True,
 }
-FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # starts sooner
 
 
 @pytest.fixture(scope="package")
@@ -39,4 +38,11 @@ def guarded(models):
     env = FORK | {"LOGITS_IN_PROMPT_LOGPROBS": "1", "VLLM_MAX_COMPLETION_PROMPTS": "10"}
     options = {"api_key": "key", "enable_scale_out": True, "enable_prompt_tokens_details": True}
     with serve(models["wide"], env, additional_config={"logits": settings}, **options) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def teacher(models):
+    """Gives away its head, which has a soft cap, to those who have its key."""
+    with serve(models["gemma2"], FORK, **OFFERS_HEAD, api_key="key") as server:
         yield server

@@ -9,7 +9,7 @@ import pytest
 from support.models import tokens
 from support.servers import serve, unread, wait_until
 
-from served.conftest import FORK
+from support.servers import FORK
 
 DENSE = {"prompt": {"dense": True}}
 

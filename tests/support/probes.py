@@ -215,6 +215,10 @@ class Probes:
         weight = model.lm_head.weight[: self.model_config.get_vocab_size()] * factor
         model.load_weights([("lm_head.weight", weight)])
 
+    def double_head(self):
+        """Each rank's own rows, without the model's loader."""
+        self.model_runner.model.lm_head.weight.data.mul_(2)
+
     def tamper_with_head(self, how):
         model = self.model_runner.model
         if how == "own product":

@@ -1,18 +1,27 @@
-"""A proxy on loopback that parses each reply, as those for disaggregated prefill do."""
+"""Proxies on loopback."""
 
 import contextlib
 import http.server
 import json
 import threading
+import types
 
 import httpx2
 
 
+class _Quiet(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+
 @contextlib.contextmanager
 def json_proxy(server, added=None):
-    """`added` has fields to put in each request. Any failure becomes a bare 500."""
+    """Parses each reply, as those for disaggregated prefill do.
 
-    class Handler(http.server.BaseHTTPRequestHandler):
+    `added` has fields to put in each request. Any failure becomes a bare 500.
+    """
+
+    class Handler(_Quiet):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             try:
@@ -24,10 +33,37 @@ def json_proxy(server, added=None):
             self.end_headers()
             self.wfile.write(reply.encode())
 
-        def log_message(self, *args):
-            pass
+    with _listening(Handler) as url:
+        yield url
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+
+@contextlib.contextmanager
+def switch(server):
+    """One address for whichever server is its `server`, which may be changed.
+
+    `failures` has what the next requests get instead: a status, or None for a broken connection.
+    """
+    state = types.SimpleNamespace(server=server, failures=[])
+
+    class Handler(_Quiet):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if state.failures:
+                return (status := state.failures.pop(0)) and self.send_error(status)
+            headers = {"Content-Type": "application/json"}
+            response = state.server.http.post(self.path, content=body, headers=headers)
+            self.send_response(response.status_code)
+            self.send_header("Content-Type", response.headers["Content-Type"])
+            self.end_headers()
+            self.wfile.write(response.content)
+
+    with _listening(Handler) as state.url:
+        yield state
+
+
+@contextlib.contextmanager
+def _listening(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()
         try:
             yield f"http://127.0.0.1:{proxy.server_port}"

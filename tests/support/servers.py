@@ -20,6 +20,11 @@ from support.engines import DEFAULTS, flags
 from support.models import SMOLLM
 
 NAME = SMOLLM  # every server answers to the name that the docs' examples use
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # an environment in which it starts sooner
+OFFERS_HEAD = {
+    "additional_config": {"logits": {"serve_head": True}},
+    "enable_prompt_tokens_details": True,
+}
 
 
 def strict_json(text):
@@ -88,7 +93,7 @@ def serve(model, env=None, program=Path(sys.executable).parent / "vllm", **optio
         process = subprocess.Popen(
             command, env=os.environ | (env or {}), stdout=log, stderr=log, start_new_session=True
         )
-        server = Server(process.pid, port, options.get("api_key"), log)
+        server = Server(process.pid, options["port"], options.get("api_key"), log)
         try:
             wait_until(lambda: process.poll() is not None or server.is_up(), "vLLM is up", 500)
             assert process.poll() is None, server.log()
