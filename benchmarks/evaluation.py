@@ -14,8 +14,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import workload  # isort: skip
-
 import numpy as np
 import torch
 from jobs import TOLERANCE, generate, stock_likelihoods
@@ -40,7 +38,8 @@ TASKS = {
         "fewshot_config": {"sampler": "first_n"},
     },
     # As in ARC: five examples drawn for each question, and words as the answer.
-    "words": SHARED | {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_choice": "choices"},
+    "words": SHARED
+    | {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_choice": "choices"},
 }
 
 

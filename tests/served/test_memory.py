@@ -7,9 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.models import tokens
-from support.servers import serve, unread, wait_until
-
-from support.servers import FORK
+from support.servers import FORK, serve, unread, wait_until
 
 DENSE = {"prompt": {"dense": True}}
 

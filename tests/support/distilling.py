@@ -87,7 +87,9 @@ def loss_and_gradients(trainer, inputs):
     trainer.model.zero_grad()
     loss = trainer.compute_loss(trainer.model, inputs)
     loss.backward()
-    return {"loss": loss.detach()} | {n: p.grad.clone() for n, p in trainer.model.named_parameters()}
+    return {"loss": loss.detach()} | {
+        n: p.grad.clone() for n, p in trainer.model.named_parameters()
+    }
 
 
 def check_close(got, want):

@@ -1,4 +1,4 @@
-"""We rely on parts of these tools that may change in any release, so only tested ones are let in."""
+"""We rely on parts of these tools that any release may change, so only tested ones are let in."""
 
 import importlib.metadata
 

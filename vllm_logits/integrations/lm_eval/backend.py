@@ -180,7 +180,9 @@ class Backend(TemplateLM):
 
     def _windows(self, text: str) -> Iterator[Pair]:
         ids = self.tok_encode(text)
-        for window in utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
+        for window in utils.get_rolling_token_windows(
+            ids, self.prefix_token_id, self.max_length, 1
+        ):
             yield None, *utils.make_disjoint_window(window)
 
     def _encode_prompt(self, text: str) -> list[int]:
@@ -203,7 +205,9 @@ def _check_options(options: dict[str, Any], base_url: str | None) -> None:
     """Takes out those that the harness adds."""
     for name, usual in _UNUSED.items():
         if (value := options.pop(name, None)) not in (None, *usual):
-            logger.warning("%s=%s has no effect: vLLM chooses its devices and batches.", name, value)
+            logger.warning(
+                "%s=%s has no effect: vLLM chooses its devices and batches.", name, value
+            )
     if "api_key" in options:
         raise ValueError("The harness would write api_key into its results. Set VLLM_API_KEY.")
     if base_url is not None and (unused := sorted(options.keys() - set(_FOR_TOKENIZER))):

@@ -29,7 +29,9 @@ class OnEngine:
                 "or --server to the command."
             ) from error
 
-        source = {name: options[name] for name in ("revision", "trust_remote_code") if name in options}
+        source = {
+            name: options[name] for name in ("revision", "trust_remote_code") if name in options
+        }
         config = AutoConfig.from_pretrained(options.get("hf_config_path") or model, **source)
         limit = resolve_max_length(config, tokenizer)
         given = options.get("max_model_len")

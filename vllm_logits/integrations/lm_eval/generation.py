@@ -41,7 +41,7 @@ class Generation:
             del rest["num_beams"]
         if unknown := sorted(rest.keys() - set(_SAMPLING)):
             raise ValueError(
-                f"The vllm-logits back end cannot honour {', '.join(unknown)} in generation_kwargs. "
+                f"This back end cannot honour {', '.join(unknown)} in generation_kwargs. "
                 f"It takes until, max_gen_toks, do_sample, {', '.join(_SAMPLING)}."
             )
         added = tokenizer.added_tokens_decoder.items()

@@ -99,7 +99,10 @@ class _WithShorterHead:
 def _mask_of_known(inputs: dict[str, Any], size: int) -> torch.Tensor:
     """The tool mask, less the rows that follow an id which the teacher cannot be given."""
     unknown = torch.cat(
-        [(inputs[f"{x}_ids"] >= size) & inputs[f"{x}_mask"].bool() for x in ("prompt", "completion")],
+        [
+            (inputs[f"{x}_ids"] >= size) & inputs[f"{x}_mask"].bool()
+            for x in ("prompt", "completion")
+        ],
         dim=1,
     )
     if unknown.any():

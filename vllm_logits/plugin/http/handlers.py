@@ -12,11 +12,11 @@ from vllm_logits.plugin.admit import ONLY_OUR_ROUTES, field_asks
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.http import reply
 from vllm_logits.plugin.http.ask import Ask
+from vllm_logits.plugin.http.field import FIELD_KEY
 from vllm_logits.plugin.http.limits import Refused
 from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.plugin.http.field import FIELD_KEY
-from vllm_logits.plugin.http.writer import WRITER_KEY
 from vllm_logits.plugin.http.tee import LogitsTee, Tee
+from vllm_logits.plugin.http.writer import WRITER_KEY
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import no_room
 
