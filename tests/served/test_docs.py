@@ -1,9 +1,15 @@
-"""The examples of docs/http.md, as written but for the server's address."""
+"""The docs' examples for a server, as written but for the server's address."""
 
 import json
+import shlex
 import subprocess
+import sys
 
+import pytest
 from support.docs import code_blocks
+from support.models import SMOLLM
+from support.servers import OFFERS_HEAD, serve
+from support.tasks import TASKS, write_tasks
 
 from vllm_logits import from_openai
 
@@ -23,3 +29,22 @@ def test_python(server):
         exec(block.replace(ADDRESS, server.url), names)
     assert names["rows"][1].top_ids.shape == (11, 8)
     assert names["values"].tolist() == from_openai(names["response"]).top_logits.tolist()
+
+
+@pytest.mark.wide
+def test_trl_and_the_harness(tmp_path):
+    """A task of ours stands in for the one that would be downloaded."""
+    [command] = code_blocks("docs/trl.md", "sh")
+    *words, settings = shlex.split(command)
+    assert words == ["vllm", "serve", SMOLLM, "--additional-config"]
+    assert json.loads(settings) == OFFERS_HEAD["additional_config"]
+    task = write_tasks(tmp_path, {"letters": TASKS["letters"]}) / "letters.yaml"
+    with serve(SMOLLM, **OFFERS_HEAD, max_num_batched_tokens=256) as server:
+        for page, printed in (("trl", "train_loss"), ("evaluation", "acc,none")):
+            script = "".join(code_blocks(f"docs/{page}.md", "python")).replace(ADDRESS, server.url)
+            script = script.replace("arc_easy", str(task))
+            script = script.replace('"distilled",', '"distilled", use_cpu=True, bf16=False,')
+            output = subprocess.check_output(
+                [sys.executable, "-c", script], cwd=tmp_path, text=True
+            )
+            assert printed in output

@@ -99,4 +99,6 @@ def check_same(got, want):
                     assert float(a) == pytest.approx(b, abs=1e-3)
                 else:
                     assert (float(a[0]), str(a[1])) == (pytest.approx(b[0], abs=1e-3), str(b[1]))
-        assert got["results"][task] == pytest.approx(want["results"][task], rel=1e-6)
+        for name, value in want["results"][task].items():
+            same = pytest.approx(value, rel=1e-6) if isinstance(value, float) else value
+            assert got["results"][task][name] == same

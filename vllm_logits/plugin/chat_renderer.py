@@ -9,9 +9,10 @@ from typing import Any
 class _ThreadlessLoop(asyncio.SelectorEventLoop):
     """The route hands work to threads, to keep a server responsive. Here that only costs time."""
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":
+    def run_in_executor(self, *given: Any, **_: Any) -> Any:
+        _executor, work, *arguments = given
         done = self.create_future()
-        done.set_result(func(*args))
+        done.set_result(work(*arguments))
         return done
 
 

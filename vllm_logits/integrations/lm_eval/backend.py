@@ -183,7 +183,8 @@ class Backend(TemplateLM):
         for window in utils.get_rolling_token_windows(
             ids, self.prefix_token_id, self.max_length, 1
         ):
-            yield None, *utils.make_disjoint_window(window)
+            context, continuation = utils.make_disjoint_window(window)
+            yield None, context, continuation
 
     def _encode_prompt(self, text: str) -> list[int]:
         """For generation, `hf` looks for the BOS token, and not for the prefix token."""

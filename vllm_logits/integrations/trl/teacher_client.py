@@ -76,7 +76,7 @@ class TeacherClient:
         TRL's own needs vLLM on this machine, and cannot send an API key.
         """
 
-        def connect(base_url: str, **_: Any) -> Self:
+        def connect(base_url: str, **_: Any) -> TeacherClient:
             if api_url(base_url) != api_url(self._url):
                 raise ValueError(
                     f"The trainer's config names the server {base_url}, and this TeacherClient is "
