@@ -32,14 +32,15 @@ def test_python(server):
 
 
 @pytest.mark.wide
-def test_trl_and_the_harness(tmp_path):
+def test_trl_and_the_harness(tmp_path, monkeypatch):
     """A task of ours stands in for the one that would be downloaded."""
     [command] = code_blocks("docs/trl.md", "sh")
-    *words, settings = shlex.split(command)
-    assert words == ["vllm", "serve", SMOLLM, "--additional-config"]
+    *words, settings = shlex.split(command.replace("\\\n", ""))
+    assert words == ["vllm", "serve", SMOLLM, "--api-key", "KEY", "--additional-config"]
     assert json.loads(settings) == OFFERS_HEAD["additional_config"]
+    monkeypatch.setenv("VLLM_API_KEY", "KEY")
     task = write_tasks(tmp_path, {"letters": TASKS["letters"]}) / "letters.yaml"
-    with serve(SMOLLM, **OFFERS_HEAD, max_num_batched_tokens=256) as server:
+    with serve(SMOLLM, **OFFERS_HEAD, api_key="KEY", max_num_batched_tokens=256) as server:
         for page, printed in (("trl", "train_loss"), ("evaluation", "acc,none")):
             script = "".join(code_blocks(f"docs/{page}.md", "python")).replace(ADDRESS, server.url)
             script = script.replace("arc_easy", str(task))

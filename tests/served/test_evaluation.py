@@ -7,6 +7,7 @@ import pytest
 from support.commands import fails, forked, succeeds
 from support.engines import DEFAULTS, flags
 from support.models import DISTILGPT2, SMOLLM, tokenizer
+from support.servers import FORK, OFFERS_HEAD, serve
 from support.tasks import TASKS, check_same, evaluate, read_results, write_tasks
 
 from vllm_logits import ServerError
@@ -53,9 +54,10 @@ def check_command(model, tasks, folder, *more):
 
 def test_the_command_on_an_engine_fills_the_models_whole_length(models, tasks, tmp_path):
     options = {name: x for name, x in DEFAULTS.items() if name != "max_model_len"}
-    options |= {"max_num_batched_tokens": 256}
+    options |= {"max_num_batched_tokens": 256, "hf_token": "secret"}
     got = check_command(models["llama"], tasks, tmp_path, *flags(options))
     assert (got["max_length"], got["config"]["model_args"]["max_num_seqs"]) == (512, 16)
+    assert "secret" not in json.dumps(got)
     check_same(got, evaluate("hf", {"pretrained": models["llama"]}, tasks))
 
 
@@ -71,6 +73,30 @@ def test_the_command_on_real_models(tasks, tmp_path, model, options, more):
     more = [*more, "--num_fewshot", options["num_fewshot"], "--dtype", "float32"]
     got = check_command(model, tasks, tmp_path, *more)
     check_same(got, evaluate("hf", {"pretrained": model, "dtype": "float32"}, tasks, **options))
+
+
+@pytest.mark.wide
+def test_an_engine_takes_the_harnesss_seed_and_an_overridden_length(models, tasks, tmp_path):
+    def run(seed):
+        command = ["eval", models["llama"], "--tasks", "answers", "--include_path", tasks]
+        command += ["--hf-overrides", '{"max_position_embeddings": 99}', "--seed", seed]
+        command += ["--gen_kwargs", "do_sample=true", "--log_samples", "-o", tmp_path / seed]
+        succeeds(forked(*command))
+        results = read_results(tmp_path / seed)
+        assert results["max_length"] == 98
+        return [sample["resps"] for sample in results["samples"]["answers"]]
+
+    assert run("1") != run("2")
+
+
+@pytest.mark.wide
+def test_a_served_name_and_a_servers_own_cap_on_answers(connect, models):
+    options = {"served_model_name": "./mine", "override_generation_config": {"max_new_tokens": 2}}
+    with serve(models["llama"], FORK, **options, **OFFERS_HEAD) as server:
+        assert "Anyone who can reach this server" in server.log()
+        backend = connect(pretrained="./mine", base_url=server.url)
+        with pytest.raises(ValueError, match="cut an answer at 2 tokens"):
+            backend.generate_until(requests(("Hi", {"max_gen_toks": 9})))
 
 
 def test_the_command_on_a_server_keeps_its_key_out_of_the_results(teacher, models, tasks, tmp_path):
@@ -89,6 +115,7 @@ def test_the_command_on_a_server_keeps_its_key_out_of_the_results(teacher, model
         (["--tasks", "choices", "--model", "hf"], "--model is the harness's"),
         (["--tasks", "choices", "--dtype", "half"], "--dtype is no flag of the harness"),
         (["--tasks", "choices", "--model_args", "pretrained=x"], "Give it once"),
+        (["--tasks", "choices", "-cc.mode=3"], "long name"),
         (["--tasks", "choices", "--limit", "few"], "--limit"),
     ],
 )
@@ -113,7 +140,7 @@ def test_greedy_continuations_special_prefixes_and_thinking(connect, models):
 
 
 def test_sampled_repeats_differ(connect):
-    options = {"do_sample": True, "temperature": 1.0, "top_p": 0.9, "max_gen_toks": 8}
+    options = {"do_sample": True, "top_p": 0.9, "max_gen_toks": 8}
     assert len(set(connect().generate_until(requests(*[("Hi", options)] * 4)))) > 1
 
 
@@ -123,7 +150,9 @@ def test_what_cannot_be_honoured_is_refused_or_reported(connect, teacher, tmp_pa
     for arguments, cause in (
         ({"pretrained": "other"}, "The server runs"),
         ({"tokenizer": str(tmp_path)}, "tokenizer differs"),
-        ({"dtype": "half"}, "takes no dtype"),
+        ({"revision": "v1"}, "takes no revision"),
+        ({"hf_token": "x"}, "HF_TOKEN"),
+        ({"tokenizer": str(tmp_path / "none")}, "Name one in the model argument"),
         ({"api_key": "key"}, "VLLM_API_KEY"),
         ({"base_url": teacher.url}, "Set VLLM_API_KEY"),
         ({"enable_thinking": True}, "think_end_token"),

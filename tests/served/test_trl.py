@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,6 +107,9 @@ def test_what_cannot_work_is_refused_before_the_first_step(teacher, server, mode
     ):
         with pytest.raises((ValueError, ServerError), match=cause):
             distilling.remote(student, given, tmp_path, changed, **settings)
+    sharded = types.SimpleNamespace(deepspeed_plugin=types.SimpleNamespace(zero_stage=3))
+    with pytest.raises(ValueError, match="Use stage 2"):
+        distilling.remote(student, client, tmp_path, {"args": sharded})
     padded.add_special_tokens({"pad_token": "<pad>"})
     trainer = distilling.remote(models["unpadded"], client, tmp_path, {"processing_class": padded})
     with pytest.raises(ValueError, match="would not see the images"):

@@ -6,11 +6,19 @@ import random
 import pytest
 
 WORDS = "a an the cat dog sun sea runs sleeps shines café red over under".split()  # noqa: SIM905
+# By the global generator, as some of the harness's own tasks shuffle their choices.
+SHUFFLING = """
+import random
+
+def shuffled(docs):
+    return docs.select(random.sample(range(len(docs)), len(docs)))
+"""
 TASKS = {
     "choices": {
         "output_type": "multiple_choice",
         "doc_to_text": "Q: {{question}}\nA:",
         "doc_to_choice": "choices",
+        "process_docs": "SHUFFLED",
         "doc_to_target": "answer",
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
     },
@@ -60,7 +68,9 @@ def write_tasks(folder, tasks=TASKS, records=None):
     source = {"dataset_path": "json", "test_split": "train", "fewshot_split": "train"}
     source["dataset_kwargs"] = {"data_files": str(data), "cache_dir": str(folder / "cache")}
     for name, task in tasks.items():
-        (folder / f"{name}.yaml").write_text(json.dumps({"task": name} | source | task))
+        text = json.dumps({"task": name} | source | task)
+        (folder / f"{name}.yaml").write_text(text.replace('"SHUFFLED"', "!function docs.shuffled"))
+    (folder / "docs.py").write_text(SHUFFLING)
     return folder
 
 

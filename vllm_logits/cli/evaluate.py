@@ -29,14 +29,16 @@ def evaluate(
         from vllm_logits.integrations.lm_eval import command
 
         flags, others = command.parse(context.args)
+        # Keys stay out of the model's arguments, which the harness writes into its results.
         if server is None:
             engine.announce(model)
             engine.keep_in_process()
             model_args = _changed_arguments(model, others)
+            if isinstance(token := model_args.pop("hf_token", None), str):
+                os.environ["HF_TOKEN"] = token
         elif others:
             raise ValueError(f"{others[0]} is no flag of the harness, and --server takes no other.")
         else:
-            # Not among the model's arguments, which the harness writes into its results.
             os.environ.update({"VLLM_API_KEY": api_key} if api_key else {})
             model_args = {"base_url": server}
         command.run(flags, {"pretrained": model} | model_args)

@@ -37,7 +37,7 @@ class Served:
         facts = self.client._describe()
         self.max_model_len: int = facts["max_model_len"]
         self.vocab_size: int = facts["vocab_size"]
-        self._checked = {facts["instance"]}  # several, behind a load balancer
+        self._checked = {facts["instance"]}  # each start of a server has its own
         self._observed = identity.observe(self.client, self.max_model_len)
 
     def call(self, work: Callable[[], _T]) -> _T:

@@ -3,16 +3,18 @@
 import asyncio
 import copy
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVarTuple
+
+_Ts = TypeVarTuple("_Ts")
 
 
 class _ThreadlessLoop(asyncio.SelectorEventLoop):
     """The route hands work to threads, to keep a server responsive. Here that only costs time."""
 
-    def run_in_executor(self, *given: Any, **_: Any) -> Any:
-        _executor, work, *arguments = given
+    def run_in_executor(self, executor: Any, func: Callable[[*_Ts], Any], *args: *_Ts) -> Any:
         done = self.create_future()
-        done.set_result(work(*arguments))
+        done.set_result(func(*args))
         return done
 
 

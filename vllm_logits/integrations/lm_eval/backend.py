@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
@@ -28,7 +28,8 @@ Pair = tuple[tuple[str, str] | None, list[int], list[int]]
 _AT_ONCE = 2048
 # The harness gives these to every back end. vLLM chooses its own device and batches.
 _UNUSED = {"batch_size": (1, "1", "auto"), "max_batch_size": (), "device": ("cuda:0", "cuda")}
-_FOR_TOKENIZER = ("tokenizer", "revision", "tokenizer_revision", "trust_remote_code")
+_FOR_TOKENIZER = ("tokenizer", "tokenizer_revision", "trust_remote_code")
+_SECRETS = {"api_key": "VLLM_API_KEY", "hf_token": "HF_TOKEN"}
 
 
 class Backend(TemplateLM):
@@ -56,11 +57,13 @@ class Backend(TemplateLM):
             raise ValueError("enable_thinking needs think_end_token, such as </think>.")
         self._runner: OnEngine | OnServer
         if base_url is None:
-            self.tokenizer = _load_tokenizer(pretrained, options, add_bos_token)
+            self.tokenizer = _load_tokenizer([pretrained], options, add_bos_token)
             self._runner = OnEngine(pretrained, self.tokenizer, max_length, options)
         else:
             self._runner = OnServer(base_url, pretrained, max_length)
-            self.tokenizer = _load_tokenizer(pretrained, options, add_bos_token)
+            # A served name, or an adapter's, need not be that of any files.
+            names = pretrained, self._runner.base_model
+            self.tokenizer = _load_tokenizer(names, options, add_bos_token)
             self._runner.check_tokenizer(self.tokenizer)
         self.max_length, self.max_gen_toks = self._runner.max_length, max_gen_toks
         if max_length is not None and self.max_length < max_length:
@@ -209,21 +212,35 @@ def _check_options(options: dict[str, Any], base_url: str | None) -> None:
             logger.warning(
                 "%s=%s has no effect: vLLM chooses its devices and batches.", name, value
             )
-    if "api_key" in options:
-        raise ValueError("The harness would write api_key into its results. Set VLLM_API_KEY.")
+    for name in _SECRETS.keys() & options.keys():
+        raise ValueError(f"The harness would write {name} into its results. Set {_SECRETS[name]}.")
     if base_url is not None and (unused := sorted(options.keys() - set(_FOR_TOKENIZER))):
-        raise ValueError(f"A server takes no {', '.join(unused)}. Give that to vllm serve.")
+        raise ValueError(
+            f"A server takes no {', '.join(unused)}. Give that to vllm serve. Here you can give "
+            f"{', '.join(_FOR_TOKENIZER)}."
+        )
 
 
-def _load_tokenizer(model: str, options: dict[str, Any], add_bos_token: bool | None) -> Any:
+def _load_tokenizer(
+    models: Sequence[str], options: dict[str, Any], add_bos_token: bool | None
+) -> Any:
+    """That of the first model that has one, unless the options name another."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(
-        options.get("tokenizer") or model,
-        revision=options.get("tokenizer_revision") or options.get("revision"),
-        trust_remote_code=options.get("trust_remote_code", False),
-        **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
-    )
+    causes = []
+    for name in [options["tokenizer"]] if options.get("tokenizer") else models:
+        try:
+            return AutoTokenizer.from_pretrained(
+                name,
+                revision=options.get("tokenizer_revision") or options.get("revision"),
+                trust_remote_code=options.get("trust_remote_code", False),
+                **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
+            )
+        except (OSError, ValueError) as error:
+            causes.append(error)
+    raise ValueError(
+        f"No tokenizer could be loaded. Name one in the model argument tokenizer. {causes[0]}"
+    ) from causes[0]
 
 
 def _in_parts(indexes: list[int], title: str, hidden: bool) -> Iterator[list[int]]:

@@ -1,6 +1,7 @@
 """The harness's own `run` command, for `vllm-logits eval`."""
 
 import argparse
+import re
 from typing import Any
 
 from lm_eval._cli.run import Run
@@ -23,6 +24,9 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         is_known = word.startswith("--") and own in parser._option_string_actions
         return own + equals + value if is_known else word
 
+    for word in words:  # the harness would read vLLM's -tp as its own -t, with the value p
+        if re.fullmatch(r"-[a-z]{2,3}([.=].*)?", word, re.DOTALL):
+            raise ValueError(f"{word} is ambiguous here. Give the flag's long name.")
     try:
         flags, others = parser.parse_known_args(list(map(respelled, words)))
     except argparse.ArgumentError as error:

@@ -1,16 +1,22 @@
 """Runs the harness's requests on an engine in this program."""
 
+import contextlib
 import os
+import random
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from lm_eval.models.utils import resolve_max_length
 
 from vllm_logits.logits import Logits
 from vllm_logits.scoring.engine import score_items
 from vllm_logits.scoring.inputs import read_items
 
-_SEED = 1234  # that of the harness's own `vllm` back end
 _ALLOW_LONG = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+# With these, a model's limit is not the one in its files, or a drafter runs past the prompt.
+_CHANGE_THE_LIMIT = ("hf_overrides", "disable_sliding_window", "speculative_config")
 
 
 class OnEngine:
@@ -19,8 +25,6 @@ class OnEngine:
     def __init__(
         self, model: str, tokenizer: Any, max_length: int | None, options: dict[str, Any]
     ) -> None:
-        from transformers import AutoConfig
-
         try:
             from vllm import LLM
         except ImportError as error:
@@ -29,28 +33,16 @@ class OnEngine:
                 "or --server to the command."
             ) from error
 
-        source = {
-            name: options[name] for name in ("revision", "trust_remote_code") if name in options
-        }
-        config = AutoConfig.from_pretrained(options.get("hf_config_path") or model, **source)
-        limit = resolve_max_length(config, tokenizer)
-        given = options.get("max_model_len")
-        is_set = isinstance(given, int) and given > 0  # and not left for vLLM to fit
-        length = max_length or (given if is_set else None) or limit
-        options = {"seed": _SEED, "max_model_len": length} | options
+        limit = _own_limit(model, tokenizer, options)
+        length = options.get("max_model_len") or max_length or limit
         # vLLM wants room for one token after a prompt. That token never enters the model.
-        adds_room = options["max_model_len"] == length <= limit and _room_is_free(config, options)
-        if adds_room:
-            options["max_model_len"] = length + 1
-        lifts_limit = adds_room and length == limit and _ALLOW_LONG not in os.environ
-        if lifts_limit:
-            os.environ[_ALLOW_LONG] = "1"
-        try:
+        adds_room = isinstance(length, int) and limit is not None and 0 < length <= limit
+        options = {"seed": torch.initial_seed() % 2**32} | options  # the harness has set that
+        options["max_model_len"] = length + 1 if adds_room and length else length
+        with _keeping_random_states(), _allowing_long(adds_room and length == limit):
             self._llm = LLM(model, **options)
-        finally:
-            if lifts_limit:
-                del os.environ[_ALLOW_LONG]
-        self.max_length: int = min(length, self._llm.model_config.max_model_len - 1)
+        room = self._llm.model_config.max_model_len - 1
+        self.max_length: int = min(max_length or room, room)
 
     def score(self, contexts: list[list[int]], continuations: list[list[int]]) -> list[Logits]:
         items = read_items(contexts, continuations, None, {"top_k": 1})
@@ -69,7 +61,34 @@ class OnEngine:
         return [list(answer.token_ids) for answer in answers]
 
 
-def _room_is_free(config: Any, options: dict[str, Any]) -> bool:
-    """LongRoPE picks its frequencies by the engine's length, and a drafter runs ahead."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None)
-    return "longrope" not in str(rope) and not options.get("speculative_config")
+def _own_limit(model: str, tokenizer: Any, options: dict[str, Any]) -> int | None:
+    """None where only vLLM can say, or where one more token would change the values."""
+    from transformers import AutoConfig
+
+    source = {name: options[name] for name in ("revision", "trust_remote_code") if name in options}
+    config = AutoConfig.from_pretrained(options.get("hf_config_path") or model, **source)
+    # LongRoPE picks its frequencies by the engine's length.
+    is_longrope = "longrope" in str(getattr(config.get_text_config(), "rope_parameters", None))
+    is_unknown = is_longrope or any(map(options.get, _CHANGE_THE_LIMIT))
+    return None if is_unknown else resolve_max_length(config, tokenizer)
+
+
+@contextlib.contextmanager
+def _keeping_random_states() -> Iterator[None]:
+    """An engine in this process seeds them anew, and some tasks shuffle their choices later."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    yield
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(cpu)
+
+
+@contextlib.contextmanager
+def _allowing_long(is_needed: bool) -> Iterator[None]:
+    if sets := is_needed and _ALLOW_LONG not in os.environ:
+        os.environ[_ALLOW_LONG] = "1"
+    try:
+        yield
+    finally:
+        if sets:
+            del os.environ[_ALLOW_LONG]

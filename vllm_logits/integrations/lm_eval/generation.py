@@ -34,7 +34,8 @@ class Generation:
         self._tokenizer, self._think_end_token = tokenizer, think_end_token
         self._skips_special = rest.pop("skip_special_tokens", True)
         self.max_tokens: int = rest.pop("max_gen_toks")
-        del rest["do_sample"]  # which the temperature now says
+        if not rest.pop("do_sample"):
+            rest["temperature"] = 0.0
         if "min_new_tokens" in rest:
             rest["min_tokens"] = rest.pop("min_new_tokens")
         if rest.get("num_beams") == 1:
@@ -50,7 +51,7 @@ class Generation:
         # A model that thinks first may write a stop string as it does.
         strings = [] if think_end_token else [stop for stop in self._until if stop not in special]
         self._think_end_id = special.get(think_end_token)
-        self.options: dict[str, Any] = {"temperature": 0.0} | rest
+        self.options: dict[str, Any] = rest
         self.options |= {"max_tokens": self.max_tokens, "skip_special_tokens": False}
         self.options |= {"stop": strings[:_MOST_STOP_STRINGS], "stop_token_ids": stop_ids}
 

@@ -16,12 +16,15 @@ class OnServer:
         url = str(base_url).rstrip("/").removesuffix("/completions").removesuffix("/chat")
         with Client(url, os.environ.get("VLLM_API_KEY"), max_retries=1) as client:
             try:
-                card = served.find_model(client._describe()["models"], model)
+                cards = client._describe()["models"]
             except ServerError as error:
                 if error.status == 401:
                     raise ServerError("The server needs its key. Set VLLM_API_KEY.", 401) from None
                 raise
-            self._server = Served(client, model=card["id"], max_retries=6, max_concurrency=256)
+            # A long answer is not streamed, so no silence is too long.
+            options = {"max_retries": 6, "max_concurrency": 256, "timeout": None}
+            self._server = Served(client, model=served.find_model(cards, model)["id"], **options)
+        self.base_model: str = cards[0]["root"]  # adapters come after it
         room = self._server.max_model_len - 1  # vLLM keeps one token for an answer
         self.max_length = min(max_length or room, room)
 
@@ -38,6 +41,15 @@ class OnServer:
             replies = self._server.client.generate(prompts, {"output": {}}, **options)
             for reply in replies:
                 errors.check_not_aborted(reply.response["choices"][0])
+                [answer] = reply.outputs
+                if (
+                    answer.finish_reason == "length"
+                    and len(answer.token_ids) < options["max_tokens"]
+                ):
+                    raise ValueError(
+                        f"The server cut an answer at {len(answer.token_ids):,} tokens. Raise "
+                        "max_new_tokens in its generation config, or lower max_gen_toks."
+                    )
             return [reply.outputs[0].token_ids for reply in replies]
 
         return self._server.call(work)

@@ -38,6 +38,11 @@ class RemoteDistillationTrainer(DistillationTrainer):
         for name in _FOR_A_LOCAL_TEACHER:
             if options.get(name) is not None or getattr(args, name, None):
                 raise ValueError(f"{name} is for a local teacher. Leave it out.")
+        if getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None) == 3:
+            raise ValueError(
+                "Under ZeRO-3, TRL takes every head to be sharded, and a remote teacher's is not. "
+                "Use stage 2, or FSDP."
+            )
         server = Served(teacher)
         self._teacher = RemoteTeacher(server)  # first, so that a refusal comes before any loading
         super().__init__(model, args=args, **options)
@@ -50,7 +55,7 @@ class RemoteDistillationTrainer(DistillationTrainer):
         self._teacher_size = server.vocab_size
         self._student_size: int = self.model.config.get_text_config().vocab_size
         self._teacher.keep_first(self._student_size)
-        if self._student_size > self._teacher_size and self._shards_weights():
+        if self._student_size > self._teacher_size and self.is_fsdp_enabled:
             raise ValueError(
                 f"The student's head has {self._student_size:,} rows and the teacher's has "
                 f"{self._teacher_size:,}, and a sharded head cannot be cut to match. Call "
@@ -78,10 +83,6 @@ class RemoteDistillationTrainer(DistillationTrainer):
             )
         # No row that follows an unknown id counts, so any id can stand in for it.
         return self._teacher.hidden_states(ids.where(ids < self._teacher_size, 0), mask, width)
-
-    def _shards_weights(self) -> bool:
-        plugin = self.args.deepspeed_plugin
-        return self.is_fsdp_enabled or (plugin is not None and plugin.zero_stage == 3)
 
 
 class _WithShorterHead:

@@ -1,10 +1,12 @@
 """The route by which `Client.head` puts the questions of `head/fetch.py` to the workers.
 
-Each is answered between two of the engine's steps. They go one at a time, and an answer holds a
-few MiB, so other requests keep their pace.
+Each is answered between two of the engine's steps, and they go one at a time. "describe" takes a
+checksum of the head where it lies; the others move a few MiB.
 """
 
 import asyncio
+import logging
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -19,6 +21,8 @@ from vllm_logits.plugin.http import own_routes
 from vllm_logits.plugin.http.limits import Refused
 from vllm_logits.plugin.http.writer import WRITER_KEY
 from vllm_logits.request.settings import Settings
+
+logger = logging.getLogger("vllm.logits")
 
 PATH = "/v1/logits/head"
 _REPLY_BYTES = 2 * fetch.BLOCK_BYTES  # with room for base64
@@ -67,6 +71,17 @@ class HeadRoute:
         self._facts = self._facts or fetch.agreed(await ask("describe"))
         read = _read_rows if question == "rows" else _read_hidden
         return await ask(question, *read(arguments, self._facts))
+
+
+def warn_if_open(args: Any) -> None:
+    """`args` are the server's flags."""
+    from vllm import envs
+
+    extra = getattr(args, "additional_config", None)
+    settings = extra.get("logits") if isinstance(extra, Mapping) else None
+    is_offered = isinstance(settings, Mapping) and settings.get("serve_head")
+    if is_offered and not (args.api_key or envs.VLLM_API_KEY):
+        logger.warning("Anyone who can reach this server may fetch its head. Set --api-key.")
 
 
 def _check_offered(engine: Any) -> Settings:
