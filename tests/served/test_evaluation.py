@@ -72,7 +72,9 @@ def test_the_command_on_an_engine_fills_the_models_whole_length(models, tasks, t
 def test_the_command_on_real_models(tasks, tmp_path, model, options, more):
     more = [*more, "--num_fewshot", options["num_fewshot"], "--dtype", "float32"]
     got = check_command(model, tasks, tmp_path, *more)
-    check_same(got, evaluate("hf", {"pretrained": model, "dtype": "float32"}, tasks, **options))
+    # torch's own softmax in float32 is 5e-6 off for each token, which adds up over a long text.
+    arguments = {"pretrained": model, "dtype": "float32", "softmax_dtype": "float64"}
+    check_same(got, evaluate("hf", arguments, tasks, **options))
 
 
 @pytest.mark.wide
