@@ -9,7 +9,7 @@ VLLM_VERSIONS := 0.33 0.34 0.35
 WHEEL_PYTHONS ?= 3.11 3.12
 PYENV_PATH := $(subst : ,:,$(addsuffix :,$(wildcard $(HOME)/.pyenv/versions/3.*/bin)))
 
-.PHONY: demo test test-wide test-versions test-wheel wheel lint format bench
+.PHONY: demo test test-gpu test-wide test-versions test-wheel wheel lint format bench
 
 demo: .venv/.package
 	$(BIN)/vllm-logits score HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -17,6 +17,10 @@ demo: .venv/.package
 
 test: lint
 	$(BIN)/pytest $(IN_TWO)
+
+REPORT ?= gpu-report.md
+test-gpu: .venv/.tools
+	cd tests && $(BIN)/python -m support.gpu_report $(abspath $(REPORT))
 
 test-wide: wheel .venv/.tools
 	$(BIN)/pytest $(IN_TWO) -m wide
@@ -29,6 +33,12 @@ test-vllm-%: | $(BIN)/uv
 	echo 'vllm$(if $(filter newest,$*),,==$*.*)' > .venv/vllm-$*/override.txt
 	$(INSTALL) .venv/vllm-$* --override .venv/vllm-$*/override.txt --reinstall-package vllm-logits --group dev .
 	$(call run-tests,vllm-$*,engine served dump test_cli.py test_doctor.py)
+
+# For example test-python-3.14, the Python of vLLM's image. uv finds it on PATH, or downloads it.
+test-python-%: | $(BIN)/uv
+	$(BIN)/uv venv --clear --python $* .venv/python-$*
+	$(INSTALL) .venv/python-$* --reinstall-package vllm-logits --group dev .
+	$(call run-tests,python-$*,.)
 
 test-wheel: wheel | $(BIN)/uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/wheel

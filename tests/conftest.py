@@ -11,6 +11,10 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     TOKENIZERS_PARALLELISM="false",
+    # On a GPU, Triton's attention would multiply float32 in TF32, which is 2e-3 off transformers.
+    TRITON_F32_DEFAULT="ieee",
+    # Or merely asking whether there is a GPU would keep forked engines from using it.
+    PYTORCH_NVML_BASED_CUDA_CHECK="1",
     # Tiny models gain nothing from threads, whose waiting would starve the other processes.
     OMP_NUM_THREADS="1",
     # Engines that start in a new interpreter import `support.probes`.

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 class Given:
     """A source whose logits are given. A row's position is its number within its segment."""
 
-    is_collective = pins_results = False
+    is_collective = False
 
     def __init__(self, logits, counts):
         self.all, self.device, self.calls = logits, logits.device, []

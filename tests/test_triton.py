@@ -60,7 +60,18 @@ def test_a_mismatch_gives_way_to_torch_with_a_warning(unchecked, monkeypatch, ar
     assert not cuda.trusted(DEVICE, torch.float16, 300, 0)
 
 
-def test_so_does_a_missing_triton(unchecked, monkeypatch):
+def test_a_monitor_that_forbids_compiling_rules_out_only_that_shape(unchecked, monkeypatch):
+    def forbidden(*_):
+        raise RuntimeError("compiled after start-up")
+
+    assert cuda.trusted(DEVICE, torch.float32, 300, 5)
+    monkeypatch.setattr(cuda, "_launch", forbidden)
+    with pytest.warns(RuntimeWarning, match="compiled after start-up"):
+        assert not cuda.trusted(DEVICE, torch.float16, 300, 5)
+    assert cuda.trusted(DEVICE, torch.float32, 300, 5)
+
+
+def test_a_missing_triton_gives_way_too(unchecked, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm_logits.compute.kernels.triton_kernels", None)
     with pytest.warns(RuntimeWarning, match="ModuleNotFoundError"):
         assert not cuda.trusted(DEVICE, torch.float32, 300, 5)

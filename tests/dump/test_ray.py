@@ -22,6 +22,24 @@ def env(tmp_path):
     return os.environ | on_loopback | {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
 
 
+def test_a_replica_must_fit_one_node_and_a_block_is_not_tried_for_ever(monkeypatch, tmp_path):
+    from vllm_logits.dump import cluster
+
+    nodes = [{"Alive": alive, "Resources": {"GPU": 8.0}} for alive in (True, True, False)]
+    monkeypatch.setattr(cluster.ray, "nodes", lambda: nodes)
+    assert [cluster._fit(None, each) for each in (1, 3, 8)] == [16, 4, 2]
+    with pytest.raises(ValueError, match="needs 16 GPUs on one node, and its nodes have 8, 8"):
+        cluster._fit(None, 16)
+    with pytest.raises(ValueError, match="room for 4 replicas, not 5"):
+        cluster._fit(5, 3)
+
+    (tmp_path / cluster.PLAN).mkdir()
+    for _ in range(6):
+        cluster.Replica(lambda: None, tmp_path, 1)
+    with pytest.raises(RuntimeError, match="Replicas keep dying"):
+        cluster.Replica(lambda: None, tmp_path, 1)
+
+
 def replicas_of(process):
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):

@@ -31,6 +31,10 @@ def test_running_out_of_memory_in_the_worker(models, oracle):
             oracle.check(fine, FINE)
             assert plain.outputs[0].token_ids == fine.outputs[0].token_ids
         assert llm.collective_rpc("live_objects") == [[]]
+        llm.collective_rpc("forget_no_request")  # the probe must be able to find a leak
+        generate(llm, [tokens(9)], asking(FINE))
+        generate(llm, [tokens(9)], asking(None))
+        assert llm.collective_rpc("live_objects") == [["AskingRequest"]]
 
 
 @pytest.mark.parametrize("part", ["prompt", "output", "processed"])

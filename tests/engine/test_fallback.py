@@ -64,7 +64,7 @@ print("RESULT", output.outputs[0].text, len(output.prompt_logits))
     ("family", "options", "feature"),
     [
         ("jamba", {}, "state-space"),
-        ("mixtral", {}, "mixtures of experts"),
+        ("mixtral", {"enable_expert_parallel": True}, "expert parallelism"),
         ("llama", {"quantization": "fp8"}, "quantised models"),
         ("llama", {"kv_cache_dtype": "fp8"}, "KV cache"),
     ],

@@ -28,7 +28,7 @@ def mapped_files():
 
 
 @pytest.fixture(scope="module")
-def wide(models):
+def started(models):
     """Its core, which is forked, finds no memory for a packet of 300 rows."""
     fill = mailbox._fill
 
@@ -40,8 +40,15 @@ def wide(models):
     mailbox._fill = failing
     with engine(models["wide"], max_model_len=900, max_num_batched_tokens=512) as llm:
         mailbox._fill = fill
-        generate(llm, [tokens(5)], asking(OTHER))
         yield llm
+
+
+@pytest.fixture
+def wide(started):
+    """vLLM holds its last outputs, and so their files, until the next."""
+    generate(started, [tokens(5)], asking(OTHER))
+    assert mapped_files() == 0
+    return started
 
 
 @pytest.fixture(scope="module")

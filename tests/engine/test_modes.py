@@ -2,12 +2,15 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.engines import asking, engine, generate
+import vllm
+from support.engines import VLLM, asking, engine, generate
 from support.models import tokens
 
 from vllm_logits.plugin.admit import SpecMaker
@@ -48,13 +51,23 @@ def test_a_kv_connector_turns_off_cache_reads_for_prompt_rows(models, oracle, tm
     oracle.check(outputs[2], ask)
 
 
+def deepseek_v41():
+    """vLLM's own configuration, with the key by which its own model decides what to skip."""
+    from vllm.transformers_utils.config import get_hf_text_config
+    from vllm.transformers_utils.configs.deepseek_v41 import DeepseekV41Config
+
+    source = (Path(vllm.__file__).parent / "models/deepseek_v41/nvidia/model.py").read_text()
+    [key] = re.findall(r"cut = max\(config\.(\w+)\)", source)
+    return get_hf_text_config(DeepseekV41Config({key: [1], "num_attention_heads": 4}))
+
+
 @pytest.mark.parametrize(
     ("path", "value", "part", "cause"),
     [
-        ("use_v2_model_runner", False, "output", "V1 model runner"),
+        *[("use_v2_model_runner", False, "output", "V1 model runner")] * (VLLM < (0, 34)),
         ("model_config.is_diffusion", True, "output", "diffusion model"),
         ("model_config.is_encoder_decoder", True, "prompt", "encoder-decoder"),
-        ("model_config.hf_text_config.kv_source_layer_ids", [1], "prompt", "bounded replay"),
+        ("model_config.hf_text_config", deepseek_v41, "prompt", "bounded replay"),
         ("speculative_config", SimpleNamespace(rejection_sample_method="fly"), "processed", "fly"),
     ],
 )
@@ -63,7 +76,8 @@ def test_modes_that_no_tiny_model_has(llm, path, value, part, cause):
 
     def changed(owner, names):
         name, *rest = names
-        new = changed(getattr(owner, name), rest) if rest else value
+        old = getattr(owner, name)  # which vLLM must really have
+        new = changed(old, rest) if rest else value() if callable(value) else value
         twin = copy.copy(owner)
         twin.__class__ = type("Changed", (type(owner),), {name: property(lambda self: new)})
         return twin

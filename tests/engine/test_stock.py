@@ -2,17 +2,11 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import vllm
-
-from vllm_logits.plugin import survey, versions
-
-SEAMS = versions.seams()
 
 SCRIPT = """
 import json, sys
@@ -67,28 +61,6 @@ def test_without_a_seam_plain_requests_work_and_logits_are_refused(models, stock
     assert "supports vLLM 0.33 to 0.35" in result["asked"]
     assert "lacks RequestOutput.add" in result["asked"]
     assert (result["plain"], result["after"]) == (stock["plain"], stock["after"])
-
-
-@pytest.mark.parametrize(
-    ("file", "old", "new", "lacking"),
-    [
-        ("v1/core/sched/scheduler.py", "def update_from_output", "def update", "Scheduler.update"),
-        ("v1/worker/gpu/model_runner.py", "self, req_id: str) -> bool", "self, i)", "_remove_req"),
-        ("v1/worker/gpu/input_batch.py", "cu_num_logits", "bounds", "InputBatch.cu_num_logits"),
-        ("v1/worker/gpu/async_utils.py", "class AsyncOutput(", "class Pending(", ".AsyncOutput"),
-    ],
-)
-def test_a_changed_seam_is_noticed_in_modules_not_yet_imported(tmp_path, file, old, new, lacking):
-    installed = Path(vllm.__file__).parent
-    for seam in SEAMS:
-        stem = installed.joinpath(*seam.module.split(".")[1:])
-        source = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        (copy := tmp_path / source.relative_to(installed)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, copy)
-    assert survey.missing(SEAMS, tmp_path) == []
-    (tmp_path / file).write_text((installed / file).read_text().replace(old, new))
-    [found] = survey.missing(SEAMS, tmp_path)
-    assert lacking in found
 
 
 def test_registering_twice_wraps_once():

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
+from support.devices import LateStream
 from vllm_logits.compute import results, views
 from vllm_logits.compute.results import Results
+from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.memory import return_freed_memory
 from vllm_logits.plugin import batch_rows
 from vllm_logits.plugin.assemble import SequenceRows
@@ -101,6 +103,13 @@ class Probes:
 
     def live_objects(self):
         return live_objects()
+
+    def forget_no_request(self):
+        class Leaking(dict):
+            def pop(self, key, default):
+                return default
+
+        self.model_runner._logits.requests = Leaking()
 
     def preemptions(self):
         """How many requests have been preempted since the last call."""
@@ -232,11 +241,28 @@ class Probes:
         elif how == "one rank's scale" and self.rank == 1:
             model.logits_processor.scale *= 2
 
-    def profiled_head_calls(self):
-        """The rows of each head call in vLLM's memory profiling run."""
-        model, calls = self.model_runner.model, []
-        original = model.compute_logits
-        model.compute_logits = lambda hidden: calls.append(len(hidden)) or original(hidden)
-        self.model_runner.profile_run()
-        model.compute_logits = original
-        return calls
+    def reserved_at_start(self):
+        """What went wrong, if anything, and whether the memory is still held."""
+        state = self.model_runner._logits
+        return state.trouble, state.reserved is not None
+
+    def use_small_ring(self, size):
+        """Sends results as a GPU does. Returns the bytes that the ring before it carried."""
+        workspace = self.model_runner._logits.workspace
+        stream = CopyStream(self.device) if self.device.type == "cuda" else LateStream()
+        before, workspace.staging = workspace.staging, Staging(stream, size)
+        return before and before.sent
+
+    def corrupt(self, fault):
+        """Makes rows wrong, in one way at a time, as another device or vLLM might."""
+        logits, apply = vars(self).setdefault("_sound", (BatchRows.logits, views.apply_views))
+
+        def misplaced(rows, *args):
+            is_hit = fault == ("prompt rows" if rows.source == "prompt" else "sampled rows")
+            return logits(rows, *args).roll(int(is_hit), dims=int(rows.source != "prompt"))
+
+        def inexact(*args):
+            arrays = apply(*args)
+            return arrays | {"logsumexp": arrays["logsumexp"] + 0.01 * (fault == "logsumexp")}
+
+        BatchRows.logits, views.apply_views = misplaced, inexact

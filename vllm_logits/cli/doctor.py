@@ -1,5 +1,6 @@
 """`vllm-logits doctor`: whether this installation, a model and a server give right logits."""
 
+import os
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -43,6 +44,8 @@ def doctor(
 
 
 def _of_engine(model: str, flags: list[str], verbose: bool) -> list[Finding]:
+    # On a GPU, Triton would otherwise multiply float32 in TF32, which is 2e-3 off transformers.
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     engine.announce(model)
     with engine_log(verbose):
         args = engine.engine_args(model, flags, max_num_seqs=1, max_model_len=128)

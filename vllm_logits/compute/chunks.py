@@ -23,14 +23,11 @@ class RowSource(Protocol):
         hidden_column: The type of a row of `hidden`.
         is_collective: Whether other processes take part in `logits`. It is then called exactly
             once for each chunk, and its failure is raised.
-        pins_results: Whether copies to the host are only queued. The caller must then wait for the
-            device before it reads the results.
     """
 
     device: torch.device
     hidden_column: Column
     is_collective: bool
-    pins_results: bool
 
     def logits(self, rows: slice, destination: OutputBuffer | None) -> torch.Tensor: ...
     def hidden(self, rows: slice) -> torch.Tensor: ...
@@ -146,5 +143,5 @@ class _Pass:
             if self._has_written:
                 raise TypeError(f"the head's rows changed within a step, to {logits}")
             head = HeadShape(self._source.hidden_column, logits)
-            self.results = Results(self._segments, head, self._source.pins_results)
+            self.results = Results(self._segments, head, self._workspace.staging)
         return self.results

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_logits.compute.staging import Staging
+
 _ALIGNMENT = 64
 
 
@@ -15,9 +17,13 @@ class Workspace:
 
     A GPU's allocator reuses its memory. On a CPU each large tensor gets fresh pages, and faulting
     those in takes about as long as the head's product, so a buffer is kept for each use.
+
+    Attributes:
+        staging: If given, results are only on their way to the host until it has landed them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, staging: Staging | None = None) -> None:
+        self.staging = staging
         self.buffers: dict[str, NDArray[np.uint8]] = {}
 
     def empty(
@@ -31,20 +37,8 @@ class Workspace:
         return torch.from_numpy(self.buffers[use][:size]).view(dtype).view(shape)
 
 
-def host_buffer(size: int, pinned: bool) -> NDArray[np.uint8]:
-    """A GPU copies to or from pinned memory without waiting. See also `as_tensor`."""
-    if pinned:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+def host_buffer(size: int) -> NDArray[np.uint8]:
     return np.empty(size, np.uint8)
-
-
-def is_pinned(buffer: NDArray[np.uint8]) -> bool:
-    return isinstance(buffer.base, torch.Tensor)
-
-
-def as_tensor(buffer: NDArray[np.uint8]) -> torch.Tensor:
-    """The original pinned tensor, if any, so that torch does not reuse it during a copy."""
-    return buffer.base if isinstance(buffer.base, torch.Tensor) else torch.from_numpy(buffer)
 
 
 def upload(arrays: dict[str, NDArray[Any]], device: torch.device) -> dict[str, torch.Tensor]:
@@ -53,10 +47,11 @@ def upload(arrays: dict[str, NDArray[Any]], device: torch.device) -> dict[str, t
     for name, array in arrays.items():
         places[name] = slice(end, end + array.nbytes)
         end += aligned(array.nbytes)
-    buffer = host_buffer(end, pinned=device.type == "cuda")
+    is_cuda = device.type == "cuda"  # which copies from pinned memory without waiting
+    buffer = (host := torch.empty(end, dtype=torch.uint8, pin_memory=is_cuda)).numpy()
     for name, array in arrays.items():
         buffer[places[name]].view(array.dtype)[:] = array
-    whole = as_tensor(buffer).to(device, non_blocking=is_pinned(buffer))
+    whole = host.to(device, non_blocking=is_cuda)
     return {name: whole[places[name]].view(_DTYPES[a.dtype]) for name, a in arrays.items()}
 
 

@@ -17,7 +17,7 @@ _SHARED_BUFFER_BYTES = 256 << 20
 _CHUNK_ROWS, _CHUNK_LOGITS = 256, 48 << 20
 # The most values of top_k, gather and sample in a chunk. Where torch finds the top k, each of
 # those takes as much memory as 16 of the others.
-_CHUNK_VALUES, _TOP_K_WEIGHT = 12 << 20, 16
+CHUNK_VALUES, _TOP_K_WEIGHT = 12 << 20, 16
 # Wider types come first, so that a narrower one never leaves them misaligned in the buffer.
 _DTYPE_ORDER = {"float32": 0, None: 1, "bfloat16": 2, "float16": 3}
 
@@ -72,19 +72,20 @@ _S = TypeVar("_S", bound=Segment)
 
 def passes(segments: Iterable[_S]) -> list[list[_S]]:
     """Segments that share a buffer. There is more than one pass only if results are large, or if
-    some rows need no head.
+    some rows need no head. `pooled` stays on the device, so it has at most a chunk's rows.
     """
     found: list[list[_S]] = []
     sized = sorted(((segment.bytes, segment) for segment in segments), key=lambda pair: pair[0])
     for needs_head in (True, False):
-        room = 0
+        room = slots = 0
         for size, segment in sized:
             if segment.view.wanted.needs_head == needs_head:
-                if size > room or size >= OWN_BUFFER_BYTES:
+                pooled = segment.rows_of("pooled") if segment.view.wanted.max_pool else 0
+                if size > room or size >= OWN_BUFFER_BYTES or pooled > slots:
                     found.append([])
-                    room = _SHARED_BUFFER_BYTES
+                    room, slots = _SHARED_BUFFER_BYTES, chunk_rows(segment.head.vocab_size)
                 found[-1].append(segment)
-                room -= size
+                room, slots = room - size, max(0, slots - pooled)
     return [sorted(each, key=lambda s: _DTYPE_ORDER[s.view.wanted.dtype]) for each in found]
 
 
@@ -106,7 +107,7 @@ def chunks(segments: Sequence[Segment]) -> Iterator[Chunk]:
         wanted, done = segment.view.wanted, 0
         weight = 1 + _TOP_K_WEIGHT * wanted.top_k + wanted.gather + wanted.sample
         while done < segment.count:
-            room = min(most_rows - rows, (_CHUNK_VALUES - values) // weight)
+            room = min(most_rows - rows, (CHUNK_VALUES - values) // weight)
             if room <= 0 and pieces:
                 yield Chunk(slice(first, first := first + rows), pieces)
                 pieces, rows, values = [], 0, 0

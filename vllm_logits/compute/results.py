@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vllm_logits.compute.device import aligned, as_tensor, host_buffer
+from vllm_logits.compute.device import aligned, host_buffer
 from vllm_logits.compute.plan import Piece, Segment
+from vllm_logits.compute.staging import Staging
 from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
 
 
@@ -24,8 +25,10 @@ class Results:
         offsets: For each segment, the byte at which each of its arrays begins.
     """
 
-    def __init__(self, segments: Sequence[Segment], head: HeadShape, pinned: bool) -> None:
-        self.head, self._pinned = head, pinned
+    def __init__(
+        self, segments: Sequence[Segment], head: HeadShape, staging: Staging | None
+    ) -> None:
+        self.head, self._staging = head, staging
         self.offsets: list[dict[str, int]] = [{} for _ in segments]
         self._columns = [columns(segment.view.wanted, head) for segment in segments]
         self._row_bytes = [row_bytes(segment.view.wanted, head) for segment in segments]
@@ -39,22 +42,22 @@ class Results:
                 offsets[name] = end
                 end += size
             end = aligned(end)
-        self.buffer = host_buffer(end, pinned)
-        self._bytes = as_tensor(self.buffer)
+        self.buffer = host_buffer(end)
+        self._bytes = torch.from_numpy(self.buffer)
 
     def write(self, name: str, values: torch.Tensor, pieces: Iterable[Piece]) -> None:
-        """`values` holds, flat or by row, this array of those pieces that have it.
-
-        Into pinned memory this only queues the copies.
-        """
+        """`values` holds, flat or by row, this array of those pieces that have it."""
         done = 0
         for run in self.runs(name, pieces):
             run = run.view(-1, *values.shape[1:])
             own = values[done : done + len(run)]
             done += len(run)
-            if own.data_ptr() != run.data_ptr():  # else the head wrote it in place
-                # A GPU casts first, so that its copy need not wait.
-                run.copy_(own.to(run.dtype) if self._pinned else own, non_blocking=self._pinned)
+            if own.data_ptr() == run.data_ptr():  # the head wrote it in place
+                continue
+            if self._staging is None:
+                run.copy_(own)
+            else:
+                self._staging.send(own.to(run.dtype), run.view(-1).view(torch.uint8).numpy())
 
     def runs(self, name: str, pieces: Iterable[Piece]) -> list[torch.Tensor]:
         """Where this array of consecutive pieces goes: a flat tensor for each dtype."""

@@ -57,9 +57,12 @@ class FallbackPlatform(CpuPlatform):
         # vLLM's flags miss such layers in a model that it runs through transformers.
         layers = set(getattr(model.hf_text_config, "layer_types", None) or ())
         if model.is_hybrid or model.has_inner_state or layers & {"linear_attention", "conv"}:
-            refuse("state-space or linear-attention layers")
-        if model.is_moe:
-            refuse("mixtures of experts")
+            if not model.hf_text_config.model_type.startswith("qwen3_5"):
+                refuse("state-space or linear-attention layers, but for those of Qwen3.5")
+            if vllm_config.speculative_config is not None:
+                refuse("speculation with linear attention", "Turn it off, use a GPU")
+        if model.is_moe and parallel.enable_expert_parallel:
+            refuse("expert parallelism", "Turn it off, use a GPU")
         if model.is_encoder_decoder:
             refuse("encoder-decoder models")
 

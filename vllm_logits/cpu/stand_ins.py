@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_logits.cpu import bookkeeping, sampling
+from vllm_logits.cpu import bookkeeping, delta_rule, experts, sampling
+from vllm_logits.plugin.patching import when_imported
 
-_GPU = "vllm.v1.worker.gpu"
+_GPU, _LAYERS = "vllm.v1.worker.gpu", "vllm.model_executor.layers"
 _FASTER: dict[str, Callable[..., Any]] = {
     f"{_GPU}.block_table:BlockTables.compute_slot_mappings": bookkeeping.slot_mappings,
     f"{_GPU}.block_table:BlockTables.gather_block_tables": bookkeeping.gather_block_tables,
@@ -63,6 +64,9 @@ def install() -> dict[str, StandIn]:
 
     # On a CPU with AMX, vLLM would hand 16-bit weights to a kernel that the wheel lacks.
     utils.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
+
+    when_imported(f"{_LAYERS}.fused_moe.experts.cpu_moe", experts.install)
+    when_imported(f"{_LAYERS}.mamba.ops.cpu.gdn_attention", delta_rule.install)
 
     stand_ins = {name: StandIn(new, pkgutil.resolve_name(name)) for name, new in _FASTER.items()}
     for name, stand_in in stand_ins.items():

@@ -66,4 +66,6 @@ def _judge(peer: str, error: float, logits: torch.Tensor) -> Finding:
     detail = (
         f"within {error:.1e} of {peer}, in {dtype_name(logits.dtype)}; the limit is {limit:.1e}"
     )
+    if not error <= limit and logits.dtype == torch.float32:
+        detail += ". A server on a GPU needs TRITON_F32_DEFAULT=ieee to be this close"
     return Finding("parity", detail, error <= limit)

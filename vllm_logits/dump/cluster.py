@@ -5,6 +5,7 @@ shards, in any order, and the driver alone commits them, in order. A block whose
 done again: a shard's name has its checksum, so two tries never collide.
 """
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,18 +21,20 @@ from vllm_logits.dump.examples import Example
 from vllm_logits.dump.items import Item
 from vllm_logits.dump.writer import PLAN
 
-_TRIES = 5
+_TRIES = 6
 _ARRAYS = ("token_ids", "positions")
 
 
 class Replica:
-    def __init__(self, start: Callable[[], pipeline.Scorer], folder: Path) -> None:
+    def __init__(self, start: Callable[[], pipeline.Scorer], folder: Path, count: int) -> None:
+        _count_try(folder, "starts", count * _TRIES, "Replicas keep dying")
         self._score, self._folder = start(), folder
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         done = []
         for number in batch["number"].tolist():
             block = _load(self._folder, number)
+            _count_try(self._folder, str(number), _TRIES, f"Block {number} keeps killing replicas")
             results = list(self._score(block.examples))
             lengths = list(map(pipeline.num_tokens, block.examples, results))
             shard = pipeline.write_shard(self._folder, block, results)
@@ -63,12 +66,10 @@ def run(
         results = items.map_batches(
             Replica,
             batch_size=1,
-            fn_constructor_args=(start, folder),
+            fn_constructor_args=(start, folder, replicas),
             compute=ray.data.ActorPoolStrategy(size=replicas, max_tasks_in_flight_per_actor=2),
             num_cpus=0 if gpus_each else 1,
             num_gpus=gpus_each,
-            max_restarts=_TRIES,
-            max_task_retries=_TRIES,
         )
         finished, expected = {}, numbers[0]
         for row in results.iter_rows():
@@ -89,16 +90,30 @@ def run(
 
 def _fit(replicas: int | None, gpus_each: int) -> int:
     """Ray would wait for ever for replicas that have no room."""
-    kind = "GPU" if gpus_each else "CPU"
-    have = ray.cluster_resources().get(kind, 0)
-    room = int(have // max(1, gpus_each))
+    kind, each = ("GPU", gpus_each) if gpus_each else ("CPU", 1)
+    have = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
+    room = int(sum(count // each for count in have))  # a replica lies within one node
     replicas = replicas or (max(1, room) if gpus_each else 1)
     if replicas > room:
+        fix = "Lower --replicas, or add nodes" if room else "Use fewer for each, or larger nodes"
         raise ValueError(
-            f"{replicas} replicas need more {kind}s than Ray's {have:g}. Lower --replicas, or "
-            "add nodes."
+            f"Ray has room for {room} replicas, not {replicas}: each needs {each} {kind}s on one "
+            f"node, and its nodes have {', '.join(f'{count:g}' for count in have)}. {fix}."
         )
     return replicas
+
+
+def _count_try(folder: Path, name: str, most: int, failure: str) -> None:
+    """Ray would start a replica again, and give it the same block, for ever."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        (folder / PLAN / f"{name}.tries").open("ab") as file,
+    ):
+        file.write(b".")
+        if file.tell() > most:
+            raise RuntimeError(
+                f"{failure}. Look in Ray's log for the cause, such as lack of memory."
+            )
 
 
 def _save(folder: Path, block: Block) -> int:

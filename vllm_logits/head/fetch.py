@@ -12,7 +12,7 @@ Ask = Callable[..., list[Any]]
 
 BLOCK_BYTES, PROBE_ROWS = 4 << 20, 4
 # Of a row's largest logit: a few roundings in that dtype, or TF32 in place of float32.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+ROUNDING = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _WAY_OUT = "Ask for dense, top_k or sample rows instead of hidden states."
 
 
@@ -76,7 +76,7 @@ def probe(ask: Ask, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.
     hidden *= torch.tensor([0.3, 1, 4, 30])[:, None] / typical.clamp(min=1e-2)
     hidden = hidden.bfloat16().half().float()  # exact in every dtype
     want = head(hidden).float()
-    slack = _TOLERANCE[weight.dtype] * want.abs().amax(1, keepdim=True)
+    slack = ROUNDING[weight.dtype] * want.abs().amax(1, keepdim=True)
     answers = ask("apply", hidden.tolist())
     engines = [_tensor(answer, torch.float32).view(len(hidden), -1) for answer in answers]
     if not engines or not all(

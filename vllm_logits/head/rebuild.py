@@ -67,7 +67,7 @@ def apply(
 class _StoredRows:
     """A `RowSource` of some rows of a result."""
 
-    is_collective = pins_results = False
+    is_collective = False
 
     def __init__(
         self, states: Logits, chosen: NDArray[np.intp], project: Projection, device: torch.device

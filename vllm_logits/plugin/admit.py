@@ -43,11 +43,12 @@ def admit_call(
     llm: Any,
     prompts: Iterable[Any],
     params: Sequence[Any],
+    *args: Any,
     **kwargs: Any,
 ) -> Any:
     """`LLM` starts each prompt as it adds it, and keeps all results: check the whole call first."""
     if not any(map(asks, params)):
-        return add_requests(llm, prompts, params, **kwargs)
+        return add_requests(llm, prompts, params, *args, **kwargs)
     config, rendered, admitted = llm.llm_engine.vllm_config, list[Any](), list(params)
     asked, maker = [], SpecMaker(config)
     with refusing(llm.llm_engine.renderer, rendered):
@@ -58,7 +59,7 @@ def admit_call(
                 admitted[index] = with_spec(own, spec)
                 asked.append((spec, own.n))
         check_host_memory(asked, config)
-    return add_requests(llm, iter(rendered), admitted, **kwargs)
+    return add_requests(llm, iter(rendered), admitted, *args, **kwargs)
 
 
 def admit_request(
@@ -98,9 +99,12 @@ def admit_request(
 class SpecMaker:
     """Makes the specs of one call. vLLM's configuration is slow to read, so it is read once."""
 
-    def __init__(self, config: Any, destination: Destination = "python") -> None:
+    def __init__(
+        self, config: Any, destination: Destination = "python", settings: Settings | None = None
+    ) -> None:
         model = config.model_config
-        self._config, self._destination, self._settings = config, destination, Settings.of(config)
+        self._config, self._destination = config, destination
+        self._settings = settings or Settings.of(config)
         self._max_model_len, self._vocab_size = model.max_model_len, model.get_vocab_size()
         hidden = Column(model.dtype, (model.get_hidden_size(),))
         self._raw = HeadShape(hidden, Column(model.head_dtype, (self._vocab_size,)))

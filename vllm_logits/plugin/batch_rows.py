@@ -29,7 +29,7 @@ class BatchRows:
     ) -> None:
         self.source, self.segments = source, segments
         self.device, self.hidden_column = hidden_states.device, Column.of(hidden_states)
-        self.pins_results, self.is_collective = hidden_states.is_cuda, False
+        self.is_collective = False
         self.project: Projection | None = None
         self.kept: torch.Tensor | Exception | None = None
         self.sampled: tuple[torch.Tensor, torch.Tensor]

@@ -1,51 +1,28 @@
 """A worker's step: selects rows, lets vLLM sample, and runs the chunk loop over them.
 
-With no request asking, each wrapper costs one look-up. A step waits for the device only to check a
-new kernel or to checksum a changed head. Its work is queued on the main stream before vLLM records
-the event that `get_output` waits on, and before a drafter or a CUDA graph reuses the hidden states.
+With no request asking, each wrapper costs one look-up. A step waits for the device only to checksum
+a changed head, or when its results fill the ring of `compute/staging.py`. Its work is queued on the
+main stream before a drafter or a CUDA graph reuses the hidden states.
 """
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from vllm_logits.compute import chunks, plan, warmup
-from vllm_logits.compute.device import Workspace
+from vllm_logits.compute import chunks, plan
 from vllm_logits.compute.projection import Projection
 from vllm_logits.plugin import head_reader, versions
 from vllm_logits.plugin.batch_rows import BatchRows
 from vllm_logits.plugin.carrier import Packet, StepPackets
 from vllm_logits.plugin.selection import AskingRequest, select
 from vllm_logits.plugin.taps import Taps
+from vllm_logits.plugin.worker_state import WorkerState, made_state, state_of
 from vllm_logits.request.spec import Spec
 
 logger = logging.getLogger("vllm.logits")
-
-
-class WorkerState:
-    """Hangs on vLLM's model runner.
-
-    Attributes:
-        is_output_rank: Whether this rank's output reaches a scheduler.
-        is_tensor_parallel: Whether other ranks take part in each call of the head.
-        is_mirrored: Whether each rank runs a scheduler of its own, and all must stay the same.
-        packets: The step's, between `sample` and the end of `sample_tokens`.
-    """
-
-    def __init__(self, runner: Any) -> None:
-        from vllm.distributed import get_pcp_group, get_tp_group
-
-        self.requests: dict[str, AskingRequest] = {}
-        self.workspace = Workspace()
-        self.packets: StepPackets | None = None
-        tensor, context = get_tp_group(), get_pcp_group()
-        # Under torchrun, as RL trainers use it, every rank runs the whole engine.
-        launched = runner.parallel_config.distributed_executor_backend == "external_launcher"
-        self.is_output_rank = launched or tensor.rank_in_group == context.rank_in_group == 0
-        self.is_tensor_parallel = tensor.world_size > 1
-        self.is_mirrored = launched and tensor.world_size * context.world_size > 1
 
 
 def add_requests(add: Callable[..., None], runner: Any, scheduler_output: Any) -> None:
@@ -53,14 +30,12 @@ def add_requests(add: Callable[..., None], runner: Any, scheduler_output: Any) -
     if runner.is_last_pp_rank:
         for request in scheduler_output.scheduled_new_reqs:
             if (spec := Spec.read(request.sampling_params)) is not None:
-                if _state(runner) is None:
-                    runner._logits = WorkerState(runner)
-                runner._logits.requests[request.req_id] = AskingRequest(spec, request)
+                made_state(runner).requests[request.req_id] = AskingRequest(spec, request)
 
 
 def remove_request(remove: Callable[..., bool], runner: Any, req_id: str) -> bool:
     """Finished, aborted and preempted requests all leave through here."""
-    if (state := _state(runner)) is not None:
+    if (state := state_of(runner)) is not None:
         state.requests.pop(req_id, None)
     return remove(runner, req_id)
 
@@ -74,7 +49,10 @@ def sample(
     **kwargs: Any,
 ) -> Any:
     """`hidden_states` has the head's input for every token of the step."""
-    if (state := _state(runner)) is None or not state.requests:
+    if (state := state_of(runner)) is None or not state.requests:
+        return sample(runner, hidden_states, input_batch, *args, **kwargs)
+    if state.trouble is not None:
+        _refuse_all(state, input_batch)
         return sample(runner, hidden_states, input_batch, *args, **kwargs)
     passes = [
         BatchRows(source, segments, input_batch, hidden_states)
@@ -101,6 +79,8 @@ def sample(
         else:
             chunks.join_head_calls(rows.segments, rows)
         rows.kept = None
+    if (staging := state.workspace.staging) is not None:
+        packets.land = functools.partial(staging.land, staging.sent)
     if packets.packets or packets.failures:
         state.packets = packets
     return result
@@ -125,22 +105,11 @@ def _compute(rows: BatchRows, state: WorkerState, head_id: str | None, into: Ste
 def sample_tokens(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """The packets move to the step's own output, which may be read after the next step began."""
     output = sample_tokens(runner, *args, **kwargs)
-    if (state := _state(runner)) is not None and state.packets is not None:
+    if (state := state_of(runner)) is not None and state.packets is not None:
         output._logits, state.packets = state.packets, None
     return output
 
 
-def reserve_workspace(profile: Callable[..., None], runner: Any, hidden_states: Any) -> None:
-    """vLLM gives the KV cache whatever this profiling run leaves, so a chunk must show in it."""
-    profile(runner, hidden_states)
-    if runner.model_config.is_diffusion:
-        return
-    try:
-        with torch.inference_mode():
-            warmup.run(runner.model.compute_logits, hidden_states, runner.max_num_tokens)
-    except Exception:  # an engine that nobody asks for logits must still start
-        logger.warning("No memory could be set aside for logits.", exc_info=True)
-
-
-def _state(runner: Any) -> WorkerState | None:
-    return vars(runner).get("_logits")
+def _refuse_all(state: WorkerState, batch: Any) -> None:
+    asking = state.requests.keys() & batch.req_ids
+    state.packets = StepPackets(failures=dict.fromkeys(asking, str(state.trouble)))

@@ -78,22 +78,31 @@ class Packet:
 
 @dataclass
 class StepPackets:
-    """All that a worker has for one step. `failures` maps request ids to causes."""
+    """All that a worker has for one step.
+
+    Attributes:
+        failures: Maps request ids to causes.
+        land: Fills the packets' buffers, if their rows are still on their way from a GPU.
+    """
 
     packets: list[Packet] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+    land: Callable[[], None] | None = None
 
 
 _DECODER = columns.decoder(Header)
 
 
 def attach(get_output: Callable[..., Any], pending: Any) -> Any:
-    """In the worker. Once `get_output` returns, our copies from the device have landed.
+    """In the worker, perhaps on another thread and after the next step began.
 
     `ModelRunnerOutput` takes no new attributes, so the packets ride in one of its dicts.
     """
     output = get_output(pending)
     if (packets := vars(pending).pop("_logits", None)) is not None:
+        if packets.land is not None:
+            packets.land()
+            packets.land = None  # which could not go to another process
         output.prompt_token_id_logprobs_dict[CARRIER] = packets
     return output
 

@@ -13,6 +13,7 @@ import torch
 from vllm_logits import fingerprint
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.logits import dtype_name
+from vllm_logits.plugin.ranks import from_all
 
 # Counts the changes to any head in this process, so that a name found earlier is dropped.
 _weights_version = 0
@@ -73,7 +74,7 @@ def _describe(runner: Any) -> dict[str, Any]:
         own = {"facts": shard.facts, "part": (*span, checksum)}
     except Exception as error:  # which, in the middle of a step, would kill the engine
         own = {"facts": {"problem": str(error) if isinstance(error, _Unreadable) else repr(error)}}
-    ranks = _from_all_ranks(own)
+    ranks = from_all(own)
     facts = ranks[0]["facts"]
     if any(rank["facts"] != facts for rank in ranks):
         facts = {"problem": "the ranks disagree about it"}
@@ -98,7 +99,7 @@ def _rows(runner: Any, first: int, stop: int) -> list[Any]:
         pieces.append((first, stop, _bytes(shard.weight[rows]), bias))
     if runner.parallel_config.distributed_executor_backend == "external_launcher":
         # There, each rank asks only itself.
-        return [piece for each in _from_all_ranks(pieces) for piece in each]
+        return [piece for each in from_all(pieces) for piece in each]
     return pieces
 
 
@@ -160,16 +161,6 @@ def _find(runner: Any) -> _Shard:
         "scale": float(processor.scale),
     }
     return _Shard(first_id, weight[:rows], None if bias is None else bias[:rows], facts)
-
-
-def _from_all_ranks(own: Any) -> list[Any]:
-    from vllm.distributed import get_tp_group
-
-    group = get_tp_group()
-    gathered = [own] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(gathered, own, group=group.cpu_group)
-    return gathered
 
 
 def _bytes(tensor: torch.Tensor) -> bytes:

@@ -15,7 +15,7 @@ from vllm_logits.plugin import survey, versions
 from vllm_logits.plugin.admit import asks, field_asks
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.patching import when_imported, wrap
-from vllm_logits.plugin.seams import ENTRANCES, Seam
+from vllm_logits.plugin.seams import ENTRANCES, Seam, method_of
 
 logger = logging.getLogger("vllm.logits")
 
@@ -29,7 +29,8 @@ def install() -> None:
     else:
         _warn_if_untested()
         for seam in versions.seams():
-            when_imported(seam.module, functools.partial(_wrap_seam, seam))
+            if seam.wraps or seam.adds:
+                when_imported(seam.module, functools.partial(_wrap_seam, seam))
     _include_in_child_processes()
     _warn_of_bypasses()
 
@@ -43,7 +44,7 @@ def _declare_attributes(outputs: ModuleType) -> None:
 def _wrap_seam(seam: Seam, module: ModuleType) -> None:
     owner = getattr(module, seam.cls) if seam.cls else module
     for signature, name in seam.wraps.items():
-        wrap(owner, signature.split()[0], pkgutil.resolve_name(f"{__package__}.{name}"))
+        wrap(owner, method_of(signature), pkgutil.resolve_name(f"{__package__}.{name}"))
     for method, name in seam.adds.items():
         setattr(owner, method, pkgutil.resolve_name(f"{__package__}.{name}"))
 
@@ -73,7 +74,7 @@ def _warn_if_untested() -> None:
     if not versions.OLDEST <= versions.installed() <= versions.NEWEST:
         logger.warning(
             f"vllm-logits is tested on vLLM {versions.SUPPORTED}, not {vllm.__version__}. It found "
-            "all that it wraps; check its values with `vllm-logits doctor MODEL`."
+            "all that it uses, and will check a few rows before it serves any."
         )
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_logits.compute.device import is_pinned
 from vllm_logits.compute.results import as_rows
 from vllm_logits.logits import Logits, describe, placed_at
 from vllm_logits.memory import may_share
@@ -196,9 +195,9 @@ def _cut_short(name: str) -> ValueError:
 
 
 def _keep(raw: memoryview, packet: Packet) -> memoryview:
-    """Pinned memory is scarce, and a read-only buffer would make a read-only tensor."""
+    """A read-only buffer would make a read-only tensor."""
     stays = len(raw) >= _WORTH_SHARING and may_share(len(raw), len(packet.buffer))
-    return raw if stays and not raw.readonly and not is_pinned(packet.buffer) else _copy(raw)
+    return raw if stays and not raw.readonly else _copy(raw)
 
 
 def _copy(raw: memoryview) -> memoryview:

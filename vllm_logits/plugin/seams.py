@@ -1,20 +1,26 @@
-"""Every part of vLLM that the plugin relies on. Nothing is wrapped unless all are found.
+"""The classes of vLLM that the plugin wraps. Nothing is wrapped unless all are found.
 
-`versions.py` adds the few that differ between releases.
+`reads.py` adds what is only imported or read, and `versions.py` what differs between releases.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
+def method_of(signature: str) -> str:
+    return signature.removeprefix("async ").split()[0]
+
+
 @dataclass(frozen=True)
 class Seam:
-    """One vLLM class; or, where `cls` is empty, the names that a module imports.
+    """One vLLM class; or, where `cls` is empty, the names in a module.
 
     Attributes:
-        wraps: Maps "method leading parameter names" to our wrapper, as "module:function".
+        wraps: Maps a method's whole signature, as "async name first second", to our wrapper, as
+            "module:function". It ends in "..." if the wrapper passes on any further parameters.
         uses: The other attributes that we read, write or call.
         adds: Maps the name of a new method to our function.
+        mentions: What the module's source must still spell, for attributes that no class declares.
     """
 
     module: str
@@ -22,9 +28,10 @@ class Seam:
     wraps: Mapping[str, str] = field(default_factory=dict)
     uses: str = ""
     adds: Mapping[str, str] = field(default_factory=dict)
+    mentions: str = ""
 
     def __str__(self) -> str:
-        names = ", ".join([signature.split()[0] for signature in self.wraps] or ["attributes"])
+        names = ", ".join([method_of(signature) for signature in self.wraps] or ["attributes"])
         return f"{self.cls or self.module} ({names})"
 
 
@@ -39,14 +46,34 @@ SHARED = (
     Seam(
         "vllm.entrypoints.common.offline",
         "OfflineInferenceMixin",
-        {"_render_and_add_requests prompts params": "admit:admit_call"},
+        {"_render_and_add_requests prompts params ...": "admit:admit_call"},
+    ),
+    Seam(
+        "vllm.entrypoints.common.offline",
+        "OfflineInferenceMixin",
+        {"_render_and_add_requests prompts params ...": "self_check:before_call"},
+        uses="llm_engine",
+    ),
+    Seam(
+        "vllm.v1.engine.llm_engine",
+        "LLMEngine",
+        {"add_request request_id prompt params ...": "self_check:before_request"},
+        uses="vllm_config renderer step has_unfinished_requests abort_request is_sleeping dp_group "
+        "input_processor",
+    ),
+    Seam(
+        "vllm.v1.engine.async_llm",
+        "AsyncLLM",
+        {"async add_request request_id prompt params ...": "self_check:before_async_request"},
+        uses="vllm_config model_config renderer generate collective_rpc is_sleeping "
+        "input_processor",
     ),
     Seam(
         "vllm.v1.engine.input_processor",
         "InputProcessor",
         {
-            "__init__ vllm_config": "admit:start_front",
-            "process_inputs request_id prompt params": "admit:admit_request",
+            "__init__ vllm_config ...": "admit:start_front",
+            "process_inputs request_id prompt params ...": "admit:admit_request",
         },
         uses="vllm_config renderer",
     ),
@@ -75,11 +102,18 @@ SHARED = (
         {
             "add_requests scheduler_output": "capture:add_requests",
             "_remove_request req_id": "capture:remove_request",
-            "sample hidden_states input_batch": "capture:sample",
-            "sample_tokens": "capture:sample_tokens",
-            "_dummy_sampler_run hidden_states": "capture:reserve_workspace",
+            "sample hidden_states input_batch ...": "capture:sample",
+            "sample_tokens ...": "capture:sample_tokens",
+            "profile_run ...": "reserve:set_aside",
+            "_dummy_sampler_run hidden_states": "reserve:rehearse",
         },
-        uses="model is_last_pp_rank max_num_tokens",
+        uses="model is_last_pp_rank max_num_tokens max_num_reqs device dtype vllm_config "
+        "model_config parallel_config",
+    ),
+    Seam(
+        "vllm.v1.worker.gpu_worker",
+        "Worker",
+        {"compile_or_warm_up_model": "reserve:hand_back"},
     ),
     Seam(
         "vllm.v1.worker.gpu.sample.sampler",
@@ -92,7 +126,7 @@ SHARED = (
     Seam(
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
         "RejectionSampler",
-        {"_verify": "taps:tap_rejection_sampler"},
+        {"_verify ...": "taps:tap_rejection_sampler"},
     ),
     Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "carrier:attach"}),
     Seam(
@@ -110,12 +144,15 @@ SHARED = (
     Seam("vllm.v1.outputs", "ModelRunnerOutput", uses="prompt_token_id_logprobs_dict"),
     # Worker: the head
     Seam(
-        "vllm.v1.worker.worker_base", "WorkerBase", adds={"vllm_logits_head": "head_reader:answer"}
+        "vllm.v1.worker.worker_base",
+        "WorkerBase",
+        uses="model_runner",
+        adds={"vllm_logits_head": "head_reader:answer"},
     ),
     Seam(
         "vllm.model_executor.layers.vocab_parallel_embedding",
         "VocabParallelEmbedding",
-        {"weight_loader": "head_reader:note_new_weights"},
+        {"weight_loader ...": "head_reader:note_new_weights"},
         uses="shard_indices",
     ),
     Seam(
@@ -128,8 +165,8 @@ SHARED = (
         "vllm.v1.engine.output_processor",
         "OutputProcessor",
         {
-            "add_request request": "assemble:add_request",
-            "process_outputs engine_core_outputs": "assemble:process_outputs",
+            "add_request request ...": "assemble:add_request",
+            "process_outputs engine_core_outputs ...": "assemble:process_outputs",
         },
         uses="request_states",
     ),
@@ -137,8 +174,8 @@ SHARED = (
         "vllm.v1.engine.output_processor",
         "RequestState",
         {
-            "_new_completion_output": "assemble:attach_generated",
-            "make_request_output": "assemble:attach_prompt",
+            "_new_completion_output ...": "assemble:attach_generated",
+            "make_request_output ...": "assemble:attach_prompt",
         },
         uses="parent_req request_index queue external_req_id",
     ),
@@ -147,7 +184,7 @@ SHARED = (
     Seam(
         "vllm.entrypoints.launchers.app",
         "",
-        {"init_entrypoints_middleware": "http.middleware:extend_app"},
+        {"init_entrypoints_middleware ...": "http.middleware:extend_app"},
     ),
     Seam(
         "vllm.entrypoints.serve.middleware.authenticate",
@@ -158,9 +195,9 @@ SHARED = (
         f"{_OPENAI}.completion.serving",
         "OpenAIServingCompletion",
         {
-            "create_completion request raw_request": "http.handlers:serve",
-            "completion_stream_generator request engine_inputs result_generator request_id "
-            "created_time model_name": "http.stream:completion_stream",
+            "async create_completion request raw_request": "http.handlers:serve",
+            "async completion_stream_generator request engine_inputs result_generator request_id "
+            "created_time model_name ...": "http.stream:completion_stream",
         },
         uses="engine_client enable_force_include_usage enable_prompt_tokens_details "
         "enable_per_request_metrics request_output_to_completion_response",
@@ -169,9 +206,9 @@ SHARED = (
         f"{_OPENAI}.chat_completion.serving",
         "OpenAIServingChat",
         {
-            "create_chat_completion request raw_request": "http.handlers:serve",
-            "chat_completion_stream_generator request result_generator request_id "
-            "model_name": "http.stream:chat_stream",
+            "async create_chat_completion request raw_request": "http.handlers:serve",
+            "async chat_completion_stream_generator request result_generator request_id "
+            "model_name ...": "http.stream:chat_stream",
         },
         uses="engine_client parser_cls enable_force_include_usage",
     ),
@@ -179,9 +216,9 @@ SHARED = (
         f"{_TOKENS}.serving",
         "ServingTokens",
         {
-            "serve_tokens request raw_request": "http.handlers:serve_tokens",
-            "serve_tokens_stream_generator request result_generator "
-            "request_id": "http.stream:token_stream",
+            "async serve_tokens request raw_request": "http.handlers:serve_tokens",
+            "async serve_tokens_stream_generator request result_generator "
+            "request_id ...": "http.stream:token_stream",
         },
         uses="engine_client",
     ),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from vllm_logits.compute.device import Workspace
+from vllm_logits.compute.warmup import PROCESSED_ROWS_AT_ONCE
 from vllm_logits.plugin.batch_rows import BatchRows
 
 # Given our copy of some rows and their indices, applies the limits that a fused sampler left out.
@@ -51,13 +52,19 @@ class Taps:
         self._processed_so_far += len(logits)
 
         def copy(number: int, rows: BatchRows) -> torch.Tensor:
-            indices = (rows.indices - first).clamp(0, len(logits) - 1)
-            # vLLM skips its own copy to float32 when no request of the batch needs one.
-            kept = logits.index_select(0, indices).float()
-            if truncate is not None:
-                kept = truncate(kept, indices)
-            if isinstance(rows.kept, torch.Tensor):
-                kept = torch.where(rows.indices[:, None] >= first, kept, rows.kept)
+            kept, is_new = rows.kept, not isinstance(rows.kept, torch.Tensor)
+            if not isinstance(kept, torch.Tensor):
+                # vLLM skips its own copy to float32 when no request of the batch needs one.
+                kept = logits.new_empty((len(rows.indices), logits.shape[1]), dtype=torch.float32)
+            # In blocks, since this comes on top of the sampler's own memory.
+            blocks = (x.split(PROCESSED_ROWS_AT_ONCE) for x in (rows.indices - first, kept))
+            for places, into in zip(*blocks, strict=True):
+                indices = places.clamp(0, len(logits) - 1)
+                block = logits.index_select(0, indices).float()
+                if truncate is not None:
+                    block = truncate(block, indices)
+                into.copy_(block if is_new else torch.where(places[:, None] >= 0, block, into))
+                del block
             return kept
 
         self._keep("processed", copy)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from vllm_logits.plugin.reads import READS
 from vllm_logits.plugin.seams import RUNNER, SHARED, Seam
 from vllm_logits.plugin.selection import limit_cache_hit
 
@@ -39,13 +40,13 @@ _CHANGES = (
     ),
     (
         (0, 35),
-        [Seam(*RUNNER, {"on_target_weights_replaced": "head_reader:note_new_weights"})],
+        [Seam(*RUNNER, {"on_target_weights_replaced ...": "head_reader:note_new_weights"})],
         [
-            Seam(*RUNNER, {"reload_weights": "head_reader:note_new_weights"}),
+            Seam(*RUNNER, {"reload_weights ...": "head_reader:note_new_weights"}),
             Seam(
                 "vllm.v1.worker.gpu_worker",
                 "Worker",
-                {"finish_weight_update": "head_reader:note_new_weights"},
+                {"finish_weight_update ...": "head_reader:note_new_weights"},
             ),
         ],
     ),
@@ -61,7 +62,7 @@ def installed() -> tuple[int, ...]:
 
 def seams() -> list[Seam]:
     own = (newer if installed() >= since else older for since, newer, older in _CHANGES)
-    return [*(seam for each in own for seam in each), *SHARED]
+    return [*(seam for each in own for seam in each), *SHARED, *READS]
 
 
 def limit_lookup(

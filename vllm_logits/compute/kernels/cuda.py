@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from vllm_logits.compute.kernels import reference
-from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction, offsets_of, packed_rows
+from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction, offsets_of
 from vllm_logits.logits import NO_TARGET
 
 _TILE, _BLOCK = 4096, 512
 _MOST_IN_REGISTERS = 1 << 14
-# Each is compiled when it is first needed. Past the last, torch finds the top k.
+# Each is compiled apart. Past the last, torch finds the top k.
 _TOP_K_SIZES = (32, 128, 512, 1024)
 _KEY_BITS = {torch.float32: 32, torch.float16: 19, torch.bfloat16: 16}
 _MINUS_INFINITY_BITS = {torch.float32: -(1 << 23), torch.float16: -1024, torch.bfloat16: -128}
@@ -31,30 +31,39 @@ class _Shape(NamedTuple):
     k: int
 
 
-_verdicts: dict[tuple[torch.device, torch.dtype, _Shape], bool] = {}
+# What each check raised, if anything.
+_verdicts: dict[tuple[torch.device, torch.dtype, _Shape], type[Exception] | None] = {}
 
 
 def trusted(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int) -> bool:
-    """The first call for a shape compiles it, and waits for the device to check a few rows."""
-    if not all(_verdicts.values()):
+    """The first call for a shape compiles it, and waits for the device to check a few rows.
+
+    A wrong value ends the use of all shapes. Any other failure concerns its own shape alone.
+    """
+    if ArithmeticError in _verdicts.values():
         return False
     if (key := (device, dtype, _shape(vocab_size, top_k))) not in _verdicts:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
         try:
             _check(device, dtype, vocab_size, top_k)
-            _verdicts[key] = True
+            _verdicts[key] = None
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a mismatch, no Triton, or a GPU that it cannot compile for
-            _verdicts[key] = False
+            _verdicts[key] = type(error)
             warnings.warn(
                 f"vllm-logits is using its slower torch kernel, since its Triton kernels failed "
                 f"their check on {device}. {type(error).__name__}: {error}",
                 RuntimeWarning,
                 stacklevel=3,
             )
-    return _verdicts[key]
+    return _verdicts[key] is None
+
+
+def top_k_classes(largest: int) -> list[int]:
+    """A k for each way in which the kernels are compiled, for rows that ask for up to `largest`."""
+    return sorted({min(size, largest) for size in (0, *_TOP_K_SIZES)})
 
 
 def largest_top_k(vocab_size: int, top: Ragged) -> int:
@@ -67,7 +76,7 @@ def reduce(
     logits: torch.Tensor, target_ids: torch.Tensor, temperatures: torch.Tensor, top: Ragged
 ) -> Reduction:
     """Like the others here, it takes CPU tensors under Triton's interpreter."""
-    logits, result = packed_rows(logits), Reduction.empty(logits, top)
+    logits, result = _aligned_rows(logits), Reduction.empty(logits, top)
     shape = _shape(logits.shape[1], largest_top_k(logits.shape[1], top))
     if len(logits):
         with _launching_on(logits):
@@ -82,7 +91,7 @@ def gather(
     from vllm_logits.compute.kernels.triton_kernels import pick
 
     integers = torch.int32 if logits.itemsize == 4 else torch.int16
-    rows, lowest = packed_rows(logits).view(integers), _MINUS_INFINITY_BITS[logits.dtype]
+    rows, lowest = _aligned_rows(logits).view(integers), _MINUS_INFINITY_BITS[logits.dtype]
     gathered = rows.new_empty(layout.total)
     with _launching_on(rows):
         pick[(len(rows),)](
@@ -108,7 +117,7 @@ def draw(
 def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
     from vllm_logits.compute.kernels.triton_kernels import raise_peaks
 
-    rows, vocab_size = _bits(packed_rows(logits)), logits.shape[1]
+    rows, vocab_size = _bits(_aligned_rows(logits)), logits.shape[1]
     with _launching_on(rows):
         raise_peaks[len(groups.slots), math.ceil(vocab_size / _BLOCK)](
             rows, rows.stride(0), vocab_size, *groups, _bits(pooled), _BLOCK
@@ -140,6 +149,15 @@ def _launch(
         sizes = (shape.group, shape.groups, shape.k, _KEY_BITS[logits.dtype])
         warps = min(16, max(4, shape.groups // 1024, shape.k * shape.group // 512))
         select[(rows,)](*inputs, *outputs, *sizes, num_warps=warps)
+
+
+def _aligned_rows(logits: torch.Tensor) -> torch.Tensor:
+    """Triton compiles a kernel anew if an address or a stride is no multiple of 16."""
+    rows, vocab_size = logits.shape
+    offset = logits.storage_offset() * logits.itemsize
+    if logits.stride(1) == 1 and logits.stride(0) % 16 == offset % 16 == 0:
+        return logits
+    return logits.new_empty((rows, vocab_size + -vocab_size % 16))[:, :vocab_size].copy_(logits)
 
 
 def _launching_on(array: torch.Tensor) -> contextlib.AbstractContextManager[object]:

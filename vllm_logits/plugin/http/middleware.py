@@ -43,11 +43,11 @@ class ReplyMiddleware:
             unclaimed_field.reset(token)
 
 
-def extend_app(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any) -> None:
+def extend_app(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any, **kw: Any) -> None:
     """Added before vLLM's and the user's layers, our middleware lies inside them all."""
     app.add_middleware(ReplyMiddleware)
     app.add_api_route(tokenize.PATH, tokenize.serve, methods=["POST"])
     app.add_api_route(model.PATH, model.serve, methods=["POST"])
     app.add_api_route(head.PATH, head.HeadRoute().serve, methods=["POST"])
     head.warn_if_open(args)
-    add_stock(args, app, *rest)
+    add_stock(args, app, *rest, **kw)

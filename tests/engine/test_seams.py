@@ -1,0 +1,117 @@
+"""The seam check notices what has changed in vLLM, and lists all that the plugin relies on."""
+
+import argparse
+import ast
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import http
+import inspect
+import logging
+import pkgutil
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import prometheus_client
+import pydantic
+import pytest
+import torch
+import vllm
+from fastapi import FastAPI, Request
+from support.docs import ROOT
+
+from vllm_logits.plugin import survey, versions
+
+SEAMS, PLUGIN = versions.seams(), ROOT / "vllm_logits/plugin"
+RUNNER = "v1/worker/gpu/model_runner.py"
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "lacking"),
+    [
+        ("v1/core/sched/scheduler.py", "def update_from_output", "def update", "Scheduler.update"),
+        (RUNNER, "self, req_id: str) -> bool", "self, i)", "_remove_request(req_id)"),
+        (RUNNER, "self, req_id: str) -> bool", "self, req_id, why=0)", "_remove_request(req_id)"),
+        (RUNNER, "self, req_id: str) -> bool", "self, req_id, *, why)", "_remove_request(req_id)"),
+        (RUNNER, "def _remove_request", "async def _remove_request", "_remove_request(req_id)"),
+        ("v1/worker/gpu/input_batch.py", "cu_num_logits", "bounds", "InputBatch.cu_num_logits"),
+        ("v1/worker/gpu/async_utils.py", "class AsyncOutput(", "class Pending(", ".AsyncOutput"),
+        ("distributed/parallel_state.py", "def get_pcp_group", "def pcp", "get_pcp_group"),
+        ("models/deepseek_v41/nvidia/model.py", "kv_source_layer_ids", "ids", "kv_source_layer"),
+    ],
+)
+def test_a_change_is_noticed_in_modules_not_yet_imported(tmp_path, file, old, new, lacking):
+    installed = Path(vllm.__file__).parent
+    for seam in SEAMS:
+        stem = installed.joinpath(*seam.module.split(".")[1:])
+        source = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        (copy := tmp_path / source.relative_to(installed)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, copy)
+    own = [seam for seam in SEAMS if f"vllm/{file}" == seam.module.replace(".", "/") + ".py"]
+    assert survey.missing(own, tmp_path) == []
+    (tmp_path / file).write_text((installed / file).read_text().replace(old, new))
+    [found] = survey.missing(own, tmp_path)
+    assert lacking in found
+
+
+def test_a_signature_is_open_only_if_its_wrapper_passes_on_the_rest():
+    for signature, name in (each for seam in SEAMS for each in seam.wraps.items()):
+        wrapper = pkgutil.resolve_name(f"vllm_logits.plugin.{name}")
+        kinds = {each.kind.name for each in inspect.signature(wrapper).parameters.values()}
+        assert signature.endswith("...") == ({"VAR_POSITIONAL", "VAR_KEYWORD"} <= kinds), name
+
+
+def nodes(*files):
+    return [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+
+
+def test_all_that_is_imported_is_listed():
+    listed = [
+        f"{seam.module}:{name}"
+        for seam in SEAMS
+        for name in ([seam.cls] if seam.cls else seam.uses.split())
+    ]
+    imported = {
+        f"{node.module}:{alias.name}"
+        for node in nodes(*PLUGIN.rglob("*.py"))
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm"
+        for alias in node.names
+    }
+    for name in imported - {"vllm:envs", "vllm.platforms:current_platform"}:
+        same_name = (each for each in listed if each.split(":")[1] == name.split(":")[1])
+        assert pkgutil.resolve_name(name) in map(pkgutil.resolve_name, same_name), name
+    assert len(imported) > 15
+
+
+def test_all_that_is_read_is_listed():
+    """Each attribute's name is ours, a library's, or in a seam. One that is two of these passes."""
+    known = set(re.findall(r"\w+", repr([vars(seam) for seam in SEAMS])))
+    known |= set(re.findall(r"\w+", (PLUGIN / "versions.py").read_text()))
+    for node in nodes(*(ROOT / "vllm_logits").rglob("*.py")):
+        match node:
+            case ast.ClassDef(body=body):
+                known |= survey._names(body)
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                known.add(name)
+    libraries = [str, bytes, list, dict, set, memoryview, Exception, Path, http.HTTPStatus.OK]
+    libraries += [torch, torch.Tensor, torch.nn.functional, torch.distributed, torch.nn.Module]
+    libraries += [np.ndarray, np.empty(0).flags, logging.Logger, contextlib.ExitStack, argparse]
+    libraries += [asyncio.Task, asyncio.Queue, asyncio.AbstractEventLoop, contextvars.ContextVar]
+    libraries += [concurrent.futures.Executor, inspect.Signature, inspect.BoundArguments]
+    libraries += [pydantic.BaseModel, prometheus_client.Gauge, FastAPI, Request]
+    known |= {name for each in libraries for name in dir(each)}
+    known |= {"prompt_logits", "response_token_ids"}  # which we add to vLLM's objects
+    known |= {"scope", "message", "model_type"}
+    unknown = set()
+    for file in PLUGIN.rglob("*.py"):
+        if file.stem not in ("mailbox", "patching", "survey"):  # which touch no object of vLLM's
+            own = nodes(file)
+            imports = (x for x in own if isinstance(x, ast.Import | ast.ImportFrom))
+            ours = (x for x in imports if getattr(x, "module", "").split(".")[0] != "vllm")
+            modules = {alias.asname or alias.name for each in ours for alias in each.names}
+            reads = (x for x in own if isinstance(x, ast.Attribute) and not x.attr.startswith("_"))
+            unknown |= {x.attr for x in reads if getattr(x.value, "id", None) not in modules}
+    assert unknown - known == set()

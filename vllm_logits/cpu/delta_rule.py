@@ -1,0 +1,80 @@
+"""The linear attention of Qwen3.5 (a gated delta rule), in plain torch, a token at a time.
+
+vLLM keeps two states for each request: the last inputs of a short convolution, and a matrix for
+each head that maps keys to values.
+"""
+
+import itertools
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.nn.functional import conv1d, silu, softplus
+
+
+def install(module: ModuleType) -> None:
+    """Before vLLM registers its own function, which needs compiled operators and bfloat16."""
+
+    def core(mixed_qkv: Any, b: Any, a: Any, core_attn_out: Any, layer_name: Any) -> None:
+        context = module.get_forward_context()
+        layer = context.no_compile_layers[module._resolve_layer_name(layer_name)]
+        if context.attn_metadata is not None:  # else a profiling run, which has no cache
+            batch, is_wide = context.attn_metadata[layer.prefix], module.is_conv_state_dim_first()
+            _step(layer, batch, is_wide, mixed_qkv, b, a, core_attn_out)
+
+    # torch reads the operator's schema from these.
+    core.__annotations__ = dict(module.cpu_gdn_attention_core.__annotations__)
+    core.__wrapped__ = module.cpu_gdn_attention_core  # type: ignore[attr-defined]
+    vars(module)["cpu_gdn_attention_core"] = core
+
+
+def _step(
+    layer: Any,
+    batch: Any,
+    has_channels_first: bool,
+    inputs: torch.Tensor,
+    b: torch.Tensor,
+    a: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    recents, matrices = layer.kv_cache
+    recents = recents if has_channels_first else recents.transpose(1, 2)
+    decays = (-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)).exp()
+    strengths = b.float().sigmoid()
+    count = batch.num_decodes + batch.num_prefills
+    bounds = itertools.pairwise(batch.non_spec_query_start_loc[: count + 1].tolist())
+    for request, rows in enumerate(itertools.starmap(slice, bounds)):
+        slot = int(batch.non_spec_state_indices_tensor[request])
+        recent, matrix = recents[slot], matrices[slot]
+        if request >= batch.num_decodes and not batch.has_initial_state[request]:
+            recent.zero_()
+            matrix.zero_()
+        history = torch.cat([recent.to(inputs.dtype), inputs[rows].T], dim=1)
+        recent.copy_(history[:, -recent.shape[1] :])
+        mixed = conv1d(history, layer.conv1d.weight, layer.conv1d.bias, groups=len(history))
+        heads = _heads(layer, silu(mixed).T.float(), len(matrix))
+        out[rows] = _recur(matrix, *heads, decays[rows], strengths[rows])
+
+
+def _heads(layer: Any, mixed: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    """Queries, keys and values, each `[tokens, count, width]`."""
+    queries, keys, values = (x[0] for x in layer.rearrange_mixed_qkv(mixed.contiguous()))
+    queries, keys = (
+        (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
+            count // x.shape[1], dim=1
+        )
+        for x in (queries, keys)
+    )
+    return queries * queries.shape[2] ** -0.5, keys, values
+
+
+def _recur(stored: torch.Tensor, *by_token: torch.Tensor) -> torch.Tensor:
+    """Each token fades the `[heads, values, keys]` matrix, and corrects it at its own key."""
+    matrix, results = stored.float(), []
+    for query, key, value, decay, strength in zip(*by_token, strict=True):
+        matrix = matrix * decay[:, None, None]
+        correction = (value - (matrix @ key[:, :, None])[:, :, 0]) * strength[:, None]
+        matrix = matrix + correction[:, :, None] * key[:, None, :]
+        results.append((matrix @ query[:, :, None])[:, :, 0])
+    stored.copy_(matrix)
+    return torch.stack(results)
