@@ -92,9 +92,8 @@ def main() -> None:
     args = parser.parse_args()
     on_cpu = not torch.cuda.device_count()
     usual = {"pretrained": args.model, "max_length": 1024, "dtype": "float32" if on_cpu else "auto"}
-    ours, vllm = (
-        get_model(name)(**usual, gpu_memory_utilization=0.3) for name in ("vllm-logits", "vllm")
-    )
+    engine = usual | {"gpu_memory_utilization": 0.3, "block_size": 16}  # a GPU's; a CPU has 128
+    ours, vllm = (get_model(name)(**engine) for name in ("vllm-logits", "vllm"))
     device = "cpu" if on_cpu else "cuda"
     hf = {size: get_model("hf")(**usual, device=device, batch_size=size) for size in (1, 16)}
     ways: dict[str, Callable[[list[Any]], list[float]]] = {

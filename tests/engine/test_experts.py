@@ -11,9 +11,10 @@ def test_rows_in_chunks_and_after_a_cache_hit(models, name):
     oracle, whole = Oracle(models[name]), {"prompt": {"dense": True}, "output": {"dense": True}}
     late = {"prompt": {"top_k": 5, "start": 140}, "output": {"top_k": 5}}
     with engine(models[name], enable_prefix_caching=True, max_num_batched_tokens=64) as llm:
-        first = generate(llm, [tokens(150), tokens(1), tokens(37)], asking(whole))
-        prompt = tokens(150)[:135] + tokens(20)
-        second, third = generate(llm, [prompt, tokens(150)], [asking(late), asking(whole)])
+        first = generate(llm, [tokens(135), tokens(1), tokens(37)], asking(whole))
+        # A window or a recurrent state is cached only near the end of a prompt.
+        prompt = tokens(135) + tokens(20)
+        second, third = generate(llm, [prompt, prompt], [asking(late), asking(whole)])
     for output in (*first, third):
         oracle.check(output, whole)
     oracle.check(second, late)

@@ -91,7 +91,7 @@ def rehearse(
         )
         if workspace.staging is not None:
             workspace.staging.land(workspace.staging.sent)
-        return results and results.head.logits
+        return None if results is None else results.head.logits
 
     logits = run(prompt, most, shape)
     run(processed, min(most, limits.sampled_rows), shape._replace(logits=row))

@@ -6,7 +6,7 @@ each head that maps keys to values.
 
 import itertools
 from types import ModuleType
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch.nn.functional import conv1d, silu, softplus
@@ -23,8 +23,7 @@ def install(module: ModuleType) -> None:
             _step(layer, batch, is_wide, mixed_qkv, b, a, core_attn_out)
 
     # torch reads the operator's schema from these.
-    core.__annotations__ = dict(module.cpu_gdn_attention_core.__annotations__)
-    core.__wrapped__ = module.cpu_gdn_attention_core  # type: ignore[attr-defined]
+    core.__annotations__ = get_type_hints(module.cpu_gdn_attention_core) | {"return": None}
     vars(module)["cpu_gdn_attention_core"] = core
 
 

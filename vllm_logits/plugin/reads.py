@@ -92,10 +92,10 @@ READS = (
         mentions="state.args state.engine_client state.serving_tokenization "
         "state.openai_serving_models",
     ),
-    Seam("vllm.entrypoints.launchers.cli_args", "", mentions="api_key"),
+    Seam(f"{_SERVE}.middleware.register", "", mentions="args.api_key"),
     Seam(f"{_SERVE}.engine.serving", "BaseServing", uses="create_error_response"),
     Seam(f"{_SERVE}.engine.protocol", "ModelCard", uses="id root"),
-    Seam("vllm.entrypoints.openai.completion.protocol", "CompletionResponse", uses="choices usage"),
+    Seam("vllm.entrypoints.openai.completion.protocol", "CompletionResponse", uses="choices usage metrics"),
     Seam(
         "vllm.entrypoints.generate.base.protocol",
         "StreamOptions",
