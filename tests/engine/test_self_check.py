@@ -108,7 +108,7 @@ def test_a_server_checks_once_for_all_that_arrive_together(models, oracle, verdi
         {"kv_sharing_fast_prefill": True},
         {"logprobs_mode": "processed_logprobs", "max_logprobs": 0, "max_model_len": 8},
         {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-        {"tensor_parallel_size": 2, "dtype": "float16"},
+        {"tensor_parallel_size": 2, "dtype": "bfloat16"},
         {"load_format": "dummy"},
         {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"},
     ],

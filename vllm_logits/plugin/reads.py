@@ -95,7 +95,11 @@ READS = (
     Seam(f"{_SERVE}.middleware.register", "", mentions="args.api_key"),
     Seam(f"{_SERVE}.engine.serving", "BaseServing", uses="create_error_response"),
     Seam(f"{_SERVE}.engine.protocol", "ModelCard", uses="id root"),
-    Seam("vllm.entrypoints.openai.completion.protocol", "CompletionResponse", uses="choices usage metrics"),
+    Seam(
+        "vllm.entrypoints.openai.completion.protocol",
+        "CompletionResponse",
+        uses="choices usage metrics",
+    ),
     Seam(
         "vllm.entrypoints.generate.base.protocol",
         "StreamOptions",
