@@ -32,6 +32,7 @@ jobs:
         include:
           - { python: "3.11", targets: lint test-wheel }
           - { python: "3.12", targets: test-wheel }
+          - { python: "3.14", targets: test-wheel }
           - { python: "3.12", targets: test-vllm-0.33 }
           - { python: "3.12", targets: test-vllm-0.34 }
     steps:
