@@ -58,7 +58,7 @@ def test_tokens_and_logprobs_equal_those_with_the_plugin_off(models, stock):
 
 def test_without_a_seam_plain_requests_work_and_logits_are_refused(models, stock):
     result = run_script(models["llama"], "unknown")
-    assert "supports vLLM 0.33 to 0.35" in result["asked"]
+    assert "supports vLLM 0.31 to 0.35" in result["asked"]
     assert "lacks RequestOutput.add" in result["asked"]
     assert (result["plain"], result["after"]) == (stock["plain"], stock["after"])
 

@@ -149,7 +149,7 @@ def gather_block_tables(
         rows, blocks = table.numpy(), source.gpu.numpy()
         for i, slot in enumerate(idx_mapping.tolist()):
             rows[i, : counts[slot]] = blocks[slot, : counts[slot]]
-    self._num_dirty_rows = max(self._num_dirty_rows, len(idx_mapping))
+    self._num_dirty_rows = max(getattr(self, "_num_dirty_rows", 0), len(idx_mapping))
     return tables
 
 

@@ -14,14 +14,18 @@ _SHARE_NODES = "VLLM_CPU_SIM_MULTI_NUMA"
 
 
 class FallbackWorker(CPUWorker):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # The parent wants a NUMA node for each data-parallel rank, unless this variable is set.
         # It cannot stay set, since vLLM's own check of the environment does not know it.
         was_set = _SHARE_NODES in os.environ
         os.environ.setdefault(_SHARE_NODES, "1")
+        # Unless the cache has a size, the parent may demand that most of the memory is free.
+        cache = vllm_config.cache_config
+        size, cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes, _GIB
         try:
-            super().__init__(*args, **kwargs)
+            super().__init__(vllm_config, *args, **kwargs)
         finally:
+            cache.kv_cache_memory_bytes = size
             if not was_set:
                 del os.environ[_SHARE_NODES]
 

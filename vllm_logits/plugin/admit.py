@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from vllm_logits.checks import OptionError
-from vllm_logits.plugin import legacy, mailbox, support
+from vllm_logits.plugin import legacy, mailbox, support, versions
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.request import cost
 from vllm_logits.request.columns import Column, HeadShape
@@ -197,7 +197,7 @@ def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
         for prompt in prompts:
             if isinstance(prompt, dict):
                 for hashes in prompt.get("mm_hashes", {}).values():
-                    renderer.queue_mm_cache_invalidations(hashes)
+                    versions.forget_media(renderer, hashes)
         if isinstance(error, OptionError):
             raise refusal(str(error), error.option) from None
         raise

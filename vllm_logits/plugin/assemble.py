@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_logits.outputs import FAILED_IN_ENGINE, GENERATED
-from vllm_logits.plugin import carrier, legacy
+from vllm_logits.plugin import carrier, legacy, versions
 from vllm_logits.plugin.admit import asks
 from vllm_logits.plugin.carrier import CARRIER, Packet, Slice
 from vllm_logits.plugin.errors import refusal
@@ -129,7 +129,7 @@ def process_outputs(
         if rows and output.new_token_ids and (cause := rows.check_new_tokens(output.new_token_ids)):
             failures.setdefault(output.request_id, cause)
     # vLLM ends a request at its first error, and ignores its later outputs.
-    errors = [_error_output(id_, cause) for id_, cause in failures.items() if id_ in states]
+    errors = [_error_output(states[id_], cause) for id_, cause in failures.items() if id_ in states]
     result = process(processor, errors + stock, *args, **kw)
     result.reqs_to_abort += failures
     return result
@@ -174,17 +174,16 @@ def _distribute(packet: Packet, states: dict[str, Any]) -> dict[str, str]:
     return failures
 
 
-def _error_output(request_id: str, cause: str) -> Any:
+def _error_output(state: Any, cause: str) -> Any:
     """`AsyncLLM` raises the error. `LLM` returns the other results, and this as the stop reason."""
-    from vllm.outputs import RequestError
     from vllm.v1.engine import EngineCoreOutput, FinishReason
 
     message = f"{FAILED_IN_ENGINE}: {cause}."
-    logger.error("Request %s: %s", request_id, message)
+    logger.error("Request %s: %s", state.request_id, message)
     return EngineCoreOutput(
-        request_id,
+        state.request_id,
         [],
         finish_reason=FinishReason.ERROR,
         stop_reason=message,
-        error=RequestError("logits_error", message),
+        **versions.error_fields(state, message),
     )

@@ -27,8 +27,13 @@ class ChatRenderer:
 
     def __init__(self, model_config: Any) -> None:
         from vllm.config import VllmConfig
-        from vllm.renderers import renderer_from_config
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.renderers import TokenizeParams, renderer_from_config
         from vllm.renderers.online_renderer import OnlineRenderer
+
+        class AnyLength(ChatCompletionRequest):
+            def build_tok_params(self, model_config: Any) -> Any:
+                return TokenizeParams(None, add_special_tokens=self.add_special_tokens)
 
         model_config = copy.copy(model_config)
         model_config.quantization = None  # which would be checked against this machine's GPU
@@ -42,18 +47,13 @@ class ChatRenderer:
             chat_template_content_format="auto",
             enable_auto_tools=True,
         )
-        self._loop = _ThreadlessLoop()
+        self._request_type, self._loop = AnyLength, _ThreadlessLoop()
 
     def render(self, body: bytes) -> list[int]:
         """The tokens of a chat request, of any length. Whatever refuses it raises a ValueError."""
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-        from vllm.renderers import TokenizeParams
-
         try:
-            request = ChatCompletionRequest.model_validate(json.loads(body))
-            unlimited = TokenizeParams(None, add_special_tokens=request.add_special_tokens)
-            rendering = self._route.render_chat(request, tok_params=unlimited)
-            rendered = self._loop.run_until_complete(rendering)
+            request = self._request_type.model_validate(json.loads(body))
+            rendered = self._loop.run_until_complete(self._route.render_chat(request))
         except Exception as error:  # a template can raise anything
             raise ValueError(str(error)[:500]) from error
         if hasattr(rendered, "error"):

@@ -39,8 +39,6 @@ READS = (
     Seam("vllm.config.scheduler", "SchedulerConfig", uses="max_num_batched_tokens"),
     Seam("vllm.config.lora", "LoRAConfig", uses="target_modules"),
     Seam("vllm.config.speculative", "SpeculativeConfig", uses="rejection_sample_method"),
-    # The key of a model's own configuration by which it skips layers for prompt tokens.
-    Seam("vllm.models.deepseek_v41.nvidia.model", "", mentions="config.kv_source_layer_ids"),
     # Requests and their outputs
     Seam(
         "vllm.sampling_params",
@@ -50,6 +48,7 @@ READS = (
     ),
     Seam("vllm.inputs.engine", "", uses="tokens_input"),
     Seam("vllm.exceptions", "VLLMValidationError", uses="parameter value"),
+    Seam("vllm.exceptions", "GenerationError"),
     Seam("vllm.v1.engine", "EngineCoreRequest", uses="prompt_token_ids prompt_embeds resumable"),
     Seam("vllm.v1.engine", "EngineCoreOutputs", uses="outputs"),
     Seam("vllm.v1.engine", "FinishReason", uses="ERROR"),
@@ -58,14 +57,13 @@ READS = (
     Seam(
         "vllm.outputs", "CompletionOutput", uses="text token_ids logprobs finish_reason stop_reason"
     ),
-    Seam("vllm.outputs", "RequestError"),
     Seam("vllm.logprobs", "Logprob", uses="logprob"),
     Seam("vllm.multimodal.inputs", "MultiModalFeatureSpec", uses="mm_position"),
     Seam("vllm.multimodal.inputs", "PlaceholderRange", uses="extract_embeds_range"),
     Seam(
         "vllm.renderers.base",
         "BaseRenderer",
-        uses="tokenizer get_tokenizer queue_mm_cache_invalidations",
+        uses="tokenizer get_tokenizer",
     ),
     Seam("vllm.tokenizers.protocol", "TokenizerLike", uses="get_vocab max_chars_per_token"),
     # Worker
@@ -112,6 +110,11 @@ READS = (
     ),
     # `dump`'s chat renderer
     Seam("vllm.renderers.params", "TokenizeParams", uses="add_special_tokens"),
+    Seam(
+        "vllm.entrypoints.openai.chat_completion.protocol",
+        "ChatCompletionRequest",
+        uses="build_tok_params",
+    ),
     Seam("vllm.renderers.registry", "", uses="renderer_from_config"),
     Seam("vllm.renderers.online_renderer", "OnlineRenderer", uses="render_chat"),
 )

@@ -38,22 +38,12 @@ class Seam:
 RUNNER = ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner")
 _OPENAI = "vllm.entrypoints.openai"
 _TOKENS = "vllm.entrypoints.scale_out.token_in_token_out"
+TOKEN_REQUEST = (f"{_TOKENS}.protocol", "GenerateRequest")
 _TOKENIZE = "vllm.entrypoints.serve.tokenize"
 _FLAGS = "stream stream_options echo max_tokens prompt_logprobs return_token_ids use_beam_search"
 
 SHARED = (
     # Front: admission
-    Seam(
-        "vllm.entrypoints.common.offline",
-        "OfflineInferenceMixin",
-        {"_render_and_add_requests prompts params ...": "admit:admit_call"},
-    ),
-    Seam(
-        "vllm.entrypoints.common.offline",
-        "OfflineInferenceMixin",
-        {"_render_and_add_requests prompts params ...": "self_check:before_call"},
-        uses="llm_engine",
-    ),
     Seam(
         "vllm.v1.engine.llm_engine",
         "LLMEngine",
@@ -94,7 +84,7 @@ SHARED = (
     Seam(
         "vllm.v1.engine",
         "EngineCoreOutput",
-        uses="request_id new_token_ids routed_experts kv_transfer_params error",
+        uses="request_id new_token_ids routed_experts kv_transfer_params",
     ),
     # Worker
     Seam(
@@ -114,14 +104,6 @@ SHARED = (
         "vllm.v1.worker.gpu_worker",
         "Worker",
         {"compile_or_warm_up_model": "reserve:hand_back"},
-    ),
-    Seam(
-        "vllm.v1.worker.gpu.sample.sampler",
-        "Sampler",
-        {
-            "_sample_random processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p "
-            "has_topp_only_rows use_fused_sampler": "taps:tap_sampler"
-        },
     ),
     Seam(
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
@@ -177,7 +159,7 @@ SHARED = (
             "_new_completion_output ...": "assemble:attach_generated",
             "make_request_output ...": "assemble:attach_prompt",
         },
-        uses="parent_req request_index queue external_req_id",
+        uses="request_id parent_req request_index queue external_req_id",
     ),
     Seam("vllm.outputs", "RequestOutput", {"add next_output aggregate": "attributes:merge"}),
     # HTTP
@@ -231,9 +213,8 @@ SHARED = (
         uses=f"{_FLAGS} include_reasoning",
     ),
     Seam(
-        f"{_TOKENS}.protocol",
-        "GenerateRequest",
-        uses="stream stream_options sampling_params return_token_ids output_mode parse_context",
+        *TOKEN_REQUEST,
+        uses="stream stream_options sampling_params return_token_ids",
     ),
 )
 

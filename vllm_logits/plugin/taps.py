@@ -101,20 +101,12 @@ def tap_sampler(
     pos: torch.Tensor,
     top_k: torch.Tensor | None,
     top_p: torch.Tensor | None,
-    has_topp_only_rows: bool,
-    use_fused_sampler: bool,
+    *flags: bool,
 ) -> Any:
     """The sampler returns what it drew from, but a fused one leaves out top-k and top-p."""
+    use_fused_sampler = flags[-1]
     sampled, logits = sample_random(
-        sampler,
-        processed_logits,
-        expanded_idx_mapping,
-        idx_mapping_np,
-        pos,
-        top_k,
-        top_p,
-        has_topp_only_rows,
-        use_fused_sampler,
+        sampler, processed_logits, expanded_idx_mapping, idx_mapping_np, pos, top_k, top_p, *flags
     )
 
     def truncate(kept: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

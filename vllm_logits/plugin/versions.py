@@ -1,28 +1,66 @@
 """All that differs between the supported releases of vLLM. Elsewhere, code is the same for all."""
 
+import contextlib
 import functools
 import importlib.metadata
 import re
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from vllm_logits.plugin.reads import READS
-from vllm_logits.plugin.seams import RUNNER, SHARED, Seam
+from vllm_logits.plugin.seams import RUNNER, SHARED, TOKEN_REQUEST, Seam
 from vllm_logits.plugin.selection import limit_cache_hit
+from vllm_logits.request.spec import extra_args
 
-OLDEST, NEWEST = (0, 33), (0, 35)
+OLDEST, NEWEST = (0, 31), (0, 35)
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
-# Each is the release that made a change, the seams from then on, and those before it.
-_CHANGES = (
-    (
-        (0, 34),
-        [
+_CACHE = ("vllm.v1.core.kv_cache_manager", "KVCacheManager")
+_SAMPLER = ("vllm.v1.worker.gpu.sample.sampler", "Sampler")
+_RENDERER = ("vllm.renderers.base", "BaseRenderer")
+_SAMPLE = "_sample_random processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p"
+_NEW_WEIGHTS = "head_reader:note_new_weights"
+
+
+def _offline(module: str) -> list[Seam]:
+    owner, method = (module, "OfflineInferenceMixin"), "_render_and_add_requests prompts params ..."
+    return [
+        Seam(*owner, {method: "admit:admit_call"}),
+        Seam(*owner, {method: "self_check:before_call"}, uses="llm_engine"),
+    ]
+
+
+# Each is one thing that has changed: its seams, by the first release that has them in that form.
+_CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
+    {
+        OLDEST: _offline("vllm.entrypoints.offline_utils"),
+        (0, 32): _offline("vllm.entrypoints.common.offline"),
+    },
+    {
+        OLDEST: [Seam(*_CACHE, {"get_computed_blocks request": "versions:shorten_lookup"})],
+        (0, 33): [
+            Seam(
+                *_CACHE,
+                {"get_computed_blocks request max_cache_hit_length": "versions:limit_lookup"},
+            )
+        ],
+        (0, 34): [
             Seam(
                 "vllm.v1.request",
                 "Request",
                 {"get_prefix_cache_hit_limit": "selection:limit_cache_hit"},
-            ),
+            )
+        ],
+    },
+    {
+        OLDEST: [Seam(*_SAMPLER, {f"{_SAMPLE} use_fused_sampler": "taps:tap_sampler"})],
+        (0, 33): [
+            Seam(*_SAMPLER, {f"{_SAMPLE} has_topp_only_rows use_fused_sampler": "taps:tap_sampler"})
+        ],
+    },
+    {
+        OLDEST: [],
+        (0, 34): [
             Seam(
                 "vllm.v1.worker.gpu.model_states.interface",
                 "ModelState",
@@ -30,26 +68,46 @@ _CHANGES = (
             ),
             Seam(*RUNNER, uses="model_state"),
         ],
-        [
-            Seam(
-                "vllm.v1.core.kv_cache_manager",
-                "KVCacheManager",
-                {"get_computed_blocks request max_cache_hit_length": "versions:limit_lookup"},
-            ),
+    },
+    {
+        OLDEST: [
+            Seam(*RUNNER, {"reload_weights ...": _NEW_WEIGHTS}),
+            Seam("vllm.v1.worker.gpu_worker", "Worker", {"finish_weight_update ...": _NEW_WEIGHTS}),
         ],
-    ),
-    (
-        (0, 35),
-        [Seam(*RUNNER, {"on_target_weights_replaced ...": "head_reader:note_new_weights"})],
-        [
-            Seam(*RUNNER, {"reload_weights ...": "head_reader:note_new_weights"}),
+        (0, 35): [Seam(*RUNNER, {"on_target_weights_replaced ...": _NEW_WEIGHTS})],
+    },
+    {
+        OLDEST: [
             Seam(
-                "vllm.v1.worker.gpu_worker",
-                "Worker",
-                {"finish_weight_update ...": "head_reader:note_new_weights"},
-            ),
+                "vllm.v1.engine.async_llm",
+                "AsyncLLM",
+                {"async generate prompt sampling_params ...": "versions:keep_error"},
+            )
         ],
-    ),
+        (0, 33): [
+            Seam("vllm.v1.engine", "EngineCoreOutput", uses="error"),
+            Seam("vllm.outputs", "RequestError"),
+        ],
+    },
+    {
+        OLDEST: [
+            Seam(*_RENDERER, uses="mm_processor_cache"),
+            Seam("vllm.multimodal.cache.lru", "", mentions="invalidate("),
+        ],
+        (0, 33): [Seam(*_RENDERER, uses="queue_mm_cache_invalidations")],
+    },
+    {
+        OLDEST: [],
+        (0, 32): [Seam(*TOKEN_REQUEST, uses="output_mode")],
+        (0, 33): [Seam(*TOKEN_REQUEST, uses="output_mode parse_context")],
+    },
+    {
+        OLDEST: [],
+        # The key of a model's own configuration by which it skips layers for prompt tokens.
+        (0, 32): [
+            Seam("vllm.models.deepseek_v41.nvidia.model", "", mentions="config.kv_source_layer_ids")
+        ],
+    },
 )
 
 
@@ -61,8 +119,26 @@ def installed() -> tuple[int, ...]:
 
 
 def seams() -> list[Seam]:
-    own = (newer if installed() >= since else older for since, newer, older in _CHANGES)
+    release = max(installed(), OLDEST)
+    own = (forms[max(since for since in forms if since <= release)] for forms in _CHANGES)
     return [*(seam for each in own for seam in each), *SHARED, *READS]
+
+
+class _Shortened:
+    """A request that seems to have fewer tokens."""
+
+    def __init__(self, request: Any, num_tokens: int) -> None:
+        self._request, self.num_tokens = request, num_tokens
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._request, name)
+
+
+def shorten_lookup(lookup: Callable[..., Any], manager: Any, request: Any) -> Any:
+    """Before 0.33, a lookup takes no limit. It leaves out the request's last token."""
+    limit = limit_cache_hit(lambda _: None, request)
+    is_limited = limit is not None and limit < request.num_tokens - 1
+    return lookup(manager, _Shortened(request, (limit or 0) + 1) if is_limited else request)
 
 
 def limit_lookup(
@@ -73,6 +149,61 @@ def limit_lookup(
     return lookup(manager, request, limit_cache_hit(lambda _: usual, request))
 
 
+def error_fields(state: Any, message: str) -> dict[str, Any]:
+    """The fields by which an engine's output makes `AsyncLLM` raise. Before 0.33 there are none,
+    and the error goes straight to the request's reader.
+    """
+    if installed() >= (0, 33):
+        from vllm.outputs import RequestError
+
+        return {"error": RequestError("logits_error", message)}
+    from vllm.exceptions import GenerationError
+
+    if state.queue is not None:
+        state.queue.put(GenerationError(message))
+    return {}
+
+
+def keep_error(
+    generate: Callable[..., Any],
+    engine: Any,
+    prompt: Any,
+    sampling_params: Any,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    """Before 0.33, `AsyncLLM` would replace that error with one that has no text."""
+    outputs = generate(engine, prompt, sampling_params, *args, **kw)
+    return outputs if extra_args(sampling_params).get("logits") is None else _unwrapping(outputs)
+
+
+async def _unwrapping(outputs: Any) -> AsyncGenerator[Any, None]:
+    from vllm.exceptions import GenerationError
+
+    try:
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                yield output
+    except Exception as error:
+        if isinstance(error.__cause__, GenerationError):
+            raise error.__cause__ from None
+        raise
+
+
+def forget_media(renderer: Any, hashes: Sequence[str]) -> None:
+    """Makes the next request that has these images send them to the engine."""
+    if installed() >= (0, 33):
+        renderer.queue_mm_cache_invalidations(hashes)
+    elif (cache := renderer.mm_processor_cache) is not None:
+        for each in hashes:
+            cache.invalidate(each)
+
+
+def output_mode(token_request: Any) -> str | None:
+    """0.31's token route has no modes."""
+    return getattr(token_request, "output_mode", None)
+
+
 def sample_logits_method(runner: Any) -> tuple[Any, str]:
     """The object and the method from which the runner's `sample` gets its raw logits."""
     if installed() < (0, 34):
@@ -81,7 +212,7 @@ def sample_logits_method(runner: Any) -> tuple[Any, str]:
 
 
 def uses_older_runner(config: Any) -> bool:
-    """0.33 still has its first model runner, which we do not wrap."""
+    """Before 0.34, vLLM still has its first model runner, which we do not wrap."""
     return not getattr(config, "use_v2_model_runner", True)
 
 
@@ -97,7 +228,7 @@ def kv_cache_specs(runner: Any) -> list[Any]:
 
 
 def chosen_tokenize_limit(args: Any) -> int | None:
-    """The limit on `/tokenize`, if the server's operator has set one. 0.33 has none."""
+    """The limit on `/tokenize`, if the server's operator has set one. Before 0.34 there is none."""
     from vllm import envs
 
     flag = getattr(args, "max_tokenize_tokens", None)

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm_logits.checks import OptionError
-from vllm_logits.plugin import legacy
+from vllm_logits.plugin import legacy, versions
 from vllm_logits.plugin.admit import ONLY_OUR_ROUTES, field_asks
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.http import reply
@@ -75,7 +75,7 @@ async def serve_tokens(create: Create, handler: Any, request: Any, raw_request: 
     if not _has_unclaimed_field(raw_request):
         return await create(handler, request, raw_request)
     handler, given = copy.copy(handler), (await raw_request.json())["logits"]
-    context = request.parse_context if request.output_mode == "derender" else None
+    context = request.parse_context if versions.output_mode(request) == "derender" else None
     hides_reasoning = context is not None and not context.include_reasoning
     run = functools.partial(create, handler, request, raw_request)
     return await _serve_with_logits(

@@ -16,6 +16,7 @@ import orjson
 
 from vllm_logits import wire
 from vllm_logits.logits import Logits
+from vllm_logits.plugin import versions
 from vllm_logits.plugin.admit import prompt_length
 from vllm_logits.plugin.http.reply import generated_fields
 from vllm_logits.plugin.http.tee import LogitsTee
@@ -82,9 +83,12 @@ def token_stream(
 
     if not isinstance(handler.engine_client, LogitsTee):
         return stock(result_generator)
-    chunk_fields = {"request_id": request_id, "output_mode": request.output_mode, "usage": None}
-    by_mode: dict[str, Any] = {"text": {"text": ""}, "derender": {"delta": {}}}
-    choice_fields = {"token_ids": []} | by_mode.get(request.output_mode, {})
+    mode = versions.output_mode(request)
+    chunk_fields = {"request_id": request_id, "usage": None} | (
+        {"output_mode": mode} if mode else {}
+    )
+    by_mode: dict[str | None, Any] = {"text": {"text": ""}, "derender": {"delta": {}}}
+    choice_fields = {"token_ids": []} | by_mode.get(mode, {})
     stream = _Stream(handler, request, request.sampling_params.n, chunk_fields, choice_fields)
     return stream.frames(stock, result_generator)
 
