@@ -4,12 +4,12 @@ BIN := $(CURDIR)/.venv/bin
 # Without compiled bytecode, vLLM takes minutes to start.
 INSTALL := $(BIN)/uv pip install --compile-bytecode --python
 IN_TWO := --numprocesses auto --dist loadgroup
-VLLM_VERSIONS := 0.33 0.34 0.35
+VLLM_VERSIONS := 0.31 0.32 0.33 0.34 0.35
 # The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
 WHEEL_PYTHONS ?= 3.11 3.12
 PYENV_PATH := $(subst : ,:,$(addsuffix :,$(wildcard $(HOME)/.pyenv/versions/3.*/bin)))
 
-.PHONY: demo test test-gpu test-wide test-versions test-wheel wheel lint format bench
+.PHONY: demo test test-gpu test-wide test-versions test-dynamo test-wheel wheel lint format bench
 
 demo: .venv/.package
 	$(BIN)/vllm-logits score HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -33,6 +33,15 @@ test-vllm-%: | $(BIN)/uv
 	echo 'vllm$(if $(filter newest,$*),,==$*.*)' > .venv/vllm-$*/override.txt
 	$(INSTALL) .venv/vllm-$* --override .venv/vllm-$*/override.txt --reinstall-package vllm-logits --group dev .
 	$(call run-tests,vllm-$*,engine served dump test_cli.py test_doctor.py)
+
+# Dynamo's workers listen on every interface, so they get a network with only loopback. Nothing
+# here needs aisimulate, whose build downloads from elsewhere.
+test-dynamo: | $(BIN)/uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/dynamo
+	echo 'aisimulate; sys_platform == "never"' > .venv/dynamo/override.txt
+	$(INSTALL) .venv/dynamo --override .venv/dynamo/override.txt --reinstall-package vllm-logits --group dynamo .
+	cd tests && unshare --map-root-user --net sh -c \
+		'ip link set lo up && ../.venv/dynamo/bin/pytest $(or $(TESTS),on_dynamo)'
 
 # For example test-python-3.14, the Python of vLLM's image. uv finds it on PATH, or downloads it.
 test-python-%: | $(BIN)/uv

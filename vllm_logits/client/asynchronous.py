@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, overload
 from vllm_logits.checks import check_count, is_integer, refuse
 from vllm_logits.client import batches, replies, served
 from vllm_logits.client.calls import Entry, ListCall
+from vllm_logits.client.dynamo import DynamoTransport
 from vllm_logits.client.errors import NO_PLUGIN, ServerError, require_list
 from vllm_logits.client.replies import Reply
 from vllm_logits.client.scorer import ServerScoring
@@ -37,7 +38,7 @@ _T = TypeVar("_T")
 
 
 class AsyncClient:
-    """Gets `Logits` from `vllm serve`.
+    """Gets `Logits` from `vllm serve`, or through NVIDIA Dynamo.
 
     Args:
         base_url: Such as "http://localhost:8000", with or without "/v1".
@@ -51,6 +52,7 @@ class AsyncClient:
         progress: Whether a long list of prompts shows a progress bar.
         encoding: The form of replies; by default "binary" wherever that is possible. Give
             "base64" behind a proxy that reads replies as JSON.
+        frontend: "vllm" for `vllm serve`, or "dynamo" for NVIDIA Dynamo's front end.
     """
 
     def __init__(
@@ -65,7 +67,10 @@ class AsyncClient:
         progress: bool = True,
         encoding: str | None = None,
         max_prompts_per_request: int = batches.MAX_PROMPTS,
+        frontend: str = "vllm",
     ) -> None:
+        if frontend not in ("vllm", "dynamo"):
+            refuse("frontend", '"vllm" or "dynamo"', frontend)
         if not is_integer(max_retries) or max_retries < 0:
             refuse("max_retries", "an integer of 0 or more", max_retries)
         if encoding not in (None, *ENCODINGS):
@@ -73,7 +78,10 @@ class AsyncClient:
         self._max_prompts = check_count("max_prompts_per_request", max_prompts_per_request)
         self._concurrency = check_count("max_concurrency", max_concurrency)
         self._model, self._progress, self._encoding = model, progress, encoding or "binary"
-        self._transport = Transport(base_url, api_key, timeout, max_retries, self._concurrency)
+        kind = Transport
+        if frontend == "dynamo":  # which has no binary replies, and keeps one prompt's rows
+            kind, self._max_prompts, self._encoding = DynamoTransport, 1, encoding or "base64"
+        self._transport = kind(base_url, api_key, timeout, max_retries, self._concurrency)
         self._fetching_head = asyncio.Lock()
 
     async def score(

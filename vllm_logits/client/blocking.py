@@ -105,6 +105,9 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _get(self, path: str) -> Any:
+        return _wait(self._client()._transport.get(path))
+
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         """To any route that takes and gives JSON, with the usual retries."""
         return _wait(self._client()._transport.post(path, body))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm_logits import nvext
 from vllm_logits.outputs import FAILED_IN_ENGINE
 
 NO_PLUGIN = (
@@ -50,10 +51,14 @@ def from_reply(status: int | None, reply: Any, sent: dict[str, Any] | None = Non
     error = reply.get("error", reply) if isinstance(reply, dict) else reply
     is_vllms = isinstance(error, dict) and error.keys() >= {"message", "type", "code"}
     if isinstance(error, dict):
-        status, error = status or error.get("code"), error.get("message", error)
+        status, details = status or error.get("code"), error.get("details")
+        error = f"{error.get('message', error)}" + (f" {details}" if details else "")
+        status = nvext.status_in(error) or status
     message = f"The server answered {status}: {str(error)[:2000]}"
     if status == 401:
         message += " Pass the server's key as api_key."
+    elif "Unsupported parameter(s)" in message and "`logits`" in message:
+        message += ' If this is NVIDIA Dynamo, make the client with frontend="dynamo".'
     elif "max_tokens must be at least 1, got 0" in message:
         # Stock vLLM gives this answer before it would ignore the field.
         message += " " + NO_PLUGIN.format(field="logits")

@@ -1,12 +1,14 @@
 """A server's replies, in the shape of vLLM's offline outputs."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_logits import wire
 from vllm_logits.checks import refuse
 from vllm_logits.client.errors import NO_PLUGIN, ServerError, require_list
+from vllm_logits.client.unpacker import Unpacker, take_piece
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
 
@@ -71,7 +73,7 @@ def split(response: dict[str, Any], count: int, n: int) -> list[dict[str, Any]]:
 
 
 def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logits:
-    """The logits in what the `openai` package returned.
+    """The logits in what the `openai` package returned, from `vllm serve` or from Dynamo.
 
     Args:
         response: A completion or a chat completion, or its dict; or a stream, or a list of its
@@ -82,7 +84,7 @@ def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logi
     if part is not None and part not in ATTRIBUTES:
         refuse("part", f"one of {', '.join(ATTRIBUTES)}", part)
     is_one = isinstance(response, Mapping) or hasattr(response, "choices")
-    chunks: Iterable[Any] = [response] if is_one else response
+    chunks = _unpacked([response] if is_one else response, is_one)
     found: dict[str, list[Logits]] = {}
     has_choice = False
     for chunk in chunks:
@@ -103,6 +105,24 @@ def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logi
         raise ValueError(f"The response has {' and '.join(found)} logits. Choose one with part.")
     [pieces] = found.values()
     return pieces[0] if len(pieces) == 1 else Logits.concat(pieces)
+
+
+def _unpacked(chunks: Iterable[Any], is_one: bool) -> Iterator[Any]:
+    """Dynamo's get the shape of vLLM's. A lone chunk of a stream, which has no `usage`, cannot be
+    checked for lost rows.
+    """
+    reader: Unpacker | None = None
+    for chunk in chunks:
+        if reader is None and _get(chunk, "nvext") is None:
+            yield chunk
+            continue
+        plain = copy.deepcopy(dict(chunk)) if isinstance(chunk, Mapping) else chunk.model_dump()
+        if is_one and not plain.get("usage"):
+            yield plain | (take_piece(plain) or {})
+        else:
+            yield (reader := reader or Unpacker()).unpack(plain)
+    if reader is not None:
+        reader.finish()
 
 
 def _choice(choice: dict[str, Any]) -> Choice:

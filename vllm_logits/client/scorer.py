@@ -46,6 +46,8 @@ class ServerScoring:
     def _is_plain(self, item: Item) -> bool:
         """Whether the prompt can go to the server as it is."""
         is_whole = item.completion is None and self._windows is None
+        if isinstance(item.prompt, str):
+            return is_whole and self._transport.tokenizes_as_vllm
         return is_whole and not isinstance(item.prompt, Chat)
 
     def _add(self, index: int, item: Item) -> None:

@@ -21,6 +21,14 @@ _BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ConnectTimeou
 
 
 class Transport:
+    """To `vllm serve`.
+
+    Attributes:
+        tokenizes_as_vllm: Whether a text prompt gets the tokens that an engine would give it.
+    """
+
+    tokenizes_as_vllm = True
+
     def __init__(
         self,
         base_url: str,
@@ -44,28 +52,34 @@ class Transport:
     async def close(self) -> None:
         await self._http.aclose()
 
+    async def get(self, path: str) -> Any:
+        [reply] = [reply async for reply in self._request("GET", path, {})]
+        return reply
+
     async def post(self, path: str, body: dict[str, Any], can_halve: bool = False) -> Any:
         [reply] = [reply async for reply in self.replies(path, body, can_halve)]
         return reply
 
-    async def replies(
+    def replies(
         self, path: str, body: dict[str, Any], can_halve: bool = False
     ) -> AsyncGenerator[dict[str, Any], None]:
         """Yields the decoded reply, or each chunk of a stream.
 
         A caller that `can_halve` its request gets a 503 at once, since the size may be the cause.
         """
-        try:
-            content = orjson.dumps(body, None, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
-        except TypeError as cause:
-            raise errors.BadRequest(f"The request cannot be sent as JSON: {cause}.", 400) from None
+        return self._request("POST", path, body, can_halve)
+
+    async def _request(
+        self, method: str, path: str, body: dict[str, Any], can_halve: bool = False
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        content = to_json(body) if method == "POST" else None
         read = _chunks if body.get("stream") else _whole
         async with self._slots:
             failures, delivered = 0, False
             while True:
                 successes, least_delay = self._successes, 0.0
                 try:
-                    async with self._http.stream("POST", path, content=content) as response:
+                    async with self._http.stream(method, path, content=content) as response:
                         if response.is_success:
                             async for reply in read(response, body):
                                 delivered = True
@@ -73,10 +87,12 @@ class Transport:
                             self._successes += 1
                             return
                         error = await _error(response, body)
-                    if response.status_code not in ((429,) if can_halve else (429, 503)):
-                        raise error
                     with contextlib.suppress(ValueError):  # it may also be a date
                         least_delay = float(response.headers.get("Retry-After", ""))
+                    raise error
+                except ServerError as refusal:  # which Dynamo sends inside a stream
+                    if (error := refusal).status not in ((429,) if can_halve else (429, 503)):
+                        raise
                 except _BROKEN as cause:
                     is_cut = isinstance(cause, httpx2.RemoteProtocolError)
                     hint = errors.proxy_hint(body) if is_cut else ""
@@ -96,6 +112,13 @@ class Transport:
                 failures += error.status != 429 or self._successes == successes
 
 
+def to_json(body: dict[str, Any]) -> bytes:
+    try:
+        return orjson.dumps(body, None, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+    except TypeError as cause:
+        raise errors.BadRequest(f"The request cannot be sent as JSON: {cause}.", 400) from None
+
+
 def api_url(base_url: str) -> str:
     if not isinstance(base_url, str) or not base_url.startswith(("http://", "https://")):
         refuse("base_url", "a URL such as http://localhost:8000", base_url)
@@ -105,15 +128,15 @@ def api_url(base_url: str) -> str:
 async def _whole(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
     if response.headers.get("Content-Type") != "application/octet-stream":
         text = await response.aread()
-        with _decoding(sent):
+        with decoding(sent):
             reply = wire.decode_json(orjson.loads(text))
     else:
         _read_in_large_pieces(response)
         decoder = wire.BinaryDecoder()
         async for piece in response.aiter_bytes():
-            with _decoding(sent):
+            with decoding(sent):
                 decoder.feed(piece)
-        with _decoding(sent):
+        with decoding(sent):
             reply = decoder.finish()
     yield reply
 
@@ -132,7 +155,7 @@ async def _chunks(response: httpx2.Response, sent: dict[str, Any]) -> AsyncItera
         async for event in httpx2.EventSource(response, max_event_size=None):
             if event.data == "[DONE]":
                 return
-            with _decoding(sent):
+            with decoding(sent):
                 chunk = wire.decode_json(orjson.loads(event.data))
             if "error" in chunk:
                 raise errors.from_reply(None, chunk)
@@ -153,7 +176,7 @@ async def _error(response: httpx2.Response, sent: dict[str, Any]) -> ServerError
 
 
 @contextlib.contextmanager
-def _decoding(sent: dict[str, Any]) -> Iterator[None]:
+def decoding(sent: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as cause:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_logits.client import Client, ServerError
+from vllm_logits.client import Client, ServerError, discovery
 from vllm_logits.doctor import Finding
 from vllm_logits.logits import Logits, dtype_name
 
@@ -38,7 +38,8 @@ def against_transformers(output: Any, model: str, **options: Any) -> Finding:
 def of_server(url: str, api_key: str | None, model: str | None) -> Iterator[Finding]:
     options: dict[str, Any] = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
     try:
-        with Client(url, api_key, max_retries=0, timeout=120) as client:
+        where = discovery.client_options(url, api_key, model)
+        with Client(url, api_key, max_retries=0, timeout=120, **where) as client:
             [reply] = client.generate([TEXT], ASK, logprobs=0, **options)
             chunks = [
                 each for chunk in client.stream(TEXT, ASK, **options) for each in chunk.outputs

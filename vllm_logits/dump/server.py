@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import httpx2
 import torch
 
 from vllm_logits.checks import VALUE_DTYPES
-from vllm_logits.client import Client, ServerError, batches, errors, identity, served
+from vllm_logits.client import Client, ServerError, batches, discovery, errors, identity
 from vllm_logits.client.transport import api_url
 from vllm_logits.dump.examples import Example, answered, scored
 from vllm_logits.dump.items import BadRecord
@@ -30,8 +29,8 @@ class Server:
     def __init__(self, url: str, api_key: str | None, model: str, task: Task) -> None:
         self._model, self._task = model, task
         self._tokenize_url = api_url(url).removesuffix("v1/") + "tokenize"
-        self._card = served.find_model(_list_models(url, api_key), model)
-        options = {"progress": False, "max_concurrency": _ANSWERING_REQUESTS}
+        frontend, self._card = discovery.find(url, api_key, model)
+        options = {"progress": False, "max_concurrency": _ANSWERING_REQUESTS, "frontend": frontend}
         self._client = Client(url, api_key, model=self._card["id"], **options)
 
     def teacher(self) -> Teacher:
@@ -117,19 +116,3 @@ class Server:
                 raise BadRecord(f"the server cannot render it. {error}") from None
             raise
         return errors.require_list(reply, "tokens")
-
-
-def _list_models(url: str, api_key: str | None) -> list[dict[str, Any]]:
-    """Tried once, so that a wrong address is reported at once."""
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    try:
-        response = httpx2.get(api_url(url) + "models", headers=headers, timeout=600)
-    except httpx2.HTTPError as error:
-        raise ServerError(f"The connection to {url} failed: {error!r}.") from error
-    try:
-        reply = response.json()
-    except ValueError:
-        reply = repr(response.text[:300])
-    if not response.is_success:
-        raise errors.from_reply(response.status_code, reply)
-    return errors.require_list(reply, "data")

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -14,8 +13,8 @@ import vllm
 from vllm_logits.plugin import survey, versions
 from vllm_logits.plugin.admit import asks, field_asks
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.patching import when_imported, wrap
-from vllm_logits.plugin.seams import ENTRANCES, Seam, method_of
+from vllm_logits.plugin.patching import when_imported, wrap, wrap_seam
+from vllm_logits.plugin.seams import ENTRANCES
 
 logger = logging.getLogger("vllm.logits")
 
@@ -24,13 +23,13 @@ logger = logging.getLogger("vllm.logits")
 def install() -> None:
     lacking = survey.missing(versions.seams(), Path(vllm.__file__).parent)
     when_imported("vllm.outputs", _declare_attributes)
-    if lacking:
-        _refuse_logits(lacking)
-    else:
+    fault = _refuse_logits(lacking) if lacking else None
+    if fault is None:
         _warn_if_untested()
         for seam in versions.seams():
             if seam.wraps or seam.adds:
-                when_imported(seam.module, functools.partial(_wrap_seam, seam))
+                when_imported(seam.module, functools.partial(wrap_seam, seam))
+    when_imported("dynamo.vllm.handlers", functools.partial(_adapt_dynamo, fault))
     _include_in_child_processes()
     _warn_of_bypasses()
 
@@ -41,15 +40,14 @@ def _declare_attributes(outputs: ModuleType) -> None:
     attributes.declare(outputs.RequestOutput, outputs.CompletionOutput)
 
 
-def _wrap_seam(seam: Seam, module: ModuleType) -> None:
-    owner = getattr(module, seam.cls) if seam.cls else module
-    for signature, name in seam.wraps.items():
-        wrap(owner, method_of(signature), pkgutil.resolve_name(f"{__package__}.{name}"))
-    for method, name in seam.adds.items():
-        setattr(owner, method, pkgutil.resolve_name(f"{__package__}.{name}"))
+def _adapt_dynamo(fault: str | None, handlers: ModuleType) -> None:
+    from vllm_logits.plugin.dynamo.install import install
+
+    install(fault, handlers)
 
 
-def _refuse_logits(lacking: list[str]) -> None:
+def _refuse_logits(lacking: list[str]) -> str:
+    """Returns the refusal."""
     message = (
         f"vllm-logits supports vLLM {versions.SUPPORTED}, but this vLLM ({vllm.__version__}) lacks "
         f"{', '.join(lacking[:5])}. Only requests that do not ask for logits will work. "
@@ -68,6 +66,7 @@ def _refuse_logits(lacking: list[str]) -> None:
 
     for module, cls, method in ENTRANCES:
         when_imported(module, functools.partial(guard_entrance, cls, method))
+    return message
 
 
 def _warn_if_untested() -> None:

@@ -4,11 +4,14 @@ import functools
 import importlib.abc
 import importlib.machinery
 import inspect
+import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from vllm_logits.plugin.seams import Seam, method_of
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -25,6 +28,14 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     # Callers such as Ray ask whether a method is a coroutine.
     setattr(owner, name, wrapped_coroutine if inspect.iscoroutinefunction(original) else wrapped)
+
+
+def wrap_seam(seam: Seam, module: ModuleType) -> None:
+    owner = getattr(module, seam.cls) if seam.cls else module
+    for signature, name in seam.wraps.items():
+        wrap(owner, method_of(signature), pkgutil.resolve_name(f"{__package__}.{name}"))
+    for method, name in seam.adds.items():
+        setattr(owner, method, pkgutil.resolve_name(f"{__package__}.{name}"))
 
 
 def when_imported(module: str, action: Callable[[ModuleType], None]) -> None:

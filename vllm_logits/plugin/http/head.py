@@ -18,7 +18,7 @@ from starlette.responses import Response
 from vllm_logits.checks import VALUE_DTYPES, is_integer, refuse
 from vllm_logits.head import fetch
 from vllm_logits.plugin.http import own_routes
-from vllm_logits.plugin.http.limits import Refused
+from vllm_logits.plugin.http.limits import InflightBudget, Refused
 from vllm_logits.plugin.http.writer import WRITER_KEY
 from vllm_logits.request.settings import Settings
 
@@ -39,17 +39,20 @@ class HeadRoute:
         engine, writer = request.app.state.engine_client, request.scope[WRITER_KEY]
         try:
             fields = await own_routes.read_fields(request, ["question", "arguments"])
-            settings = _check_offered(engine)
+            settings = check_offered(engine)
             writer.begin("base64", settings.stall_timeout_seconds)
-            writer.budget.reserve(size := min(_REPLY_BYTES, settings.max_inflight_bytes), settings)
-            writer.cleanup.callback(writer.budget.release, size)
-            async with self._turn:
-                answers = await self._ask(engine, fields.get("question"), fields.get("arguments"))
+            writer.cleanup.callback(writer.budget.release, reserve(writer.budget, settings))
+            answers = await self.answer(engine, fields)
         except Refused as error:
             return own_routes.refusal(str(error), error.status)
         except ValueError as error:
             return own_routes.refusal(str(error))
-        return own_routes.answer({"format_version": 1, "answers": _as_text(answers)})
+        return own_routes.answer({"format_version": 1} | answers)
+
+    async def answer(self, engine: Any, fields: dict[str, Any]) -> dict[str, Any]:
+        async with self._turn:
+            answers = await self._ask(engine, fields.get("question"), fields.get("arguments"))
+        return {"answers": _as_text(answers)}
 
     async def _ask(self, engine: Any, question: Any, arguments: Any) -> list[Any]:
         """A worker that raises may leave its engine out of step, so all is checked beforehand."""
@@ -84,7 +87,13 @@ def warn_if_open(args: Any) -> None:
         logger.warning("Anyone who can reach this server may fetch its head. Set --api-key.")
 
 
-def _check_offered(engine: Any) -> Settings:
+def reserve(budget: InflightBudget, settings: Settings) -> int:
+    """Returns the bytes to release once the answer is out."""
+    budget.reserve(size := min(_REPLY_BYTES, settings.max_inflight_bytes), settings)
+    return size
+
+
+def check_offered(engine: Any) -> Settings:
     settings = Settings() if engine is None else Settings.of(engine.vllm_config)
     if not settings.serve_head:
         fix = """Start it with --additional-config '{"logits": {"serve_head": true}}'."""

@@ -65,8 +65,8 @@ class InflightBudget:
             loop.call_later(_CLOSING_SECONDS, loop.run_in_executor, None, return_freed_memory)
 
 
-def worst_case(asked: cost.Asked, settings: Settings, encoding: str, prompt_copies: int) -> int:
-    """The most that the results can take on the wire. Refuses more than a request may have."""
+def wire_size(asked: cost.Asked, encoding: str, prompt_copies: int) -> tuple[list[cost.Cost], int]:
+    """The results' arrays, and the most that they can take on the wire."""
     arrays, size = [], 0
     for array in admit.costs(asked):
         if array.of_prompt:
@@ -80,13 +80,25 @@ def worst_case(asked: cost.Asked, settings: Settings, encoding: str, prompt_copi
                 pooled = columns(part.view.wanted, part.head).get("pooled")  # in each chunk
                 extra = wire.most_bytes(pooled.dtype, pooled.shape[0], encoding) if pooled else 0
                 size += n * part.view.num_rows * (_CHUNK_OVERHEAD + extra)
+    return arrays, size
+
+
+def worst_case(
+    asked: cost.Asked,
+    settings: Settings,
+    encoding: str,
+    prompt_copies: int,
+    offers_binary: bool = False,
+) -> int:
+    """That size. Refuses more than a request may have."""
+    arrays, size = wire_size(asked, encoding, prompt_copies)
     for name in ("max_request_bytes", "max_inflight_bytes"):
         if size > (limit := getattr(settings, name)):
             cause = cost.too_large(
                 arrays,
                 f"the whole reply can reach {format_bytes(size)} as {encoding}, and the limit is "
                 f"{format_bytes(limit)}",
-                f"raise {name}" if encoding == "binary" else f"use binary or raise {name}",
+                f"use binary or raise {name}" if offers_binary else f"raise {name}",
             )
             raise Refused(str(cause), HTTPStatus.BAD_REQUEST, "too_large")
     return size

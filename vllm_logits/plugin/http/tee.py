@@ -97,7 +97,13 @@ class LogitsTee(Tee):
         settings, copies = Settings.of(config), self._asked[0][1] if self.lists_prompts else 1
         with admit.refusing(self._engine.renderer, self.prompts):
             self._ask.check_num_prompts(len(self.prompts))
-            size = limits.worst_case(self._asked, settings, self.encoding, copies)
+            size = limits.worst_case(
+                self._asked,
+                settings,
+                self.encoding,
+                copies,
+                offers_binary=self.encoding != "binary",
+            )
             self.writer.budget.reserve(size, settings)
             self.writer.cleanup.callback(self.writer.budget.release, size)
             admit.check_host_memory(self._asked, config)

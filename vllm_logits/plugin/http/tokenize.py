@@ -20,7 +20,7 @@ from vllm_logits.scoring.tokens import PairEncoder, Tokens
 
 PATH = "/v1/logits/tokenize"
 _MAX_PAIRS = 1024
-_THREAD = ThreadPoolExecutor(1)  # one, since a long text takes many times its size to tokenize
+THREAD = ThreadPoolExecutor(1)  # one, since a long text takes many times its size to tokenize
 
 
 async def serve(request: Request) -> Response:
@@ -40,14 +40,15 @@ async def serve(request: Request) -> Response:
         return tokens
 
     try:
-        model, pairs = _read(await own_routes.read_fields(request, ["model", "pairs"]))
+        fields = await own_routes.read_fields(request, ["model", "pairs"])
+        model, pairs = fields.get("model"), read_pairs(fields.get("pairs"))
         for prompt, _ in pairs:
             if isinstance(prompt, inputs.Chat) and prompt not in encoder.rendered:
                 rendered = await handler.create_tokenize(_chat_request(model, prompt), request)
                 if hasattr(rendered, "error"):
                     return JSONResponse(rendered.model_dump(), rendered.error.code)
                 encoder.rendered[prompt] = rendered.tokens
-        encoded = await asyncio.wrap_future(_THREAD.submit(list, starmap(encode, pairs)))
+        encoded = await asyncio.wrap_future(THREAD.submit(list, starmap(encode, pairs)))
     except own_routes.TooLong as error:
         return own_routes.refusal(
             f"The text takes {error.size:,} bytes as JSON, and a server tokenizes at most "
@@ -58,14 +59,11 @@ async def serve(request: Request) -> Response:
     return own_routes.answer({"pairs": [{"token_ids": x.ids, "start": x.start} for x in encoded]})
 
 
-def _read(
-    fields: dict[str, Any],
-) -> tuple[Any, list[tuple[inputs.Prompt, inputs.Completion | None]]]:
-    pairs = fields.get("pairs")
+def read_pairs(pairs: Any) -> list[tuple[inputs.Prompt, inputs.Completion | None]]:
     is_list = isinstance(pairs, list) and 0 < len(pairs) <= _MAX_PAIRS
     if not is_list or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs or ()):
         refuse("pairs", f"a list of 1 to {_MAX_PAIRS:,} [prompt, completion or null]", pairs)
-    return fields.get("model"), [
+    return [
         (inputs.read_prompt(prompt), None if text is None else inputs.read_completion(text))
         for prompt, text in pairs or ()
     ]

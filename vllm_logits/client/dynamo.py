@@ -1,0 +1,110 @@
+"""Sends the client's requests through NVIDIA Dynamo's front end.
+
+Callers write them as for `vllm serve`, and get replies of that shape. Our own routes become
+questions to a worker, which ride on a request that it does not run.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from vllm_logits import nvext, wire
+from vllm_logits.client import errors, unpacker
+from vllm_logits.client.errors import ServerError
+from vllm_logits.client.transport import Transport, decoding, to_json
+
+_NOT_DYNAMOS = ("logits", "return_token_ids", "detokenize")
+_ANY_PROMPT = {"prompt": [0, 0]}
+
+
+class DynamoTransport(Transport):
+    tokenizes_as_vllm = False
+    _only_model: str | None = None
+
+    async def replies(
+        self, path: str, body: dict[str, Any], can_halve: bool = False
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        body = body | {"model": body.get("model") or await self._default_model()}
+        if "logits" not in body:
+            yield await self._answer(path.rpartition("/")[2], body)
+            return
+        reader, request = unpacker.Unpacker(), _request(body)
+        async with contextlib.aclosing(super().replies(path, request, can_halve)) as replies:
+            async for reply in replies:
+                with decoding(request):
+                    reply = wire.decode_json(reader.unpack(reply))
+                if not body.get("stream"):
+                    reader.finish()
+                    _copy_prompt_into_choices(reply, path)
+                yield reply
+        reader.finish()
+
+    async def _answer(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        model = {"model": body.pop("model")}
+        if route != "tokenize":
+            return await self._ask(route, body, model | _ANY_PROMPT)
+        if "pairs" not in body:  # as vLLM's own route takes it
+            [pair] = await self._tokenize(
+                [(body.get("messages") or body["prompt"], None)], model | body
+            )
+            return {"tokens": pair["token_ids"]}
+        # The front end renders one conversation in a request.
+        if not any(_is_chat(prompt) for prompt, _ in body["pairs"]):
+            return {"pairs": await self._tokenize(body["pairs"], model)}
+        each = await asyncio.gather(*(self._tokenize([pair], model) for pair in body["pairs"]))
+        return {"pairs": [pair for [pair] in each]}
+
+    async def _tokenize(self, pairs: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+        prompt, completion = pairs[0]
+        carrier = options | ({"messages": prompt} if _is_chat(prompt) else _ANY_PROMPT)
+        if _is_chat(prompt):  # the worker needs only to know that it is one
+            pairs = [([{"role": "user", "content": ""}], completion)]
+        answer = await self._ask("tokenize", {"pairs": pairs}, carrier)
+        return errors.require_list(answer, "pairs", len(pairs))
+
+    async def _ask(
+        self, route: str, fields: dict[str, Any], carrier: dict[str, Any]
+    ) -> dict[str, Any]:
+        path = "chat/completions" if "messages" in carrier else "completions"
+        request = _request(carrier | {"max_tokens": 1, "logits": fields | {"route": route}})
+        [reply] = [reply async for reply in super().replies(path, request)]
+        if (answer := unpacker.take_piece(reply)) is None:
+            raise ServerError(nvext.without_plugin("decode", unpacker.worker_of(reply)))
+        return answer | {"format_version": nvext.FORMAT_VERSION}
+
+    async def _default_model(self) -> str:
+        if self._only_model is None:
+            names = [card["id"] for card in errors.require_list(await self.get("models"), "data")]
+            if len(names) != 1:
+                served = ", ".join(sorted(names)) or "nothing yet"
+                raise ServerError(f"This front end serves {served}. Name the model.")
+            [self._only_model] = names
+        return self._only_model
+
+
+def _request(body: dict[str, Any]) -> dict[str, Any]:
+    request = {name: value for name, value in body.items() if name not in _NOT_DYNAMOS}
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and len(prompt) == 1 and hasattr(prompt[0], "__len__"):
+        [request["prompt"]] = prompt
+    ask = body["logits"] | ({"stream": True} if body.get("stream") else {})
+    own = body.get("nvext") or {}
+    wanted = ["engine_data", "worker_id"]
+    if (body.get("n") or 1) == 1:  # Dynamo gives its own list of ids only then
+        wanted.append("completion_token_ids")
+    request["nvext"] = own | {
+        "annotations": [*own.get("annotations", ()), nvext.PREFIX + to_json(ask).decode()],
+        "extra_fields": list(dict.fromkeys([*own.get("extra_fields", ()), *wanted])),
+    }
+    return request
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+
+
+def _copy_prompt_into_choices(reply: dict[str, Any], path: str) -> None:
+    if path == "completions" and (rows := reply.pop("prompt_logits", None)) is not None:
+        for choice in reply["choices"]:
+            choice["prompt_logits"] = rows

@@ -1,0 +1,200 @@
+"""One request in a Dynamo worker: admits its ask, and holds its rows until a chunk can take them.
+
+The front end keeps only the last chunk's `engine_data` in a reply that is not streamed, and does
+not say which kind it is. So all rows go with the last chunk, unless the ask has `"stream": true`.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any, Self
+
+import orjson
+from msgspec.structs import replace
+
+from vllm_logits import nvext, wire
+from vllm_logits.checks import OptionError, refuse
+from vllm_logits.logits import Logits
+from vllm_logits.memory import format_bytes
+from vllm_logits.plugin import admit
+from vllm_logits.plugin.http import limits
+from vllm_logits.plugin.http.reply import generated_fields
+from vllm_logits.request import cost
+from vllm_logits.request.options import LogitsParams, parse_params
+from vllm_logits.request.settings import Settings
+from vllm_logits.request.spec import Spec
+
+_MESSAGE_LIMIT, _USUAL_MESSAGE_BYTES = "DYN_TCP_MAX_MESSAGE_SIZE", 32 << 20
+_SPARE_BYTES = 1 << 20  # for the connector's state, and Dynamo's own fields
+_BYTES_ON_THE_LOOP = 1 << 16  # more are encoded on a thread
+BUDGET = limits.InflightBudget()
+
+
+@dataclass
+class _Unsent:
+    """What one choice has generated since its last piece. `start` tokens came before that."""
+
+    start: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    rows: dict[str, list[Logits]] = field(default_factory=lambda: defaultdict(list))
+    finish_reason: str | None = None
+
+
+class Exchange:
+    def __init__(self, handler: Any, request: Any, given: Any, is_prefill: bool = False) -> None:
+        self._config, self._request = handler.engine_client.vllm_config, request
+        self._ask, streams = _read_ask(given)
+        # The front end's parsers drop the chunks that they hold back, with their `engine_data`.
+        parses = handler.config.dyn_tool_call_parser or handler.config.dyn_reasoning_parser
+        self._streams, self._is_prefill = streams and not parses, is_prefill
+        self._encoding = self._ask.encoding or "base64"
+        self._choices: dict[int, _Unsent] = defaultdict(_Unsent)
+        self._prompt: dict[str, Any] | None = None  # its fields, until they are sent
+        self._rows_of_prefill: Any = None
+        self._unfinished: set[int] = set()
+        self._reserved = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        BUDGET.release(self._reserved)
+
+    def admit(self, prompt: Any, params: Any) -> Any:
+        """The params to run with. A prefill worker and a decode worker each check the whole ask."""
+        if self._ask.prompt is not None and prompt.get("multi_modal_data"):
+            raise OptionError(
+                "logits.prompt",
+                "is not available with images or other media through Dynamo. Ask for output "
+                "instead, or use vllm serve.",
+            )
+        spec = admit.SpecMaker(self._config).make(params, admit.prompt_length(prompt), self._ask)
+        self._pass_on_stop_conditions(params)
+        settings = Settings.of(self._config)
+        on_the_wire = replace(spec, destination="stream") if self._streams else spec
+        size = limits.worst_case([(on_the_wire, params.n)], settings, self._encoding, 1)
+        if self._is_prefill:
+            spec = _only(spec, of_prompt=True)
+            self._check_handover(spec)
+        elif (prefilled := self._request.get("prefill_result")) is not None:
+            spec = _only(spec, of_prompt=False)
+            self._take_over(prefilled)
+        admit.check_host_memory([(spec, params.n)], self._config)
+        BUDGET.reserve(size, settings)
+        self._reserved, self._unfinished = size, set(range(params.n))
+        return admit.with_spec(params, spec) if spec.parts else params
+
+    async def follow(self, outputs: Any) -> AsyncGenerator[Any, None]:
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                self._see(output)
+                yield output
+
+    async def piece_for(self, index: int) -> dict[str, Any] | None:
+        """What the chunk of this choice should carry."""
+        if self._choices[index].finish_reason is not None:
+            self._unfinished.discard(index)
+        if self._unfinished and not self._streams:
+            return None
+        indexes = [index] if self._streams else sorted(self._choices)
+        prompt, self._prompt = self._prompt or {}, {}
+        piece = await self._encoded(prompt | {"choices": list(map(self._take, indexes))})
+        if prompt and self._rows_of_prefill is not None:
+            piece["prompt_logits"] = self._rows_of_prefill
+        return piece
+
+    async def handover(self) -> dict[str, Any]:
+        """What a prefill worker gives the decode worker."""
+        return await self._encoded({"prompt_logits": (self._prompt or {}).get("prompt_logits")})
+
+    def _see(self, output: Any) -> None:
+        if self._prompt is None:
+            self._prompt = {"prompt_token_ids": output.prompt_token_ids}
+        if output.prompt_logits is not None:
+            self._prompt["prompt_logits"] = output.prompt_logits
+        for completion in output.outputs:
+            unsent = self._choices[completion.index]
+            unsent.token_ids += completion.token_ids
+            unsent.finish_reason = completion.finish_reason
+            for name, rows in generated_fields(completion).items():
+                unsent.rows[name].append(rows)
+
+    def _take(self, index: int) -> dict[str, Any]:
+        unsent = self._choices[index]
+        self._choices[index] = _Unsent(unsent.start + len(unsent.token_ids))
+        rows = {name: Logits.concat(pieces) for name, pieces in unsent.rows.items()}
+        facts = {"start": unsent.start, "finish_reason": unsent.finish_reason}
+        return {"index": index, "token_ids": unsent.token_ids} | facts | rows
+
+    async def _encoded(self, piece: dict[str, Any]) -> dict[str, Any]:
+        def encode() -> dict[str, Any]:
+            return orjson.loads(b"".join(wire.encode_json(piece, self._encoding)))
+
+        values = (x for holder in (piece, *piece.get("choices", ())) for x in holder.values())
+        arrays = (a for x in values if isinstance(x, Logits) for a in x.arrays().values())
+        is_small = sum(array.nbytes for array in arrays) < _BYTES_ON_THE_LOOP
+        return encode() if is_small else await asyncio.to_thread(encode)
+
+    def _check_handover(self, spec: Spec) -> None:
+        """The rows travel inside the request that the decode worker gets."""
+        limit = int(os.environ.get(_MESSAGE_LIMIT) or _USUAL_MESSAGE_BYTES)
+        arrays, size = limits.wire_size([(spec, 1)], self._encoding, 1)
+        if size and size + len(repr(self._request)) + _SPARE_BYTES > limit:
+            raise cost.too_large(
+                arrays,
+                f"the prompt's rows would take {format_bytes(size)} on their way to the decode "
+                f"worker, in a message that Dynamo limits to {format_bytes(limit)}",
+                f"raise {_MESSAGE_LIMIT} in all Dynamo's processes",
+            )
+
+    def _take_over(self, prefilled: dict[str, Any]) -> None:
+        if self._ask.prompt is None:
+            return
+        handed = (prefilled.get("disaggregated_params") or {}).get(nvext.KEY) or {}
+        self._rows_of_prefill = handed.get("prompt_logits")
+        if self._rows_of_prefill is None:
+            worker = (self._request.get("routing") or {}).get("prefill_worker_id")
+            raise limits.Refused(
+                nvext.without_plugin("prefill", worker), HTTPStatus.BAD_GATEWAY, "invalid"
+            )
+
+    def _pass_on_stop_conditions(self, params: Any) -> None:
+        """If only the front end knew them, it would cut us off before our last chunk."""
+        conditions = self._request["stop_conditions"]
+        visible = conditions.get("stop_token_ids_visible") or ()
+        params.stop_token_ids = [*(params.stop_token_ids or ()), *visible]
+        if stop := conditions.get("stop"):
+            if conditions.get("min_tokens"):
+                raise OptionError(
+                    "logits",
+                    "is not available with both stop strings and min_tokens through Dynamo, which "
+                    "applies them unlike vLLM. Leave one out.",
+                )
+            params.stop, params.detokenize = list(stop), True
+            skips = self._request["output_options"].get("skip_special_tokens")
+            params.skip_special_tokens = skips is not False
+            params.spaces_between_special_tokens = False
+
+
+def _read_ask(given: Any) -> tuple[LogitsParams, bool]:
+    streams = given.pop("stream", False) if isinstance(given, dict) else False
+    if not isinstance(streams, bool):
+        refuse("logits.stream", "true or false", streams)
+    ask = parse_params(given)
+    if ask.encoding == "binary":
+        raise OptionError("logits.encoding", "cannot be binary through Dynamo. Use base64 or json.")
+    if ask.in_prompt_logprobs:
+        raise OptionError(
+            "logits.in_prompt_logprobs",
+            'is not available through Dynamo. Ask for {"prompt": {"dense": true}} instead.',
+        )
+    return ask, streams
+
+
+def _only(spec: Spec, of_prompt: bool) -> Spec:
+    parts = {name: x for name, x in spec.parts.items() if (x.source == "prompt") == of_prompt}
+    return replace(spec, parts=parts)

@@ -1,0 +1,78 @@
+"""All that we wrap and read of Dynamo. If any of it is missing, logits requests are refused."""
+
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from vllm_logits.plugin import survey
+from vllm_logits.plugin.dynamo import handlers
+from vllm_logits.plugin.patching import wrap, wrap_seam
+from vllm_logits.plugin.seams import Seam
+
+logger = logging.getLogger("vllm.logits")
+
+_TESTED = "1.6.1"
+_HANDLERS = "dynamo.vllm.handlers"
+_BY_TOKENS = "async _generate_token_mode request context request_id"
+SEAMS = (
+    Seam(
+        _HANDLERS,
+        "DecodeWorkerHandler",
+        {
+            _BY_TOKENS: "dynamo.handlers:decode",
+            "async _generate_text_mode request context request_id": "dynamo.handlers:by_text",
+        },
+    ),
+    Seam(_HANDLERS, "PrefillWorkerHandler", {_BY_TOKENS: "dynamo.handlers:prefill"}),
+    Seam(_HANDLERS, "BaseWorkerHandler", uses="engine_client config"),
+    Seam(
+        _HANDLERS,
+        "",
+        mentions='engine_client.generate( _nvext_extra_field_requested( "annotations" '
+        '"engine_data" "prefill_result" "disaggregated_params" "stop_conditions" '
+        '"sampling_options" "output_options" "multi_modal_data" "token_ids" "finish_reason"',
+    ),
+    Seam(
+        "dynamo.common.configuration.groups.runtime_args",
+        "",
+        mentions="dyn_tool_call_parser dyn_reasoning_parser",
+    ),
+    Seam("dynamo.llm.exceptions", "", uses="InvalidArgument"),
+)
+
+
+def install(vllms_fault: str | None, module: ModuleType) -> None:
+    """`module` is Dynamo's handlers. `vllms_fault` says why this vLLM gives no logits, if so."""
+    if (fault := vllms_fault or _fault(module)) is None:
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        wrap(AsyncLLM, "generate", handlers.tee)
+        for seam in SEAMS:
+            wrap_seam(seam, module)
+        return
+    for name in ("DecodeWorkerHandler", "PrefillWorkerHandler"):
+        if hasattr(owner := getattr(module, name, None), "generate"):
+            wrap(owner, "generate", functools.partial(_guard, fault))
+
+
+def _fault(module: ModuleType) -> str | None:
+    if not (lacking := survey.missing(SEAMS, Path(str(module.__file__)).parents[1])):
+        return None
+    fault = (
+        f"vllm-logits supports Dynamo {_TESTED}, but this Dynamo lacks {', '.join(lacking[:5])}. "
+        "Only requests that do not ask for logits will work. Install a supported Dynamo, or a "
+        "newer vllm-logits."
+    )
+    logger.warning(fault)
+    return fault
+
+
+def _guard(
+    fault: str, generate: Callable[..., Any], handler: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if handlers.annotations(request):
+        return handlers.refusing(fault)
+    return generate(handler, request, *args, **kwargs)
