@@ -33,6 +33,8 @@ jobs:
           - { python: "3.11", targets: lint test-wheel }
           - { python: "3.12", targets: test-wheel }
           - { python: "3.14", targets: test-wheel }
+          - { python: "3.12", targets: test-vllm-0.31 }
+          - { python: "3.12", targets: test-vllm-0.32 }
           - { python: "3.12", targets: test-vllm-0.33 }
           - { python: "3.12", targets: test-vllm-0.34 }
     steps:

@@ -13,8 +13,8 @@ SPANS = [[0, 1], [3, 20], [20, 22], [47, 49], [69, 70]]  # chunks of prefill end
 ROWS = 23
 
 
-def ids_for(rows, width=3):
-    return torch.randint(-1, VOCAB, (rows, width), generator=torch.Generator().manual_seed(rows))
+def ids_for(rows):
+    return torch.randint(-1, VOCAB, (rows, 3), generator=torch.Generator().manual_seed(rows))
 
 
 @pytest.mark.parametrize("form", [torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.int])

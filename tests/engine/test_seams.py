@@ -89,14 +89,26 @@ def test_all_that_is_imported_is_listed():
 def test_all_that_is_read_is_listed():
     """Each attribute's name is ours, a library's, or in a seam. One that is two of these passes."""
     known = set(re.findall(r"\w+", repr([vars(seam) for seam in SEAMS])))
-    known |= set(re.findall(r"\w+", (PLUGIN / "versions.py").read_text()))
+    for file in ("versions.py", "dynamo/install.py"):
+        known |= set(re.findall(r"\w+", (PLUGIN / file).read_text()))
     for node in nodes(*(ROOT / "vllm_logits").rglob("*.py")):
         match node:
             case ast.ClassDef(body=body):
                 known |= survey._names(body)
             case ast.Attribute(ast.Name("self"), name, ast.Store()):
                 known.add(name)
-    libraries = [str, bytes, list, dict, set, memoryview, Exception, Path, http.HTTPStatus.OK]
+    libraries = [
+        str,
+        bytes,
+        re.Pattern,
+        list,
+        dict,
+        set,
+        memoryview,
+        Exception,
+        Path,
+        http.HTTPStatus.OK,
+    ]
     libraries += [torch, torch.Tensor, torch.nn.functional, torch.distributed, torch.nn.Module]
     libraries += [np.ndarray, np.empty(0).flags, logging.Logger, contextlib.ExitStack, argparse]
     libraries += [asyncio.Task, asyncio.Queue, asyncio.AbstractEventLoop, contextvars.ContextVar]

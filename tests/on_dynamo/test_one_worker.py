@@ -15,6 +15,7 @@ from support.oracle import assert_same, check_rows
 from support.servers import NAME, OFFERS_HEAD
 
 from vllm_logits import AsyncClient, Client, ServerError, from_openai
+from vllm_logits.integrations._server import Served
 
 VIEW = {"dense": True, "top_k": 4, "gather": [5, 3], "sample": 3, "max_pool": True, "hidden": True}
 ASK = {"prompt": VIEW, "output": VIEW}
@@ -162,6 +163,8 @@ def test_pieces_of_a_reply_that_is_not_streamed_are_missed(cluster, client, max_
         ({"nvext": nvext({"in_prompt_logprobs": True})}, "not available through Dynamo"),
         ({"nvext": nvext({"route": []})}, "one of tokenize"),
         ({"nvext": nvext({"route": "tokenize", "pairs": 1})}, "a list of 1 to"),
+        ({"nvext": nvext({"route": "tokenize", "pairs": [[QUESTION, None]] * 2})}, "them alone"),
+        ({"nvext": nvext({"route": "model", "more": 1})}, "is not an option"),
         ({"nvext": nvext({"route": "head", "question": "rows"})}, "first, stop"),
         ({"stop": ["a"], "min_tokens": 1}, "both stop strings and min_tokens"),
     ],
@@ -187,6 +190,11 @@ def test_a_request_that_does_not_ask_gets_nothing_of_ours(cluster, client):
     reply = cluster.post(model=NAME, prompt="Hi", nvext={"extra_fields": ["engine_data"]}, **GREEDY)
     assert "prompt_token_ids" in reply.text
     assert "logits" not in reply.text
+
+
+def test_a_job_that_watches_its_server_is_refused(client):
+    with pytest.raises(ValueError, match="with vllm serve"):
+        Served(client)
 
 
 def test_a_client_for_vllm_serve_is_told_the_option(cluster, client):

@@ -16,7 +16,7 @@ import httpx2
 import openai
 
 from support.engines import DEFAULTS, flags
-from support.servers import FORK, wait_until
+from support.servers import FORK, free_port, wait_until
 from vllm_logits import Client, Logits
 from vllm_logits.client.replies import Choice
 
@@ -69,8 +69,7 @@ class Cluster:
 
     def __init__(self, folder, *front_end_flags):
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "run `make test-dynamo`"
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.folder, self.processes = f"http://127.0.0.1:{port}", folder, []
         self._env = os.environ | FORK | {f"DYN_{each}_HOST": "127.0.0.1" for each in _LISTENERS}
         self._env |= {"DYN_FILE_KV": str(folder / "discovery"), "HF_HUB_OFFLINE": "1"}

@@ -31,6 +31,11 @@ def strict_json(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def wait_until(condition, what, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -85,9 +90,9 @@ class Server:
 
 @contextlib.contextmanager
 def serve(model, env=None, program=Path(sys.executable).parent / "vllm", **options):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = DEFAULTS | {"host": "127.0.0.1", "port": port, "served_model_name": NAME} | options
+    options = (
+        DEFAULTS | {"host": "127.0.0.1", "port": free_port(), "served_model_name": NAME} | options
+    )
     command = [program, "serve", model, *flags(options)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(

@@ -83,7 +83,9 @@ def dump(
     ] = False,
     truncate: Annotated[bool, _input("--truncate", help="Cut over-long records.")] = False,
     on_error: Annotated[OnError, _input(help="What to do at a bad record.")] = OnError.stop,
-    server: Annotated[str | None, _where(metavar="URL", help="A running vllm serve.")] = None,
+    server: Annotated[
+        str | None, _where(metavar="URL", help="A running vllm serve, or Dynamo.")
+    ] = None,
     api_key: Annotated[str | None, _where(envvar="VLLM_API_KEY", help="The server's.")] = None,
     head: Annotated[Path | None, _where(help="For --hidden, if the server offers none.")] = None,
     ray: Annotated[bool, _where("--ray", help="Several engines, on Ray.")] = False,

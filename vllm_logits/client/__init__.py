@@ -1,4 +1,4 @@
-"""Clients of a `vllm serve` that has the plugin. They do not need vLLM."""
+"""Clients of a `vllm serve` or a Dynamo that has the plugin. They do not need vLLM."""
 
 from vllm_logits.client.asynchronous import AsyncClient
 from vllm_logits.client.blocking import Client

@@ -113,6 +113,11 @@ class Client:
         return _wait(self._client()._transport.post(path, body))
 
     def _describe(self, vocabulary: bool = False) -> dict[str, Any]:
+        if self._connect.keywords.get("frontend") == "dynamo":
+            raise ValueError(
+                "This job checks that its server has not changed, which Dynamo cannot say. Run "
+                "the model with vllm serve."
+            )
         return _wait(served.ask(self._client()._transport, "model", {"vocabulary": vocabulary}))
 
     def _with(self, **options: Any) -> "Client":

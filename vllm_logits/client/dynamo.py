@@ -10,11 +10,11 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from vllm_logits import nvext, wire
-from vllm_logits.client import errors, unpacker
+from vllm_logits.client import errors, served, unpacker
 from vllm_logits.client.errors import ServerError
 from vllm_logits.client.transport import Transport, decoding, to_json
 
-_NOT_DYNAMOS = ("logits", "return_token_ids", "detokenize")
+_NOT_DYNAMOS = ("logits", "return_token_ids")
 _ANY_PROMPT = {"prompt": [0, 0]}
 
 
@@ -71,7 +71,7 @@ class DynamoTransport(Transport):
         [reply] = [reply async for reply in super().replies(path, request)]
         if (answer := unpacker.take_piece(reply)) is None:
             raise ServerError(nvext.without_plugin("decode", unpacker.worker_of(reply)))
-        return answer | {"format_version": nvext.FORMAT_VERSION}
+        return answer | {"format_version": served.FORMAT_VERSION}
 
     async def _default_model(self) -> str:
         if self._only_model is None:

@@ -15,7 +15,8 @@ NO_ROUTE = (
 )
 OLD_SERVER = (
     "The server lacks the route /v1/logits/{route}. Install this release of vllm-logits where it "
-    "runs, check that VLLM_PLUGINS does not leave it out, and let any proxy pass that route."
+    "runs, check that VLLM_PLUGINS does not leave it out, and let any proxy pass that route. "
+    "Dynamo does not have it."
 )
 
 

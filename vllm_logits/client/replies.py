@@ -108,8 +108,8 @@ def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logi
 
 
 def _unpacked(chunks: Iterable[Any], is_one: bool) -> Iterator[Any]:
-    """Dynamo's get the shape of vLLM's. A lone chunk of a stream, which has no `usage`, cannot be
-    checked for lost rows.
+    """Gives Dynamo's chunks the shape of vLLM's. A lone chunk of a stream, which has no `usage`,
+    cannot be checked for lost rows.
     """
     reader: Unpacker | None = None
     for chunk in chunks:

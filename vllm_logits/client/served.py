@@ -11,6 +11,8 @@ from vllm_logits.client.errors import ServerError
 from vllm_logits.client.transport import Transport
 from vllm_logits.head.head import Head, fetched
 
+FORMAT_VERSION = 1  # of the replies that this client reads
+
 
 async def ask(transport: Transport, route: str, body: dict[str, Any]) -> dict[str, Any]:
     try:
@@ -19,7 +21,7 @@ async def ask(transport: Transport, route: str, body: dict[str, Any]) -> dict[st
         if error.status not in (404, 405):
             raise
         raise ServerError(errors.OLD_SERVER.format(route=route), error.status) from None
-    if not isinstance(reply, dict) or reply.get("format_version") != 1:
+    if not isinstance(reply, dict) or reply.get("format_version") != FORMAT_VERSION:
         raise ServerError(
             f"This client cannot read the reply from /v1/logits/{route}. Check that base_url is a "
             "vLLM, and install the server's release of vllm-logits here."

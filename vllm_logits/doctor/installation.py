@@ -24,7 +24,7 @@ def examine() -> Iterator[Finding]:
     if spec is None or spec.origin is None or _version("vllm") == "absent":
         yield Finding("vLLM", f"is not installed. Install vLLM {versions.SUPPORTED}.", False)
         return
-    if versions.OLDEST <= versions.installed() <= versions.NEWEST:
+    if versions.is_tested():
         yield Finding("vLLM", _version("vllm"))
     else:
         advice = f"Install vLLM {versions.SUPPORTED}, or another vllm-logits."

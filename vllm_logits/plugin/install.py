@@ -70,7 +70,7 @@ def _refuse_logits(lacking: list[str]) -> str:
 
 
 def _warn_if_untested() -> None:
-    if not versions.OLDEST <= versions.installed() <= versions.NEWEST:
+    if not versions.is_tested():
         logger.warning(
             f"vllm-logits is tested on vLLM {versions.SUPPORTED}, not {vllm.__version__}. It found "
             "all that it uses, and will check a few rows before it serves any."

@@ -44,7 +44,8 @@ READS = (
         "vllm.sampling_params",
         "SamplingParams",
         uses="n max_tokens extra_args output_kind detokenize stop prompt_logprobs flat_logprobs "
-        "prompt_logprob_start skip_reading_prefix_cache trace_decode_token_ids",
+        "prompt_logprob_start skip_reading_prefix_cache trace_decode_token_ids stop_token_ids "
+        "skip_special_tokens spaces_between_special_tokens",
     ),
     Seam("vllm.inputs.engine", "", uses="tokens_input"),
     Seam("vllm.exceptions", "VLLMValidationError", uses="parameter value"),
@@ -57,6 +58,7 @@ READS = (
     Seam(
         "vllm.outputs", "CompletionOutput", uses="text token_ids logprobs finish_reason stop_reason"
     ),
+    Seam("vllm.lora.request", "LoRARequest", uses="lora_path"),
     Seam("vllm.logprobs", "Logprob", uses="logprob"),
     Seam("vllm.multimodal.inputs", "MultiModalFeatureSpec", uses="mm_position"),
     Seam("vllm.multimodal.inputs", "PlaceholderRange", uses="extract_embeds_range"),

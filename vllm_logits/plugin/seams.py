@@ -56,7 +56,7 @@ SHARED = (
         "AsyncLLM",
         {"async add_request request_id prompt params ...": "self_check:before_async_request"},
         uses="vllm_config model_config renderer generate collective_rpc is_sleeping "
-        "input_processor",
+        "input_processor notify_kv_transfer_request_rejected",
     ),
     Seam(
         "vllm.v1.engine.input_processor",

@@ -26,7 +26,7 @@ def is_tested() -> bool:
     from vllm.platforms import current_platform
 
     is_fallback = type(current_platform).__module__.startswith("vllm_logits.")
-    return is_fallback and versions.OLDEST <= versions.installed() <= versions.NEWEST
+    return is_fallback and versions.is_tested()
 
 
 def before_call(

@@ -118,6 +118,10 @@ def installed() -> tuple[int, ...]:
     return numbers if numbers > (0, 1) else NEWEST
 
 
+def is_tested() -> bool:
+    return OLDEST <= installed() <= NEWEST
+
+
 def seams() -> list[Seam]:
     release = max(installed(), OLDEST)
     own = (forms[max(since for since in forms if since <= release)] for forms in _CHANGES)

@@ -45,6 +45,8 @@ class _Unsent:
 
 
 class Exchange:
+    """`given` is the parsed annotation. Leaving the context frees the request's share of `BUDGET`."""
+
     def __init__(self, handler: Any, request: Any, given: Any, is_prefill: bool = False) -> None:
         self._config, self._request = handler.engine_client.vllm_config, request
         self._ask, streams = _read_ask(given)
@@ -56,7 +58,7 @@ class Exchange:
         self._prompt: dict[str, Any] | None = None  # its fields, until they are sent
         self._rows_of_prefill: Any = None
         self._unfinished: set[int] = set()
-        self._reserved = 0
+        self._reserved, self.is_admitted = 0, False
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +67,9 @@ class Exchange:
         BUDGET.release(self._reserved)
 
     def admit(self, prompt: Any, params: Any) -> Any:
-        """The params to run with. A prefill worker and a decode worker each check the whole ask."""
+        """The params to run with. A prefill worker checks all the views too, but is told of only
+        one token to generate.
+        """
         if self._ask.prompt is not None and prompt.get("multi_modal_data"):
             raise OptionError(
                 "logits.prompt",
@@ -85,7 +89,7 @@ class Exchange:
             self._take_over(prefilled)
         admit.check_host_memory([(spec, params.n)], self._config)
         BUDGET.reserve(size, settings)
-        self._reserved, self._unfinished = size, set(range(params.n))
+        self._reserved, self._unfinished, self.is_admitted = size, set(range(params.n)), True
         return admit.with_spec(params, spec) if spec.parts else params
 
     async def follow(self, outputs: Any) -> AsyncGenerator[Any, None]:
@@ -108,7 +112,10 @@ class Exchange:
         return piece
 
     async def handover(self) -> dict[str, Any]:
-        """What a prefill worker gives the decode worker."""
+        """What a prefill worker gives the decode worker, which is not told of an abort."""
+        if any(choice.finish_reason == "abort" for choice in self._choices.values()):
+            message = "The prefill worker aborted the request, as it does to pause. Try again."
+            raise limits.Refused(message, HTTPStatus.SERVICE_UNAVAILABLE, "busy")
         return await self._encoded({"prompt_logits": (self._prompt or {}).get("prompt_logits")})
 
     def _see(self, output: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from http import HTTPStatus
@@ -82,7 +83,7 @@ def _serve(
     context: Any,
     request_id: str,
 ) -> Chunks:
-    unclaimed_field.set(bool)  # as in `vllm serve`, a client's own `extra_args` cannot ask
+    unclaimed_field.set(lambda: False)  # as in `vllm serve`, a client's `extra_args` cannot ask
     run = functools.partial(generate, handler, request, context, request_id)
     if not annotations(request):
         return run()
@@ -104,11 +105,16 @@ async def _decode(run: Callable[[], Chunks], handler: Any, request: Any, given: 
         return
     with Exchange(handler, request, given) as exchange:
         _exchange.set(exchange)
-        async with contextlib.aclosing(run()) as chunks:
-            async for chunk in chunks:
-                if (piece := await exchange.piece_for(chunk["index"])) is not None:
-                    _with(chunk, "engine_data", piece)
-                yield chunk
+        try:
+            async with contextlib.aclosing(run()) as chunks:
+                async for chunk in chunks:
+                    if (piece := await exchange.piece_for(chunk["index"])) is not None:
+                        _with(chunk, "engine_data", piece)
+                    yield chunk
+        except (Refused, OptionError):
+            if not exchange.is_admitted:
+                await _release_prefill(handler, request)
+            raise
 
 
 async def _prefill(run: Callable[[], Chunks], handler: Any, request: Any, given: Any) -> Chunks:
@@ -123,6 +129,16 @@ async def _prefill(run: Callable[[], Chunks], handler: Any, request: Any, given:
             _with(chunks[0], "disaggregated_params", await exchange.handover())
         for chunk in chunks:
             yield chunk
+
+
+async def _release_prefill(handler: Any, request: Any) -> None:
+    """Or the prefill worker would keep the prompt's KV cache for us until its lease ends."""
+    handed = (request.get("prefill_result") or {}).get("disaggregated_params") or {}
+    if (state := handed.get("kv_transfer_params") or {}).get("do_remote_prefill"):
+        rank = handler._to_local_dp_rank((request.get("routing") or {}).get("dp_rank"))
+        await handler.engine_client.notify_kv_transfer_request_rejected(
+            uuid.uuid4().hex, state, data_parallel_rank=rank
+        )
 
 
 def _read(request: Any, request_id: str) -> Any:

@@ -27,7 +27,11 @@ SEAMS = (
         },
     ),
     Seam(_HANDLERS, "PrefillWorkerHandler", {_BY_TOKENS: "dynamo.handlers:prefill"}),
-    Seam(_HANDLERS, "BaseWorkerHandler", uses="engine_client config"),
+    Seam(
+        _HANDLERS,
+        "BaseWorkerHandler",
+        uses="engine_client config _resolve_lora_request _to_local_dp_rank",
+    ),
     Seam(
         _HANDLERS,
         "",

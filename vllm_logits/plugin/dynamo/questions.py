@@ -3,8 +3,6 @@
 A question comes in place of an ask, and the engine does not run its request.
 """
 
-import asyncio
-import itertools
 from typing import Any
 
 from vllm_logits.checks import OptionError, check_names, refuse
@@ -25,9 +23,11 @@ async def answer(handler: Any, request: Any, given: dict[str, Any]) -> dict[str,
     engine = handler.engine_client
     if not isinstance(route := given.pop("route"), str) or route not in _FIELDS:
         refuse("logits.route", f"one of {', '.join(_FIELDS)}", route)
-    check_names(given, _FIELDS[route], "logits")
+    check_names(given, ["route", *_FIELDS[route]], "logits")
     if route == "model":
-        return {"root": handler.config.model, "max_model_len": engine.model_config.max_model_len}
+        adapter = handler._resolve_lora_request(request["model"])
+        root = handler.config.model if adapter is None else adapter.lora_path
+        return {"root": root, "max_model_len": engine.model_config.max_model_len}
     if route == "head":
         size = head.reserve(BUDGET, head.check_offered(engine))
         try:
@@ -47,8 +47,9 @@ async def _tokenize(engine: Any, request: Any, given: dict[str, Any]) -> dict[st
         )
     pairs = tokenize.read_pairs(given.get("pairs"))
     encoder = PairEncoder(engine.renderer.get_tokenizer, engine.model_config.hf_config.model_type)
-    chats = (prompt for prompt, _ in pairs if isinstance(prompt, Chat))
+    chats = [prompt for prompt, _ in pairs if isinstance(prompt, Chat)]
+    if chats and len(pairs) > 1:
+        raise OptionError("pairs", "has messages beside other prompts. Send them alone.")
     encoder.rendered = dict.fromkeys(chats, request["token_ids"])
-    encoding = tokenize.THREAD.submit(list, itertools.starmap(encoder.encode, pairs))
-    encoded = await asyncio.wrap_future(encoding)
-    return {"pairs": [{"token_ids": x.ids.tolist(), "start": x.start} for x in encoded]}
+    encoded = await tokenize.encode_pairs(encoder.encode, pairs)
+    return {"pairs": [x | {"token_ids": x["token_ids"].tolist()} for x in encoded["pairs"]]}

@@ -5,6 +5,7 @@ vLLM's `/tokenize` takes one text a request, and cannot say where a completion b
 
 import asyncio
 import copy
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import starmap
 from typing import Any
@@ -20,7 +21,7 @@ from vllm_logits.scoring.tokens import PairEncoder, Tokens
 
 PATH = "/v1/logits/tokenize"
 _MAX_PAIRS = 1024
-THREAD = ThreadPoolExecutor(1)  # one, since a long text takes many times its size to tokenize
+_THREAD = ThreadPoolExecutor(1)  # one, since a long text takes many times its size to tokenize
 
 
 async def serve(request: Request) -> Response:
@@ -48,7 +49,7 @@ async def serve(request: Request) -> Response:
                 if hasattr(rendered, "error"):
                     return JSONResponse(rendered.model_dump(), rendered.error.code)
                 encoder.rendered[prompt] = rendered.tokens
-        encoded = await asyncio.wrap_future(THREAD.submit(list, starmap(encode, pairs)))
+        answer = await encode_pairs(encode, pairs)
     except own_routes.TooLong as error:
         return own_routes.refusal(
             f"The text takes {error.size:,} bytes as JSON, and a server tokenizes at most "
@@ -56,7 +57,12 @@ async def serve(request: Request) -> Response:
         )
     except ValueError as error:
         return own_routes.refusal(str(error))
-    return own_routes.answer({"pairs": [{"token_ids": x.ids, "start": x.start} for x in encoded]})
+    return own_routes.answer(answer)
+
+
+async def encode_pairs(encode: Callable[..., Tokens], pairs: list[Any]) -> dict[str, Any]:
+    encoded = await asyncio.wrap_future(_THREAD.submit(list, starmap(encode, pairs)))
+    return {"pairs": [{"token_ids": x.ids, "start": x.start} for x in encoded]}
 
 
 def read_pairs(pairs: Any) -> list[tuple[inputs.Prompt, inputs.Completion | None]]:
