@@ -45,7 +45,7 @@ class _Unsent:
 
 
 class Exchange:
-    """`given` is the parsed annotation. Leaving the context frees the request's share of `BUDGET`."""
+    """`given` is the parsed annotation. Leaving the context frees its share of `BUDGET`."""
 
     def __init__(self, handler: Any, request: Any, given: Any, is_prefill: bool = False) -> None:
         self._config, self._request = handler.engine_client.vllm_config, request
