@@ -51,10 +51,11 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two halves of like length, each with the engines or servers that its tests share."""
+    """A folder's tests share engines or servers, and so a process."""
     for item in items:
-        half = "engine" if item.path.parent.name == "engine" else "rest"
-        item.add_marker(pytest.mark.xdist_group(half))
+        folder = item.path.parent.name
+        group = item.path.stem if folder == "tests" else folder
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

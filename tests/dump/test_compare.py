@@ -82,6 +82,7 @@ def test_stores_that_cannot_be_compared(store, tmp_path, change, message):
     assert message in result.stderr
 
 
+@pytest.mark.wide
 def test_two_models_in_one_command(models, tmp_path):
     """The second has a head that cannot be rebuilt, and the records have gaps."""
     ids = tokenizer().encode(TEXTS[3])

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from support.chats import turn
 from support.commands import forked, succeeds
 from support.corpora import RECORDS, write_jsonl
@@ -25,6 +26,7 @@ def test_commands_and_the_store_that_they_write(tmp_path, monkeypatch, capsys):
     assert "top_ids=int32[" in capsys.readouterr().out
 
 
+@pytest.mark.wide
 def test_the_recipes_and_a_student_that_trainer_trains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     passages = (ROOT / "examples/passages.txt").read_text().splitlines()[:10]

@@ -99,6 +99,7 @@ def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):
         assert len(sent) - done <= 2
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("change", ["weights", "dtype"])
 def test_a_server_with_another_model_is_refused(server, models, tmp_path, change):
     corpus, model = write_jsonl(tmp_path / "c.jsonl", RECORDS), models["llama"]

@@ -25,6 +25,7 @@ EXAMPLE = {
 }
 
 
+@pytest.mark.wide
 def test_questions_find_their_answers_in_the_exported_vectors(tmp_path):
     def vectors(name, texts):
         (tmp_path / f"{name}.txt").write_text("\n".join(texts))

@@ -16,11 +16,17 @@ from support.oracle import Oracle
 FLOAT32 = 'Instruct", dtype="float32")'  # which a GPU would not choose
 
 
+class Printed(io.StringIO):
+    def fileno(self):
+        """Some releases of vLLM need one as they start."""
+        return 1
+
+
 def run(script, folder):
     """Returns what the example printed."""
     os.chdir(folder)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the engine ends with the test
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+    with contextlib.redirect_stdout(Printed()) as printed:
         runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     print(printed.getvalue())
     return printed.getvalue()

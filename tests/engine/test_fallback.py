@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support.engines import VLLM, asking, engine, generate, only_on_fallback
+from support.engines import HAS_NGRAM, VLLM, asking, engine, generate, only_on_fallback
 from support.models import tokens
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -21,6 +21,12 @@ def test_each_stand_in_matches_vllms_kernel_on_live_batches(models):
         {"seed": 4, "structured_outputs": StructuredOutputsParams(regex="(ab)+")},
     ]
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    if not HAS_NGRAM:
+        speculation = {
+            "method": "draft_model",
+            "model": models["llama"],
+            "num_speculative_tokens": 2,
+        }
     for options in ({}, {"speculative_config": speculation}):
         if options and VLLM < (0, 35):  # which first allowed it with speculation
             del sampling[1]["min_p"]

@@ -67,7 +67,8 @@ def deepseek_v41():
         *[("use_v2_model_runner", False, "output", "V1 model runner")] * (VLLM < (0, 34)),
         ("model_config.is_diffusion", True, "output", "diffusion model"),
         ("model_config.is_encoder_decoder", True, "prompt", "encoder-decoder"),
-        ("model_config.hf_text_config", deepseek_v41, "prompt", "bounded replay"),
+        *[("model_config.hf_text_config", deepseek_v41, "prompt", "bounded replay")]
+        * (VLLM > (0, 31)),
         ("speculative_config", SimpleNamespace(rejection_sample_method="fly"), "processed", "fly"),
     ],
 )

@@ -1,7 +1,7 @@
 """Preemption and speculation, where the engine computes rows twice, or too many."""
 
 import pytest
-from support.engines import asking, engine, generate
+from support.engines import HAS_NGRAM, asking, engine, generate
 from support.models import tokens
 from support.processing import check_processed
 from vllm.sampling_params import StructuredOutputsParams
@@ -34,7 +34,7 @@ def test_preempted_requests_lose_and_double_no_row(
     check_all(outputs, params, oracle)
 
 
-@pytest.fixture(scope="module", params=["ngram", "draft model"])
+@pytest.fixture(scope="module", params=["ngram"] * HAS_NGRAM + ["draft model"])
 def speculating(request, models):
     """The model drafts for itself, so that drafts are accepted."""
     draft = {"method": "draft_model", "model": models["llama"], "num_speculative_tokens": 3}
@@ -74,6 +74,10 @@ def test_an_end_inside_an_accepted_run(models, oracle, end):
     options = {"max_tokens": 30, "structured_outputs": StructuredOutputsParams(regex=pattern)}
     params = asking(ASK, ignore_eos=False, **options | end)
     with engine(models["llama"], speculative_config=NGRAM, max_num_seqs=4) as llm:
+        if not HAS_NGRAM:
+            with pytest.raises(ValueError, match="V1 model runner"):
+                generate(llm, [[A, B, C, D] * 5], params)
+            return
         llm.collective_rpc("accepted_drafts")
         outputs = generate(llm, [[A, B, C, D] * 5], params)
         [(accepted, _)] = llm.collective_rpc("accepted_drafts")

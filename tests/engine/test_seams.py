@@ -22,6 +22,7 @@ import torch
 import vllm
 from fastapi import FastAPI, Request
 from support.docs import ROOT
+from support.engines import VLLM
 
 from vllm_logits.plugin import survey, versions
 
@@ -40,7 +41,8 @@ RUNNER = "v1/worker/gpu/model_runner.py"
         ("v1/worker/gpu/input_batch.py", "cu_num_logits", "bounds", "InputBatch.cu_num_logits"),
         ("v1/worker/gpu/async_utils.py", "class AsyncOutput(", "class Pending(", ".AsyncOutput"),
         ("distributed/parallel_state.py", "def get_pcp_group", "def pcp", "get_pcp_group"),
-        ("models/deepseek_v41/nvidia/model.py", "kv_source_layer_ids", "ids", "kv_source_layer"),
+        *[("models/deepseek_v41/nvidia/model.py", "kv_source_layer_ids", "ids", "kv_source_layer")]
+        * (VLLM > (0, 31)),
     ],
 )
 def test_a_change_is_noticed_in_modules_not_yet_imported(tmp_path, file, old, new, lacking):
@@ -80,6 +82,7 @@ def test_all_that_is_imported_is_listed():
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm"
         for alias in node.names
     }
+    imported -= {"vllm.outputs:RequestError"} if VLLM < (0, 33) else set()  # only then imported
     for name in imported - {"vllm:envs", "vllm.platforms:current_platform"}:
         same_name = (each for each in listed if each.split(":")[1] == name.split(":")[1])
         assert pkgutil.resolve_name(name) in map(pkgutil.resolve_name, same_name), name

@@ -52,6 +52,7 @@ def check_command(model, tasks, folder, *more):
     return read_results(folder)
 
 
+@pytest.mark.wide
 def test_the_command_on_an_engine_fills_the_models_whole_length(models, tasks, tmp_path):
     options = {name: x for name, x in DEFAULTS.items() if name != "max_model_len"}
     options |= {"max_num_batched_tokens": 256, "hf_token": "secret"}

@@ -5,10 +5,11 @@ import asyncio
 import httpx2
 import pytest
 from starlette.responses import PlainTextResponse
+from support.engines import VLLM
 from support.models import tokens
 from support.oracle import assert_same
 from support.replies import decode_binary
-from support.servers import NAME
+from support.servers import NAME, STREAMED_CHOICES
 
 from vllm_logits import from_openai
 from vllm_logits.plugin.http.middleware import ReplyMiddleware
@@ -26,7 +27,7 @@ def body_of(**sampling):
 
 
 @pytest.mark.parametrize("mode", ["tokens", "text"])
-@pytest.mark.parametrize("sampling", [{}, {"n": 2}, {"logprobs": 2}], ids=str)
+@pytest.mark.parametrize("sampling", [{}, {"n": STREAMED_CHOICES}, {"logprobs": 2}], ids=str)
 def test_the_token_route_gives_rows_in_every_form(server, oracle, sampling, mode):
     body = body_of(**sampling) | {"output_mode": mode}
     whole, chunks = (
@@ -59,7 +60,8 @@ def test_the_token_routes_chunks_fit_vllms_own_schema(server):
 
     for mode in ("tokens", "text"):
         for chunk in server.chunks(TOKENS, **body_of(), output_mode=mode, logits=ASK):
-            assert TypeAdapter(GenerateStreamResponse).validate_python(chunk).output_mode == mode
+            parsed = TypeAdapter(GenerateStreamResponse).validate_python(chunk)
+            assert getattr(parsed, "output_mode", None) == (mode if VLLM > (0, 31) else None)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -72,6 +74,7 @@ def test_the_token_route_has_the_same_limits_and_key(guarded, stream):
     assert guarded.is_idle()
 
 
+@pytest.mark.skipif(VLLM < (0, 33), reason="the route does not parse reasoning yet")
 def test_the_token_route_keeps_hidden_reasoning_hidden(server):
     body = body_of() | {"output_mode": "derender", "parse_context": {"include_reasoning": False}}
     assert "would reveal the reasoning" in server.post(TOKENS, **body, logits=ASK).text

@@ -3,7 +3,7 @@
 import pytest
 from support.models import EOS, tokenizer, tokens
 from support.oracle import assert_same
-from support.servers import NAME
+from support.servers import NAME, STREAMED_CHOICES
 
 from vllm_logits import from_openai
 
@@ -112,6 +112,7 @@ def test_prompt_rows_arrive_as_prefill_proceeds(server, oracle):
     ],
 )
 def test_every_chunk_has_usage_and_the_first_has_the_prompts_ids(server, path, body, n):
+    n = min(n, STREAMED_CHOICES) if "token_ids" in body else n
     sampling = {"n": n, "max_tokens": 3, "ignore_eos": True, "temperature": 1}
     body = body | ({"sampling_params": sampling} if "token_ids" in body else sampling)
     body |= {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}

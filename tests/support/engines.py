@@ -14,6 +14,7 @@ from vllm.tokenizers import cached_get_tokenizer
 from vllm_logits.plugin import versions
 
 VLLM = versions.installed()
+HAS_NGRAM = VLLM >= (0, 32)  # before, it selects the V1 model runner
 ON_FALLBACK = os.environ.get("LOGITS_DEVICE") == "cpu"
 DEFAULTS = {
     "dtype": "float32",

@@ -25,6 +25,7 @@ COMMON = {
     "eos_token_id": EOS,
     "pad_token_id": EOS,
 }
+PHI = {"num_key_value_heads": 4, "n_inner": COMMON["intermediate_size"]}  # which vLLM 0.31 reads
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": False}),
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -49,8 +50,8 @@ FAMILIES = {
             "sliding_window": 24,
         },
     ),
-    "phi": ("phi", {"num_key_value_heads": 4}),  # a head with a bias
-    "unpadded": ("phi", {"num_key_value_heads": 4, "vocab_size": 640}),
+    "phi": ("phi", PHI),  # a head with a bias
+    "unpadded": ("phi", PHI | {"vocab_size": 640}),
     "falcon": ("falcon", {"alibi": True, "multi_query": False, "num_key_value_heads": 4}),
     "mimo": ("qwen2", {}),  # renamed below: vLLM applies its last norm inside the head
     "mixtral": ("mixtral", {"num_local_experts": 4}),

@@ -16,11 +16,13 @@ import httpx2
 import openai
 import pytest
 
-from support.engines import DEFAULTS, flags
+from support.engines import DEFAULTS, VLLM, flags
 from support.models import SMOLLM
 
 NAME = SMOLLM  # every server answers to the name that the docs' examples use
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # an environment in which it starts sooner
+# On the token route, vLLM 0.31 itself breaks off most streams of several choices.
+STREAMED_CHOICES = 2 if VLLM >= (0, 32) else 1
 OFFERS_HEAD = {
     "additional_config": {"logits": {"serve_head": True}},
     "enable_prompt_tokens_details": True,
@@ -103,7 +105,10 @@ def serve(model, env=None, program=Path(sys.executable).parent / "vllm", **optio
             wait_until(lambda: process.poll() is not None or server.is_up(), "vLLM is up", 500)
             assert process.poll() is None, server.log()
             yield server
-            assert "Traceback" not in server.log(), server.log()
+            log = server.log()
+            if VLLM < (0, 32):  # which logs each refusal on /generative_scoring with its traceback
+                log = re.sub(r"during generation\n.*Traceback(?s:.*?)LogitsRequestError", "", log)
+            assert "Traceback" not in log, log
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

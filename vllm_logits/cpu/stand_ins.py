@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_logits.cpu import bookkeeping, delta_rule, experts, sampling
+from vllm_logits.cpu import bookkeeping, delta_rule, experts, lora, sampling
 from vllm_logits.plugin.patching import when_imported
 
 _GPU, _LAYERS = "vllm.v1.worker.gpu", "vllm.model_executor.layers"
@@ -67,6 +67,7 @@ def install() -> dict[str, StandIn]:
 
     when_imported(f"{_LAYERS}.fused_moe.experts.cpu_moe", experts.install)
     when_imported(f"{_LAYERS}.mamba.ops.cpu.gdn_attention", delta_rule.install)
+    when_imported("vllm.lora.ops.torch_ops.lora_ops", lora.install)
 
     stand_ins = {name: StandIn(new, pkgutil.resolve_name(name)) for name, new in _FASTER.items()}
     for name, stand_in in stand_ins.items():

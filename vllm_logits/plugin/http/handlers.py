@@ -130,9 +130,10 @@ def _error_response(handler: Any, error: Exception) -> Any:
     if isinstance(error, OptionError):
         error = refusal(str(error), error.option)
     parameter = str(getattr(error, "parameter", ""))
-    # vLLM lowers `max_tokens` to the room that is left, and then blames that option.
-    if parameter == "max_tokens" and getattr(error, "value", None) == 0:
-        error = refusal(f"The prompt {no_room(handler.model_config.max_model_len)}", "prompt")
+    # Newer releases lower `max_tokens` to the room that is left, and then blame that option.
+    blamed, length = (parameter, getattr(error, "value", None)), handler.model_config.max_model_len
+    if blamed in (("max_tokens", 0), ("input_tokens", length)):
+        error = refusal(f"The prompt {no_room(length)}", "prompt")
     elif not parameter.startswith("logits"):
         return None
     metrics().refusals["invalid"].inc()

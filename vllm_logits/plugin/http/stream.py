@@ -177,11 +177,15 @@ class _Stream:
         for completion in completions:
             index = first_choice + completion.index
             self._generated[index] += len(completion.token_ids)
-            if fields := generated_fields(completion):
-                if (choice := latest.get(index)) is None:
-                    chunks.append(self._empty_chunk(index))
-                    [choice] = chunks[-1]["choices"]
-                choice |= fields | {"token_ids": completion.token_ids}
+            fields, reason = generated_fields(completion), completion.finish_reason
+            # Older releases make no chunk for a choice that ends without any tokens.
+            is_unannounced = reason is not None and not self._generated[index]
+            if index not in latest and (fields or is_unannounced):
+                chunks.append(self._empty_chunk(index))
+                [latest[index]] = chunks[-1]["choices"]
+                latest[index]["finish_reason"] = reason if is_unannounced else None
+            if fields:
+                latest[index] |= fields | {"token_ids": completion.token_ids}
         for chunk in chunks:
             await self._send(chunk)
 
