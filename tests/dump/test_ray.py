@@ -18,8 +18,10 @@ from vllm_logits import open_store
 def env(tmp_path):
     # Without this file, Ray asks the cloud's metadata address where it runs, usage reports or not.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    return os.environ | on_loopback | {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # stays on loopback
+    # At Ray's usual low priority, replicas take minutes to start beside other tests.
+    settings["RAY_worker_niceness"] = "0"
+    return os.environ | settings | {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
 
 
 def test_a_replica_must_fit_one_node_and_a_block_is_not_tried_for_ever(monkeypatch, tmp_path):
