@@ -86,7 +86,7 @@ def test_a_lost_replica_loses_no_record(models, oracle, env, tmp_path):
 @pytest.mark.parametrize("flags", KINDS_OF_DUMP)
 def test_replicas_give_the_store_of_one_engine(chatty, env, tmp_path, flags):
     command = ["dump", chatty["reasoning"], write_jsonl(tmp_path / "c.jsonl", CONVERSATIONS)]
-    flags = [*flags, "--shard-mib=0.002", *ENGINE, "--max-model-len=512"]
+    flags = [*flags, "--shard-mib=0.001", *ENGINE, "--max-model-len=512"]
     succeeds(forked(*command, tmp_path / "a", *flags))
     on_ray = [PROGRAM, *command, tmp_path / "b", "--ray", "--replicas=2", *flags]
     succeeds(subprocess.run(on_ray, env=env, capture_output=True, text=True, timeout=600))
