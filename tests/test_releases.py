@@ -15,6 +15,7 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # Other tests open these. A released file is never written again.
 FILES = {
     "anserini-v1.jsonl": "acbfdd3141500b58",
+    "dynamo-reply-v1.json": "d4c649ce16680d23",
     "records-v2.parquet": "e390757b51735e8a",
     "store-v1-unfinished/manifest.json": "f33d61cf28db1e0b",
     "store-v2-chats/journal.jsonl": "449aeb9a25e34cd4",
