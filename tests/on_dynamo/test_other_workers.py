@@ -3,7 +3,7 @@
 import concurrent.futures
 
 import pytest
-from support.chats import TOOL
+from support.chats import HELLO, TOOL
 from support.commands import forked
 from support.dynamo import WITHOUT_PLUGIN, joined, nvext
 from support.models import tokenizer, tokens
@@ -94,7 +94,7 @@ def test_a_worker_without_the_plugin_is_named(cluster):
 
 def test_a_worker_that_tokenizes_refuses(cluster):
     with pytest.raises(ValueError, match="--use-vllm-tokenizer"):
-        cluster.client("text").generate("Hi", ASK, max_tokens=2)
+        cluster.client("text").chat(HELLO[:1], ASK, max_tokens=2)
 
 
 def test_a_model_must_be_chosen_among_several(cluster):

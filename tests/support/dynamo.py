@@ -15,6 +15,7 @@ import sys
 import httpx2
 import openai
 
+from support.chats import HELLO
 from support.engines import DEFAULTS, flags
 from support.servers import FORK, free_port, wait_until
 from vllm_logits import Client, Logits
@@ -99,7 +100,8 @@ class Cluster:
         def answers():
             with contextlib.suppress(httpx2.TransportError):
                 are_known = len(self.worker_ids(name)) == len(workers)
-                return are_known and self.post(model=name, prompt="ab", max_tokens=1).is_success
+                body = {"model": name, "messages": HELLO[:1], "max_tokens": 1}
+                return are_known and self.http.post("/v1/chat/completions", json=body).is_success
 
         def is_settled():
             for process in (self.front_end, *workers):
