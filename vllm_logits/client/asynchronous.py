@@ -78,10 +78,12 @@ class AsyncClient:
         self._max_prompts = check_count("max_prompts_per_request", max_prompts_per_request)
         self._concurrency = check_count("max_concurrency", max_concurrency)
         self._model, self._progress, self._encoding = model, progress, encoding or "binary"
-        kind = Transport
+        connection = (base_url, api_key, timeout, max_retries, self._concurrency)
         if frontend == "dynamo":  # which has no binary replies, and keeps one prompt's rows
-            kind, self._max_prompts, self._encoding = DynamoTransport, 1, encoding or "base64"
-        self._transport = kind(base_url, api_key, timeout, max_retries, self._concurrency)
+            self._max_prompts, self._encoding = 1, encoding or "base64"
+            self._transport: Transport = DynamoTransport(model, *connection)
+        else:
+            self._transport = Transport(*connection)
         self._fetching_head = asyncio.Lock()
 
     async def score(

@@ -20,7 +20,10 @@ _ANY_PROMPT = {"prompt": [0, 0]}
 
 class DynamoTransport(Transport):
     tokenizes_as_vllm = False
-    _only_model: str | None = None
+
+    def __init__(self, model: str | None, *connection: Any) -> None:
+        super().__init__(*connection)
+        self._model = model
 
     async def replies(
         self, path: str, body: dict[str, Any], can_halve: bool = False
@@ -74,13 +77,13 @@ class DynamoTransport(Transport):
         return answer | {"format_version": served.FORMAT_VERSION}
 
     async def _default_model(self) -> str:
-        if self._only_model is None:
+        if self._model is None:
             names = [card["id"] for card in errors.require_list(await self.get("models"), "data")]
             if len(names) != 1:
                 served = ", ".join(sorted(names)) or "nothing yet"
                 raise ServerError(f"This front end serves {served}. Name the model.")
-            [self._only_model] = names
-        return self._only_model
+            [self._model] = names
+        return self._model
 
 
 def _request(body: dict[str, Any]) -> dict[str, Any]:
