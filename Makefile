@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 # Without compiled bytecode, vLLM takes minutes to start.
 INSTALL := $(BIN)/uv pip install --compile-bytecode --python
-IN_TWO := --numprocesses auto --dist loadgroup
+# In the order of collection, so that the longest group, tests/engine, starts at once.
+IN_TWO := --numprocesses auto --dist loadgroup --no-loadscope-reorder
 VLLM_VERSIONS := 0.31 0.32 0.33 0.34 0.35
 # The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
 WHEEL_PYTHONS ?= 3.11 3.12
