@@ -42,6 +42,7 @@ def test_two_ranks(models, oracle, size):
         assert llm.collective_rpc("live_objects") == [[], []]
 
 
+@pytest.mark.wide
 def test_batch_sharded_sampling(models, oracle):
     with engine(models["llama"], tensor_parallel_size=2, enable_batch_sharded_sampling=True) as llm:
         llm.collective_rpc("head_rows")
