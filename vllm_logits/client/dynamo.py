@@ -38,10 +38,11 @@ class DynamoTransport(Transport):
                 with decoding(request):
                     reply = wire.decode_json(reader.unpack(reply))
                 if not body.get("stream"):
-                    reader.finish()
+                    reader.finish()  # before the caller has the reply
                     _copy_prompt_into_choices(reply, path)
                 yield reply
-        reader.finish()
+        if body.get("stream"):
+            reader.finish()
 
     async def _answer(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         model = {"model": body.pop("model")}
@@ -80,8 +81,8 @@ class DynamoTransport(Transport):
         if self._model is None:
             names = [card["id"] for card in errors.require_list(await self.get("models"), "data")]
             if len(names) != 1:
-                served = ", ".join(sorted(names)) or "nothing yet"
-                raise ServerError(f"This front end serves {served}. Name the model.")
+                listed = ", ".join(sorted(names)) or "nothing yet"
+                raise ServerError(f"This front end serves {listed}. Name the model.")
             [self._model] = names
         return self._model
 

@@ -18,8 +18,8 @@ class Unpacker:
 
     def __init__(self) -> None:
         self._received: Counter[int] = Counter()  # tokens that came with our pieces, by choice
-        self._unfinished: set[int] = set()  # the choices whose last piece has not come
-        self._finished: set[int] = set()
+        self._begun: set[int] = set()  # the choices that the front end has named
+        self._finished: set[int] = set()  # those whose last piece has come
         self._tokens_by_ids = self._tokens_by_usage = 0  # by the front end's own count
         self._worker: int | None = None
 
@@ -27,7 +27,7 @@ class Unpacker:
         """Takes our piece out of the parsed `reply`, whose rows stay encoded."""
         choices = {choice["index"]: choice for choice in reply.get("choices") or ()}
         extension = reply.get("nvext") or {}
-        self._unfinished |= choices.keys() - self._finished
+        self._begun |= choices.keys()
         self._tokens_by_ids += len(extension.get("completion_token_ids") or ())
         self._tokens_by_usage = (reply.get("usage") or {}).get("completion_tokens") or 0
         self._worker = worker_of(reply) or self._worker
@@ -41,7 +41,6 @@ class Unpacker:
             self._received[index] += len(own["token_ids"])
             if reason is not None:
                 self._finished.add(index)
-                self._unfinished.discard(index)
             choice = choices.setdefault(index, {"finish_reason": None})
             # The front end would report an aborted request as an ordinary stop.
             choice |= own | ({"finish_reason": reason} if reason == "abort" else {})
@@ -54,8 +53,8 @@ class Unpacker:
                 + " If it has the plugin, the front end cut it off before its last chunk."
             )
         tokens, received = max(self._tokens_by_ids, self._tokens_by_usage), self._received.total()
-        if self._unfinished:
-            raise ServerError(_LOST.format(what=f"choice {min(self._unfinished)} lacks its last"))
+        if unfinished := self._begun - self._finished:
+            raise ServerError(_LOST.format(what=f"choice {min(unfinished)} lacks its last"))
         if tokens > received:
             raise ServerError(_LOST.format(what=f"{received} came for {tokens} tokens"))
 

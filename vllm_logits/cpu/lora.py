@@ -1,4 +1,4 @@
-"""Older releases' torch LoRA gives the last adapter to the rows that should have none."""
+"""Keeps adapters off the rows that have none. Some releases' torch LoRA gives them the last one."""
 
 from collections.abc import Callable
 from types import ModuleType

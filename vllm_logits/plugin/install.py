@@ -48,11 +48,8 @@ def _adapt_dynamo(fault: str | None, handlers: ModuleType) -> None:
 
 def _refuse_logits(lacking: list[str]) -> str:
     """Returns the refusal."""
-    message = (
-        f"vllm-logits supports vLLM {versions.SUPPORTED}, but this vLLM ({vllm.__version__}) lacks "
-        f"{', '.join(lacking[:5])}. Only requests that do not ask for logits will work. "
-        "Install a supported vLLM, or a newer vllm-logits."
-    )
+    installed = f"this vLLM ({vllm.__version__})"
+    message = survey.refusal_text("vLLM", versions.SUPPORTED, installed, lacking)
     logger.warning(message)
 
     def guard(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,15 @@ def missing(seams: Iterable[Seam], package: Path) -> list[str]:
     return list(dict.fromkeys(lacking))
 
 
+def refusal_text(product: str, supported: str, installed: str, lacking: list[str]) -> str:
+    """`installed` names this copy of the `product`."""
+    return (
+        f"vllm-logits supports {product} {supported}, but {installed} lacks "
+        f"{', '.join(lacking[:5])}. Only requests that do not ask for logits will work. "
+        f"Install a supported {product}, or a newer vllm-logits."
+    )
+
+
 def _lacking(seam: Seam, module: list[ast.stmt]) -> Iterator[str]:
     if not seam.cls:
         wanted, known = [*map(method_of, seam.wraps), *seam.uses.split()], _names(module)

@@ -4,7 +4,6 @@ The front end keeps only the last chunk's `engine_data` in a reply that is not s
 not say which kind it is. So all rows go with the last chunk, unless the ask has `"stream": true`.
 """
 
-import asyncio
 import contextlib
 import os
 from collections import defaultdict
@@ -16,13 +15,13 @@ from typing import Any, Self
 import orjson
 from msgspec.structs import replace
 
-from vllm_logits import nvext, wire
+from vllm_logits import nvext
 from vllm_logits.checks import OptionError, refuse
 from vllm_logits.logits import Logits
 from vllm_logits.memory import format_bytes
 from vllm_logits.plugin import admit
 from vllm_logits.plugin.http import limits
-from vllm_logits.plugin.http.reply import generated_fields
+from vllm_logits.plugin.http.reply import encode_chunk, generated_fields
 from vllm_logits.request import cost
 from vllm_logits.request.options import LogitsParams, parse_params
 from vllm_logits.request.settings import Settings
@@ -30,7 +29,6 @@ from vllm_logits.request.spec import Spec
 
 _MESSAGE_LIMIT, _USUAL_MESSAGE_BYTES = "DYN_TCP_MAX_MESSAGE_SIZE", 32 << 20
 _SPARE_BYTES = 1 << 20  # for the connector's state, and Dynamo's own fields
-_BYTES_ON_THE_LOOP = 1 << 16  # more are encoded on a thread
 BUDGET = limits.InflightBudget()
 
 
@@ -138,13 +136,7 @@ class Exchange:
         return {"index": index, "token_ids": unsent.token_ids} | facts | rows
 
     async def _encoded(self, piece: dict[str, Any]) -> dict[str, Any]:
-        def encode() -> dict[str, Any]:
-            return orjson.loads(b"".join(wire.encode_json(piece, self._encoding)))
-
-        values = (x for holder in (piece, *piece.get("choices", ())) for x in holder.values())
-        arrays = (a for x in values if isinstance(x, Logits) for a in x.arrays().values())
-        is_small = sum(array.nbytes for array in arrays) < _BYTES_ON_THE_LOOP
-        return encode() if is_small else await asyncio.to_thread(encode)
+        return orjson.loads(await encode_chunk(piece, self._encoding))
 
     def _check_handover(self, spec: Spec) -> None:
         """The rows travel inside the request that the decode worker gets."""

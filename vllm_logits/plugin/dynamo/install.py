@@ -65,11 +65,7 @@ def install(vllms_fault: str | None, module: ModuleType) -> None:
 def _fault(module: ModuleType) -> str | None:
     if not (lacking := survey.missing(SEAMS, Path(str(module.__file__)).parents[1])):
         return None
-    fault = (
-        f"vllm-logits supports Dynamo {_TESTED}, but this Dynamo lacks {', '.join(lacking[:5])}. "
-        "Only requests that do not ask for logits will work. Install a supported Dynamo, or a "
-        "newer vllm-logits."
-    )
+    fault = survey.refusal_text("Dynamo", _TESTED, "this Dynamo", lacking)
     logger.warning(fault)
     return fault
 

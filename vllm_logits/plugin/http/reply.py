@@ -1,5 +1,6 @@
-"""Writes a reply that is not streamed: vLLM's own fields, with logits and token ids."""
+"""Writes a whole reply, or a chunk of a stream: vLLM's own fields, with logits and token ids."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import orjson
 
 from vllm_logits import wire
+from vllm_logits.logits import Logits
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.http.tee import LogitsTee
 from vllm_logits.plugin.http.writer import Body
+
+_BYTES_ON_THE_LOOP = 1 << 16
 
 
 def is_whole(response: Any) -> bool:
@@ -63,6 +67,21 @@ def with_each_prompts_usage(
     for choice, own in zip(response.choices, owners, strict=True):
         choice.usage, choice.metrics = own.usage, own.metrics
     return response
+
+
+async def encode_chunk(chunk: dict[str, Any], encoding: str) -> bytes:
+    """As JSON. Large rows are encoded on a thread, so that other requests go on."""
+
+    def encode() -> bytes:
+        return b"".join(wire.encode_json(chunk, encoding))
+
+    values = (x for holder in (chunk, *chunk.get("choices", ())) for x in holder.values())
+    size = sum(size_of(x) for x in values if isinstance(x, Logits))
+    return await asyncio.to_thread(encode) if size > _BYTES_ON_THE_LOOP else encode()
+
+
+def size_of(rows: Logits) -> int:
+    return sum(array.nbytes for array in rows.arrays().values())
 
 
 def generated_fields(completion: Any) -> dict[str, Any]:

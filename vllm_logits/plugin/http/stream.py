@@ -14,11 +14,9 @@ from typing import Any
 
 import orjson
 
-from vllm_logits import wire
-from vllm_logits.logits import Logits
 from vllm_logits.plugin import versions
 from vllm_logits.plugin.admit import prompt_length
-from vllm_logits.plugin.http.reply import generated_fields
+from vllm_logits.plugin.http.reply import encode_chunk, generated_fields, size_of
 from vllm_logits.plugin.http.tee import LogitsTee
 
 _PROMPT_CHUNK_BYTES = 4 << 20  # clients hold a whole chunk, and some parse it in quadratic time
@@ -152,7 +150,7 @@ class _Stream:
 
     async def _send_prompt(self, first_choice: int, output: Any) -> None:
         rows, output.prompt_logits = output.prompt_logits, None  # vLLM's generators keep `output`
-        at_once = max(1, _PROMPT_CHUNK_BYTES * len(rows) // max(1, _size(rows)))
+        at_once = max(1, _PROMPT_CHUNK_BYTES * len(rows) // max(1, size_of(rows)))
         if rows.pooled is not None:  # which a slice would lose
             at_once = max(1, len(rows))
         copies = self._n if self._tee.lists_prompts else 1
@@ -198,12 +196,7 @@ class _Stream:
                     self._moved_ids.remove(index)
 
     async def _send(self, chunk: dict[str, Any]) -> None:
-        def encode() -> bytes:
-            return b"".join([b"data: ", *wire.encode_json(chunk, self._tee.encoding), b"\n\n"])
-
-        values = (value for holder in (chunk, *chunk["choices"]) for value in holder.values())
-        size = sum(_size(value) for value in values if isinstance(value, Logits))
-        await self._ready.put(await asyncio.to_thread(encode) if size > 1 << 16 else encode())
+        await self._ready.put(b"data: %b\n\n" % await encode_chunk(chunk, self._tee.encoding))
 
     def _empty_chunk(self, index: int) -> dict[str, Any]:
         choice = {"index": index, **self._choice_fields, "logprobs": None, "finish_reason": None}
@@ -223,7 +216,3 @@ class _Stream:
 
 def _chunk_fields(request_id: str, kind: str, created: int, model: str) -> dict[str, Any]:
     return {"id": request_id, "object": kind, "created": created, "model": model}
-
-
-def _size(rows: Logits) -> int:
-    return sum(array.nbytes for array in rows.arrays().values())
