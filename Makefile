@@ -5,6 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --compile-bytecode --python
 # In the order of collection, so that the longest group, tests/engine, starts at once.
 IN_TWO := --numprocesses auto --dist loadgroup --no-loadscope-reorder
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 VLLM_VERSIONS := 0.31 0.32 0.33 0.34 0.35
 # The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
 WHEEL_PYTHONS ?= 3.11 3.12
@@ -12,8 +13,8 @@ PYENV_PATH := $(subst : ,:,$(addsuffix :,$(wildcard $(HOME)/.pyenv/versions/3.*/
 
 .PHONY: demo test test-gpu test-wide test-versions test-dynamo test-wheel wheel lint format bench
 
-demo: .venv/.package
-	$(BIN)/vllm-logits score HuggingFaceTB/SmolLM2-135M-Instruct \
+demo: .venv/.model
+	$(BIN)/vllm-logits score $(MODEL) \
 		"The capital of France is Paris, and the capital of Italy is Toronto."
 
 test: lint
@@ -83,9 +84,9 @@ format: .venv/.tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i csrc/*
 
-bench: .venv/.tools
+bench: .venv/.tools .venv/.model
 	$(BIN)/python benchmarks/host_cost.py
-	$(BIN)/python benchmarks/jobs.py HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python benchmarks/jobs.py $(MODEL)
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/evaluation.py
 	$(BIN)/python benchmarks/teacher_client.py
@@ -103,6 +104,11 @@ $(BIN)/uv:
 
 .venv/.package: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/uv
 	$(INSTALL) .venv --reinstall-package vllm-logits --editable .
+	touch $@
+
+# transformers also downloads from mirrors of the hub that cannot list a commit's files for vLLM.
+.venv/.model: | .venv/.package
+	$(BIN)/python -c 'import transformers; transformers.pipeline("text-generation", "$(MODEL)")'
 	touch $@
 
 .venv/.tools: .venv/.package

@@ -36,6 +36,17 @@ def models(tmp_path_factory, preloaded):
 
 
 @pytest.fixture(scope="session")
+def real_models():
+    """vLLM would ask the hub for the list of a commit's files, which some mirrors cannot give."""
+    from support.models import DISTILGPT2, SMOLLM
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    for name in (SMOLLM, DISTILGPT2):
+        AutoTokenizer.from_pretrained(name)
+        AutoModelForCausalLM.from_pretrained(name)
+
+
+@pytest.fixture(scope="session")
 def oracle(models):
     """transformers on the tiny Llama that most tests use."""
     from support.oracle import Oracle

@@ -11,6 +11,8 @@ from support.commands import forked, succeeds
 from support.corpora import RECORDS, write_jsonl
 from support.docs import ROOT, code_blocks
 
+pytestmark = pytest.mark.usefixtures("real_models")
+
 
 def test_commands_and_the_store_that_they_write(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

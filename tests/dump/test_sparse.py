@@ -26,6 +26,7 @@ EXAMPLE = {
 
 
 @pytest.mark.wide
+@pytest.mark.usefixtures("real_models")
 def test_questions_find_their_answers_in_the_exported_vectors(tmp_path):
     def vectors(name, texts):
         (tmp_path / f"{name}.txt").write_text("\n".join(texts))

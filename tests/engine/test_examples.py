@@ -13,6 +13,7 @@ from support.engines import in_own_process
 from support.models import SMOLLM
 from support.oracle import Oracle
 
+pytestmark = pytest.mark.usefixtures("real_models")
 FLOAT32 = 'Instruct", dtype="float32")'  # which a GPU would not choose
 
 

@@ -30,6 +30,7 @@ def check(model, prompts, **options):
 
 
 @pytest.mark.parametrize("model", [SMOLLM, DISTILGPT2])
+@pytest.mark.usefixtures("real_models")
 def test_real_models(model):
     check(model, TEXTS, max_num_batched_tokens=32)
 

@@ -32,6 +32,7 @@ def test_python(server):
 
 
 @pytest.mark.wide
+@pytest.mark.usefixtures("real_models")
 def test_trl_and_the_harness(tmp_path, monkeypatch):
     """A task of ours stands in for the one that would be downloaded."""
     [command] = code_blocks("docs/trl.md", "sh")

@@ -70,6 +70,7 @@ def test_the_command_on_an_engine_fills_the_models_whole_length(models, tasks, t
         (DISTILGPT2, {"num_fewshot": 5}, []),  # which has no position past its last
     ],
 )
+@pytest.mark.usefixtures("real_models")
 def test_the_command_on_real_models(tasks, tmp_path, model, options, more):
     more = [*more, "--num_fewshot", options["num_fewshot"], "--dtype", "float32"]
     got = check_command(model, tasks, tmp_path, *more)
