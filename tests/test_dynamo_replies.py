@@ -43,6 +43,15 @@ def test_a_reply_with_missing_rows_is_an_error(reply, change, cause):
         from_openai(reply, "output")
 
 
+@pytest.mark.parametrize("usage", ["kept", "absent, as in one chunk of a stream"])
+def test_an_abort_that_the_front_end_calls_a_stop_is_an_error(reply, usage):
+    reply["nvext"]["engine_data"]["logits"]["choices"][0]["finish_reason"] = "abort"
+    if usage != "kept":
+        del reply["usage"]
+    with pytest.raises(ServerError, match="aborted the request"):
+        from_openai(reply, "prompt")
+
+
 def test_an_unknown_front_end_is_refused():
     with pytest.raises(ValueError, match='"vllm" or "dynamo"'):
         Client("http://localhost:8000", frontend="Dynamo")

@@ -93,7 +93,8 @@ def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):
         return send(batch)
 
     monkeypatch.setattr(scorer, "_send", counted)
-    large = [vars(example_of([1, 2], i)) | {"result_bytes": 48 << 20} for i in range(20)]
+    example = vars(example_of([1, 2])) | {"result_bytes": 48 << 20}
+    large = [example | {"id": i, "number": i} for i in range(20)]
     for done, result in enumerate(scorer.score(Example(**each) for each in large)):
         assert result.record.id == done
         assert len(sent) - done <= 2

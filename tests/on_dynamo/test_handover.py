@@ -7,13 +7,14 @@ import pytest
 from dynamo.llm.exceptions import InvalidArgument
 from support.dynamo import nvext
 from vllm import CompletionOutput, EngineArgs, RequestOutput, SamplingParams
+from vllm.sampling_params import RequestOutputKind
 
 from vllm_logits.plugin.dynamo import exchange, handlers
 
 STATE = {"do_remote_prefill": True, "remote_block_ids": [1]}
 
 
-def run(role, models, ask, finish_reason, **fields):
+def run(role, models, ask, finish_reason, kind=RequestOutputKind.DELTA, **fields):
     """The handler's engine, and its chunks or its refusal."""
     engine = mock.AsyncMock()
     engine.vllm_config = EngineArgs(models["llama"], max_model_len=64).create_engine_config()
@@ -23,6 +24,9 @@ def run(role, models, ask, finish_reason, **fields):
         yield RequestOutput("id", None, [1, 2], None, [completion], finished=True)
 
     async def dynamos(*_):
+        if finish_reason.startswith("error"):  # as Dynamo refuses bad prompt embeddings
+            yield {"finish_reason": finish_reason, "token_ids": []}
+            return
         async for _ in handlers.tee(generate, engine, {"prompt_token_ids": [1, 2]}, params):
             yield {"index": 0, "token_ids": []}
 
@@ -31,7 +35,7 @@ def run(role, models, ask, finish_reason, **fields):
             each async for each in role(dynamos, mock.Mock(engine_client=engine), request, 0, "")
         ]
 
-    params, extension = SamplingParams(), nvext(ask)
+    params, extension = SamplingParams(output_kind=kind), nvext(ask)
     request = {"annotations": extension["annotations"], "nvext": extension} | fields
     request |= {"sampling_options": {}, "stop_conditions": {}}
     try:
@@ -46,6 +50,16 @@ def test_an_aborted_prefill_hands_nothing_over(models):
     _, refusal = run(handlers.prefill, models, {"prompt": {}}, "abort")
     assert "aborted the request" in refusal
     assert refusal.endswith("status 503]")
+
+
+def test_outputs_that_repeat_earlier_rows_are_refused(models):
+    _, refusal = run(handlers.decode, models, {"output": {}}, "stop", RequestOutputKind.CUMULATIVE)
+    assert "reads them as CUMULATIVE" in refusal
+
+
+def test_dynamos_own_refusal_is_passed_on(models):
+    _, chunks = run(handlers.decode, models, {"output": {}}, "error: bad input")
+    assert chunks == [{"finish_reason": "error: bad input", "token_ids": []}]
 
 
 @pytest.mark.parametrize(("top_k", "releases"), [(999, 1), (1, 0)])

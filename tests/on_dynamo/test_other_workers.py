@@ -57,6 +57,12 @@ def test_the_workers_settings_hold(cluster, view, cause):
     assert "binary" not in str(refusal.value)
 
 
+def test_an_unknown_model_is_not_taken_for_a_missing_route(cluster):
+    with pytest.raises(ServerError, match="(?i)model not found") as refusal:
+        cluster.client("absent").head()
+    assert refusal.value.status == 404
+
+
 def test_the_head_is_not_given_away(cluster):
     with pytest.raises(ServerError, match="serve_head") as refusal:
         cluster.client("tools").head()

@@ -16,7 +16,7 @@ NO_ROUTE = (
 OLD_SERVER = (
     "The server lacks the route /v1/logits/{route}. Install this release of vllm-logits where it "
     "runs, check that VLLM_PLUGINS does not leave it out, and let any proxy pass that route. "
-    "Dynamo does not have it."
+    'For NVIDIA Dynamo, make the client with frontend="dynamo".'
 )
 
 
@@ -81,6 +81,12 @@ def proxy_hint(sent: dict[str, Any] | None) -> str:
 def blames_a_prompt(error: ServerError) -> bool:
     """Whether the other prompts of the request might succeed without one of them."""
     return error.status in (400, 413) or FAILED_IN_ENGINE in str(error)
+
+
+def lacks_route(error: ServerError) -> bool:
+    """A 404 that speaks of a model is about an unknown model, unless it only repeats our path."""
+    words = str(error).lower().replace("logits/model", "")
+    return error.status in (404, 405) and "model" not in words
 
 
 def require_list(reply: Any, name: str, count: int | None = None) -> list[Any]:

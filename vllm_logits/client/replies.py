@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_logits import wire
 from vllm_logits.checks import refuse
-from vllm_logits.client.errors import NO_PLUGIN, ServerError, require_list
+from vllm_logits.client.errors import NO_PLUGIN, ServerError, check_not_aborted, require_list
 from vllm_logits.client.unpacker import Unpacker, take_piece
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
@@ -118,9 +118,12 @@ def _unpacked(chunks: Iterable[Any], is_one: bool) -> Iterator[Any]:
             continue
         plain = copy.deepcopy(dict(chunk)) if isinstance(chunk, Mapping) else chunk.model_dump()
         if is_one and not plain.get("usage"):
-            yield plain | (take_piece(plain) or {})
+            plain |= take_piece(plain) or {}
         else:
-            yield (reader := reader or Unpacker()).unpack(plain)
+            plain = (reader := reader or Unpacker()).unpack(plain)
+        for choice in plain.get("choices") or ():
+            check_not_aborted(choice)  # which the caller's own copy shows as an ordinary stop
+        yield plain
     if reader is not None:
         reader.finish()
 

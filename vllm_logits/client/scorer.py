@@ -64,8 +64,7 @@ class ServerScoring:
         try:
             reply = await self._transport.post(_TOKENIZE, body)
         except ServerError as error:
-            # A 404 that speaks of the model is about an unknown model, and not the route.
-            if error.status in (404, 405) and "model" not in str(error):
+            if errors.lacks_route(error):
                 error.add_note(errors.NO_ROUTE.format(path=f"/v1/{_TOKENIZE}"))
             raise
         for entry, pair in zip(batch, errors.require_list(reply, "pairs", len(batch)), strict=True):

@@ -18,7 +18,7 @@ async def ask(transport: Transport, route: str, body: dict[str, Any]) -> dict[st
     try:
         reply = await transport.post(f"logits/{route}", body)
     except ServerError as error:
-        if error.status not in (404, 405):
+        if not errors.lacks_route(error):
             raise
         raise ServerError(errors.OLD_SERVER.format(route=route), error.status) from None
     if not isinstance(reply, dict) or reply.get("format_version") != FORMAT_VERSION:

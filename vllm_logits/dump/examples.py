@@ -50,7 +50,7 @@ def answered(example: Example, choice: Any) -> Scored:
     return Scored(Record(example.id, token_ids, rows), choice.finish_reason == "length")
 
 
-def example_of(token_ids: list[int], number: int = 0) -> Example:
+def example_of(token_ids: list[int]) -> Example:
     """For a text of our own, with a row for each position."""
     ids, positions = np.array(token_ids, np.int32), np.arange(len(token_ids), dtype=np.int32)
-    return Example(number, number, Item("", 0, 0, None), ids, positions, 0)
+    return Example(0, 0, Item("", 0, 0, None), ids, positions, 0)

@@ -74,6 +74,12 @@ class Exchange:
                 "is not available with images or other media through Dynamo. Ask for output "
                 "instead, or use vllm serve.",
             )
+        if not self._is_prefill and params.output_kind.name != "DELTA":
+            raise OptionError(
+                "logits",
+                f"needs a worker that reads its engine's outputs as DELTA, and this one reads them "
+                f"as {params.output_kind.name}. Use Dynamo 1.6.1.",
+            )
         spec = admit.SpecMaker(self._config).make(params, admit.prompt_length(prompt), self._ask)
         self._pass_on_stop_conditions(params)
         settings = Settings.of(self._config)

@@ -108,7 +108,8 @@ async def _decode(run: Callable[[], Chunks], handler: Any, request: Any, given: 
         try:
             async with contextlib.aclosing(run()) as chunks:
                 async for chunk in chunks:
-                    if (piece := await exchange.piece_for(chunk["index"])) is not None:
+                    # Dynamo's own refusals come before that, as a chunk without an index.
+                    if exchange.is_admitted and (piece := await exchange.piece_for(chunk["index"])):
                         _with(chunk, "engine_data", piece)
                     yield chunk
         except (Refused, OptionError):

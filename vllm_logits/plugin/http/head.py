@@ -47,7 +47,7 @@ class HeadRoute:
             return own_routes.refusal(str(error), error.status)
         except ValueError as error:
             return own_routes.refusal(str(error))
-        return own_routes.answer({"format_version": 1} | answers)
+        return own_routes.answer({"format_version": own_routes.FORMAT_VERSION} | answers)
 
     async def answer(self, engine: Any, fields: dict[str, Any]) -> dict[str, Any]:
         async with self._turn:

@@ -26,7 +26,7 @@ async def serve(request: Request) -> Response:
         return own_routes.refusal("This server runs no model.", HTTPStatus.NOT_IMPLEMENTED)
     cards = await state.openai_serving_models.show_available_models()
     facts: dict[str, Any] = {
-        "format_version": 1,
+        "format_version": own_routes.FORMAT_VERSION,
         "instance": engine.vllm_config.instance_id,
         "models": [{"id": card.id, "root": card.root} for card in cards.data],
         "max_model_len": engine.model_config.max_model_len,

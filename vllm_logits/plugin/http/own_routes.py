@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from vllm_logits.checks import check_names, refuse
 
 MAX_BYTES = 8 << 20
+FORMAT_VERSION = 1  # of the answers about the model and its head
 
 
 class TooLong(ValueError):
