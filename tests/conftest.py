@@ -36,14 +36,20 @@ def models(tmp_path_factory, preloaded):
 
 
 @pytest.fixture(scope="session")
-def real_models():
-    """vLLM would ask the hub for the list of a commit's files, which some mirrors cannot give."""
+def downloaded():
     from support.models import DISTILGPT2, SMOLLM
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     for name in (SMOLLM, DISTILGPT2):
         AutoTokenizer.from_pretrained(name)
         AutoModelForCausalLM.from_pretrained(name)
+
+
+@pytest.fixture
+def real_models(downloaded, monkeypatch):
+    """Keeps vLLM from asking the hub to list a commit's files, which some mirrors cannot do."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,7 @@ def test_the_workers_settings_hold(cluster, view, cause):
 
 
 def test_an_unknown_model_is_not_taken_for_a_missing_route(cluster):
-    with pytest.raises(ServerError, match="(?i)model not found") as refusal:
+    with pytest.raises(ServerError, match=r"(?i)model not found") as refusal:
         cluster.client("absent").head()
     assert refusal.value.status == 404
 
