@@ -5,7 +5,15 @@ import sys
 
 import pytest
 import torch
-from support.engines import HAS_NGRAM, VLLM, asking, engine, generate, only_on_fallback
+from support.engines import (
+    HAS_NGRAM,
+    VLLM,
+    asking,
+    engine,
+    generate,
+    in_own_process,
+    only_on_fallback,
+)
 from support.models import tokens
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -38,6 +46,20 @@ def test_each_stand_in_matches_vllms_kernel_on_live_batches(models):
         assert not differences, "\n".join(differences)
         unused = [name.partition(":")[2] for name, count in calls.items() if not count]
         assert unused == ([] if "min_p" in sampling[1] else ["apply_min_p"])
+
+
+@in_own_process
+def test_a_convolutions_weights_are_not_packed_for_avx512():
+    from vllm.model_executor.layers import utils
+
+    from vllm_logits.cpu import stand_ins
+
+    stand_ins.install()
+    torch.cpu._is_avx512_bf16_supported = lambda: True
+    layer = torch.nn.Conv1d(32, 32, 4, groups=32, dtype=torch.bfloat16)
+    before = layer.weight.clone()
+    utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
+    assert torch.equal(layer.weight, before)
 
 
 def test_sampling_options_have_their_effect(llm, oracle):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_logits.cpu import bookkeeping, delta_rule, experts, lora, sampling
-from vllm_logits.plugin.patching import when_imported
+from vllm_logits.plugin.patching import when_imported, wrap
 
 _GPU, _LAYERS = "vllm.v1.worker.gpu", "vllm.model_executor.layers"
 _FASTER: dict[str, Callable[..., Any]] = {
@@ -56,6 +56,12 @@ class StandIn:
         return self if instance is None else functools.partial(self, instance)
 
 
+def _only_matrices(prepare: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    """With AVX-512, vLLM would pack a convolution's weights for a kernel that the wheel lacks."""
+    if layer.weight.ndim == 2:
+        prepare(layer, *args, **kwargs)
+
+
 @functools.cache
 def install() -> dict[str, StandIn]:
     # This replaces torch's streams and events, which the modules below bind when imported.
@@ -64,6 +70,7 @@ def install() -> dict[str, StandIn]:
 
     # On a CPU with AMX, vLLM would hand 16-bit weights to a kernel that the wheel lacks.
     utils.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
+    wrap(utils, "dispatch_cpu_unquantized_gemm", _only_matrices)
 
     when_imported(f"{_LAYERS}.fused_moe.experts.cpu_moe", experts.install)
     when_imported(f"{_LAYERS}.mamba.ops.cpu.gdn_attention", delta_rule.install)
