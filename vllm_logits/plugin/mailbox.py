@@ -27,6 +27,7 @@ _HUGE_PAGE = 2 << 20
 _PIECE = 4 * _HUGE_PAGE
 _TICKET_BYTES = 16
 _MADV_POPULATE_READ = 22
+_MFD_CLOEXEC = 1
 
 # Python's own mmap would keep a descriptor open for each result.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -117,7 +118,7 @@ def post(address: str, buffer: Bytes, consume: bool) -> str | None:
             front.connect("\0" + address)
             if not _same_user(front):
                 return None
-            file = stack.enter_context(io.FileIO(os.memfd_create("vllm-logits"), "w"))
+            file = stack.enter_context(_new_file())
             file.truncate(len(buffer))
             # Sent while still empty, since a consumed buffer could no longer go another way.
             socket.send_fds(front, [ticket], [file.fileno()])
@@ -129,6 +130,13 @@ def post(address: str, buffer: Bytes, consume: bool) -> str | None:
             file.truncate(0)  # which frees its memory, and tells the front to close it
             raise
     return ticket.hex()
+
+
+def _new_file() -> io.FileIO:
+    """conda's builds of Python have no `os.memfd_create`."""
+    if (descriptor := _libc.memfd_create(b"vllm-logits", _MFD_CLOEXEC)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return io.FileIO(descriptor, "w")
 
 
 def _fill(file: io.FileIO, buffer: Bytes, consume: bool) -> None:
