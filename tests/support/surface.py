@@ -5,6 +5,7 @@ python -c 'import conftest, support.surface; support.surface.record("COMMIT")'
 """
 
 import dataclasses
+import functools
 import importlib.metadata
 import inspect
 import json
@@ -53,8 +54,8 @@ def python_api():
             for member, value in inspect.getmembers(thing):
                 if member.strip("_") in _PROTOCOLS or not member.startswith("_"):
                     is_ours = getattr(value, "__module__", "").startswith("vllm_logits")
-                    if is_ours or isinstance(value, property):
-                        found[f"{name}.{member}"] = _parameters(value) if is_ours else None
+                    if is_ours or isinstance(value, property | functools.cached_property):
+                        found[f"{name}.{member}"] = _parameters(value) if callable(value) else None
     return found
 
 
