@@ -25,7 +25,7 @@ test-gpu: .venv/.tools
 	cd tests && $(BIN)/python -m support.gpu_report $(abspath $(REPORT))
 
 test-wide: wheel .venv/.tools
-	$(BIN)/pytest $(IN_TWO) -m wide
+	TORCHDYNAMO_DISABLE=0 $(BIN)/pytest $(IN_TWO) -m wide
 
 test-versions: $(addprefix test-vllm-,$(VLLM_VERSIONS))
 

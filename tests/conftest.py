@@ -23,6 +23,8 @@ os.environ.update(
 torch = importlib.import_module("torch")  # which reads the above
 if not torch.cuda.device_count():
     os.environ.update(LOGITS_DEVICE="cpu", TRITON_INTERPRET="1")
+    # A few of vLLM's helpers would take a minute to compile. `make test-wide` lets them.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 # After a fork torch rebuilds its thread pool on first use, which fails if two threads race to it.
 os.register_at_fork(after_in_child=lambda: torch._C.set_num_threads(torch.get_num_threads()))
 pytest.register_assert_rewrite("support")

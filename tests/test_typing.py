@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from support.docs import ROOT, code_blocks
 
 NAMES = ("api", "dynamo", "evaluation", "http", "scoring", "store", "trl", "using-logits")
@@ -29,6 +30,7 @@ from_output(out).dense.shap
 """
 
 
+@pytest.mark.wide
 def test_the_examples_pass_and_mistakes_do_not(tmp_path):
     pages = [page for page in ROOT.glob("docs/*.md") if "```python" in page.read_text()]
     assert {f"docs/{page.name}" for page in pages} == set(PAGES[1:])

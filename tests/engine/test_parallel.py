@@ -21,7 +21,9 @@ ASK = RAW | {"processed": {"top_k": 4}}
 PROMPTS = [tokens(length) for length in (1, 17, 40)]
 
 
-@pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize(
+    "size", ["tensor_parallel_size", pytest.param("pipeline_parallel_size", marks=pytest.mark.wide)]
+)
 def test_two_ranks(models, oracle, size):
     params = asking(ASK, max_tokens=6, temperature=0.8, top_k=20, presence_penalty=0.5)
     with engine(models["llama"], **{size: 2}) as llm:

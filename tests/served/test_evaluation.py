@@ -103,6 +103,7 @@ def test_a_served_name_and_a_servers_own_cap_on_answers(connect, models):
             backend.generate_until(requests(("Hi", {"max_gen_toks": 9})))
 
 
+@pytest.mark.wide
 def test_the_command_on_a_server_keeps_its_key_out_of_the_results(teacher, models, tasks, tmp_path):
     (config := tmp_path / "run.yaml").write_text(json.dumps({"model_args": {"max_length": 64}}))
     flags = ["--server", teacher.url, "--api-key", "key", "--config", config]
