@@ -1,6 +1,8 @@
 """`dump` of chats: beside bare `LLM.generate`, with no engine, and at ten times the corpus."""
 
+import functools
 import io
+import itertools
 import json
 import os
 import random
@@ -25,6 +27,7 @@ from vllm_logits.dump import job, records
 from vllm_logits.dump.blocks import Cutter
 from vllm_logits.dump.corpus import Corpus
 from vllm_logits.dump.encoder import Encoder
+from vllm_logits.dump.items import Item
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
@@ -48,7 +51,7 @@ def write_chats(file: Path, count: int, words: int) -> Path:
 
 
 def corpus_of(file: Path) -> Corpus:
-    return Corpus([str(file)], None, records.reading([], False, None), file.parent / "out")
+    return Corpus([str(file)], None, records.reading(Task(view=View()), None), file.parent / "out")
 
 
 def measure_reading(folder: Path) -> None:
@@ -58,10 +61,30 @@ def measure_reading(folder: Path) -> None:
     for name, only in (("every token", False), ("--assistant-only", True)):
         encoder = Encoder(teacher, Task(view=View(), assistant_only=only))
         began = time.process_time()
-        blocks = Cutter(corpus_of(file)).blocks(0, encoder, lambda _: 1, 100, False)
+        blocks = Cutter(corpus_of(file), encoder).blocks(0, lambda _: 1, 100, False)
         tokens = sum(len(each.token_ids) for block in blocks for each in block.examples)
         rate = tokens / (time.process_time() - began)
         print(f"reading, {name}: {rate:,.0f} tokens a second ({tokens / 1500:.0f} a chat)")
+
+
+def compare_long_chats() -> None:
+    """No two chats have the same shape, so that no cached rendering of one serves another."""
+    teacher, _ = scorers.on_engines(SMOLLM, [], Task(view=View()), False, None)
+    rng, task = random.Random(0), Task(view=View(), assistant_only=True, truncate=True)
+    encoder = Encoder(teacher, task)
+
+    def encode_chats(turns: int) -> None:
+        for _ in range(10):
+            texts = (" ".join(rng.choices(WORDS, k=40)) for _ in range(turns))
+            roles = itertools.cycle(("user", "assistant"))
+            chat = [
+                {"role": role, "content": text} for text, role in zip(texts, roles, strict=False)
+            ]
+            chat[0]["name"] = f"user{rng.getrandbits(32)}"
+            encoder(Item("", 0, 0, {"messages": chat}), 0, {})
+
+    seconds = medians({str(n): functools.partial(encode_chats, n) for n in (20, 200)}, rounds=7)
+    print(f"--assistant-only, 200 turns over 20: {seconds['200'] / seconds['20']:.1f} times")
 
 
 def compare_speed(model: str, small: Path, large: Path) -> None:
@@ -133,6 +156,7 @@ def main() -> None:
         print(f"bytes a token: {size / tokens:.0f}")
         compare_shuffled_reads(store.path)
         measure_reading(folder)
+        compare_long_chats()
         compare_speed(model, small, large)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from vllm_logits.checks import refuse
 from vllm_logits.files import FilePath, Format, compact
+from vllm_logits.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import pandas
@@ -183,9 +184,10 @@ class Logits:
         return dataclasses.replace(self, **moved)
 
     def to_pandas(self, tokenizer: Any = None) -> "pandas.DataFrame":
-        """A row for each position: its target's id, log-probability and rank, and its best tokens.
+        """A row for each position: its target, and its best, gathered and sampled tokens.
 
-        With a tokenizer, `token` and `top_tokens` spell the ids out.
+        With a tokenizer, `token` and `top_tokens` spell the ids out. A token that is only a part of
+        a character is shown as its vocabulary entry.
         """
         try:
             import pandas
@@ -195,9 +197,8 @@ class Logits:
         def spelled(ids: torch.Tensor | None) -> Any:
             if ids is None or tokenizer is None:
                 return None
-            # A model's head may have more rows than its tokenizer has tokens.
-            known = [i for i in ids.unique().tolist() if 0 <= i < len(tokenizer)]
-            text = {i: tokenizer.decode([i]) for i in known}.get
+            label = Vocabulary(tokenizer).label
+            text = {i: label(i) for i in ids.unique().tolist() if 0 <= i < len(tokenizer)}.get
             return [list(map(text, x)) if ids.ndim == 2 else text(x) for x in ids.tolist()]
 
         columns = {
@@ -210,6 +211,9 @@ class Logits:
             "top_ids": self.top_ids,
             "top_tokens": spelled(self.top_ids),
             "top_logprobs": self.top_logprobs,
+            "gathered": self.gathered,
+            "gathered_logprobs": self.gathered_logprobs,
+            "sample_ids": self.sample_ids,
         }
         for name, column in columns.items():
             if isinstance(column, torch.Tensor):

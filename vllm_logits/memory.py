@@ -20,15 +20,27 @@ _CGROUP_FILES = (
 def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """What can still be allocated. The page cache counts as free: it holds the model's files."""
     available: int = psutil.virtual_memory().available
+    limit, used = _container(cgroup) or (available, 0)
+    return max(0, min(available, limit - used))
+
+
+def total_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """What could be allocated if nothing else were."""
+    total: int = psutil.virtual_memory().total
+    return min(total, (_container(cgroup) or (total, 0))[0])
+
+
+def _container(cgroup: Path) -> tuple[int, int] | None:
+    """Returns a container's limit, and how much of it is in use."""
     for *names, prefix in _CGROUP_FILES:
         try:
             limit, usage, stat = ((cgroup / name).read_text() for name in names)
             counts = dict(line.split() for line in stat.splitlines())
             cache = int(counts[f"{prefix}active_file"]) + int(counts[f"{prefix}inactive_file"])
-            return max(0, min(available, int(limit) - int(usage) + cache))
+            return int(limit), int(usage) - cache
         except (OSError, KeyError, ValueError):  # the other version, or a limit of "max"
             continue
-    return available
+    return None
 
 
 def return_freed_memory() -> None:

@@ -15,7 +15,7 @@ from support.corpora import ENGINE, FLAGS, RECORDS, assert_same_records, write_j
 from support.docs import ROOT
 
 from vllm_logits import View, open_store
-from vllm_logits.dump import upgrade
+from vllm_logits.dump import resume
 from vllm_logits.dump.blocks import Block, Cutter
 from vllm_logits.dump.encoder import Encoder
 from vllm_logits.dump.task import Task
@@ -80,7 +80,7 @@ def test_a_mended_record_lets_the_dump_go_on(models, store, tmp_path):
 
     fails(dump({30: {"text": "a" * 300}}), "c.jsonl, line 31: it has 300 tokens")
     assert 20 < len(open_store(tmp_path / "s", partial=True)) <= 30
-    fails(dump({2: {"text": "other"}}), "which the store already holds, have changed")
+    fails(dump({2: {"text": "other"}}), "its record 'r2' would now have other tokens")
     succeeds(dump({}))
     assert_same_records(tmp_path / "s", store)
 
@@ -183,21 +183,23 @@ def test_a_version_1_dump_may_lose_only_files_that_are_left_out(tmp_path):
             writer.begin(stored["settings"], inputs[:1], [])
 
 
-@pytest.mark.parametrize("line", [2, 9])
-def test_only_its_own_rejects_may_be_missing_from_a_version_1_dump(reader, tmp_path, line):
+@pytest.mark.parametrize(("rejected", "now"), [("new", "new"), (1, ""), ("", "mended")])
+def test_only_its_own_rejects_may_be_missing_from_a_dump(reader, tmp_path, rejected, now):
     folder = shutil.copytree(ROOT / "tests/data/store-v1-unfinished", tmp_path / "s")
     stored = manifest.read(folder)
     stored |= {"rejected": 1, "shards": stored["shards"][:1], "read": {"items": 2}}
     manifest.write(folder, stored)
-    write_jsonl(folder / "rejects.jsonl", [{"file": "old/c.jsonl", "line": line, "record": 1}])
-    corpus = reader.corpus(write_jsonl(tmp_path / "c.jsonl", [{"text": "Once"}, {"text": "new"}]))
-    given = open_store(folder, partial=True), Cutter(corpus)
-    encoder = Encoder(reader.teacher, Task(view=View()))
-    if line == 2:
-        assert upgrade.pass_stored(*given, encoder).id == 0
+    write_jsonl(
+        folder / "rejects.jsonl", [{"file": "old/c.jsonl", "line": 2, "record": {"text": rejected}}]
+    )
+    corpus = reader.corpus(write_jsonl(tmp_path / "c.jsonl", [{"text": "Once"}, {"text": now}]))
+    passed = Cutter(corpus, Encoder(reader.teacher, Task(view=View()))).take(2)
+    given = open_store(folder, partial=True), passed, ""
+    if now != "mended":
+        assert resume.check_records(*given).id == 0
     else:
-        with pytest.raises(ValueError, match="it lacks line 2"):
-            upgrade.pass_stored(*given, encoder)
+        with pytest.raises(ValueError, match=r"it lacks .*c.jsonl, line 2"):
+            resume.check_records(*given)
 
 
 def test_a_commit_writes_as_much_however_many_came_before(store, tmp_path):
@@ -207,7 +209,7 @@ def test_a_commit_writes_as_much_however_many_came_before(store, tmp_path):
     shard, sizes = open_store(store).manifest["shards"][0], []
     with Writer(tmp_path) as writer:
         writer.begin({}, [], [])
-        writer.resume({"items": 0}, {}, None)
+        writer.resume({}, None)
         for number in range(100, 400):
             before = written()
             writer.commit(Block(number, checkpoint={"items": number}), shard)

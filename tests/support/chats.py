@@ -4,9 +4,10 @@ Given `on` and `off`, a template puts them around what the assistant would have 
 use that as the truth, and `dump` never sees it.
 """
 
-import json
 import shutil
 from pathlib import Path
+
+from vllm_logits.tokens import Options
 
 CALLS = (
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function.name }} "
@@ -107,10 +108,10 @@ def with_template(model, folder, template):
 def assistant_mask(teacher, record):
     """For each of the record's tokens, whether the template marks it. Each byte is a token."""
     kwargs = record.get("chat_template_kwargs", {}) | {"on": "\x01", "off": "\x02"}
-    request = record | {"chat_template_kwargs": kwargs, "add_generation_prompt": False}
+    options = Options(tools=record.get("tools", []), template_kwargs=kwargs)
     [on], [off] = map(teacher.tokenizer.encode, "\x01\x02")
     mask, inside = [], False
-    for token_id in teacher.render(json.dumps(request).encode()):
+    for token_id in teacher.encode._renderer.render(record["messages"], options, False):
         if token_id in (on, off):
             inside = token_id == on
         else:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from vllm_logits import View
+from vllm_logits import View, tokens
 from vllm_logits.cli import scorers
 from vllm_logits.dump import records, tally
 from vllm_logits.dump.blocks import Cutter
@@ -18,20 +18,24 @@ def teacher_of(model, max_tokens=500, flags=()):
     return dataclasses.replace(teacher, max_model_len=max_tokens + 1)
 
 
+def with_tokenizer(teacher, tokenizer, **changes):
+    encode = tokens.Encoder(lambda: tokenizer)
+    return dataclasses.replace(teacher, tokenizer=tokenizer, encode=encode, **changes)
+
+
 class Reader:
     def __init__(self, teacher):
         self.teacher, self.decode = teacher, teacher.tokenizer.decode
 
-    def corpus(self, *patterns, kind=None, encoding=None, columns=(), generate=None):
-        reading = records.reading(list(columns), bool(generate), encoding)
-        return Corpus(list(map(str, patterns)), kind, reading, patterns[0] / "out")
+    def corpus(self, *patterns, kind=None, encoding=None, task=None, **choice):
+        reading = records.reading(task or Task(view=View()), encoding)
+        return Corpus(list(map(str, patterns)), kind, reading, patterns[0] / "out", **choice)
 
     def blocks(self, *patterns, kind=None, encoding=None, skip=False, start=0, **options):
+        choice = {name: options.pop(name, ()) for name in ("wanted_splits", "excluded")}
         task = Task(view=View(start=start), **options)
-        corpus = self.corpus(
-            *patterns, kind=kind, encoding=encoding, columns=task.columns, generate=task.generate
-        )
-        return Cutter(corpus).blocks(0, Encoder(self.teacher, task), lambda _: 1, 1 << 16, skip)
+        corpus = self.corpus(*patterns, kind=kind, encoding=encoding, task=task, **choice)
+        return Cutter(corpus, Encoder(self.teacher, task)).blocks(0, lambda _: 1, 1 << 16, skip)
 
     def examples(self, *patterns, **options):
         return [each for block in self.blocks(*patterns, **options) for each in block.examples]

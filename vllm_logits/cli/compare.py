@@ -17,13 +17,14 @@ from vllm_logits.cli import compare_output, engine
 from vllm_logits.cli.dump import NO_HEAD_STATUS
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, needing, reporting, say
 from vllm_logits.dump.teacher import fingerprint
+from vllm_logits.store import Store, open_store
 from vllm_logits.store import compare as comparing
-from vllm_logits.store import open_store
 
 _file = functools.partial(Option, metavar="FILE")
 _DUMP = (sys.executable, "-P", "-m", "vllm_logits.cli", "dump")
 # With these, the two dumps would not be of the same texts, or not by the two models.
 _NOT_FOR_TWO_MODELS = ("--generate", "--server", "--sparse", "--model", "--tokenizer")
+_DUMP_EACH = "Dump each side with its own flags, and compare the two stores."
 
 
 def compare(
@@ -73,8 +74,7 @@ def compare(
                 )
             result = comparing.compare(stores[0], stores[1], watch)
         for side, given, store in zip("ab", (a, b), stores, strict=True):
-            model = store.manifest["settings"]["model"]
-            result.report[side] = given if corpus is not None else f"{given} ({model})"
+            result.report[side] = _label(given, store)
         if as_json:
             print(compare_output.as_json(result.report))
         else:
@@ -83,12 +83,28 @@ def compare(
             compare_output.plot(result, plot)
 
 
+def _label(given: str, store: Store) -> str:
+    """Names the model and how it ran, which may be all that the two sides differ in."""
+    settings = store.manifest["settings"]
+    run = settings["engine"] | (store.manifest.get("observed") or {})  # A server's dtype is there.
+    facts = [settings["model"]] * (settings["model"] != given)
+    facts += [run.get("dtype"), run.get("quantization")]
+    if run.get("kv_cache_dtype") not in (None, "auto"):
+        facts.append(f"KV cache in {run['kv_cache_dtype']}")
+    return f"{given} ({', '.join(filter(None, facts))})" if any(facts) else given
+
+
 @contextlib.contextmanager
 def _dumps_of(models: list[str], corpus: str, flags: list[str]) -> Iterator[list[Path]]:
     """Each model runs in a process of its own, which gives back all of its GPU's memory."""
-    for flag in flags:
-        if flag.partition("=")[0] in _NOT_FOR_TWO_MODELS:
-            fail(f"{flag} cannot go with --corpus. Dump each model, and compare the two stores.")
+    names = [flag.partition("=")[0].replace("_", "-") for flag in flags if flag.startswith("--")]
+    for name in names:
+        if name in _NOT_FOR_TWO_MODELS:
+            fail(f"{name} cannot go with --corpus. {_DUMP_EACH}")
+        if names.count(name) > 1 and name != "--exclude":
+            fail(f"{name} is given twice, but all flags go to both models. {_DUMP_EACH}")
+    if Path(models[0]).resolve() == Path(models[1]).resolve():
+        fail(f"A and B are the same model, and all flags go to both. {_DUMP_EACH}")
     with engine_log("--verbose" in flags):
         trusts = "--trust-remote-code" in flags
         tokenizers = [engine.tokenizer_of(model, None, trusts) for model in models]

@@ -13,6 +13,7 @@ from vllm_logits.cli import dump_flags, engine, scorers
 from vllm_logits.cli.terminal import engine_log, fail, printable, reporting, say
 from vllm_logits.dump import formats, job, records
 from vllm_logits.dump.corpus import Corpus
+from vllm_logits.dump.items import normal_name
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
@@ -71,6 +72,15 @@ def dump(
     ignore: Annotated[
         str | None, _input(metavar="NAME,NAME", help="Fields to treat as if they were not there.")
     ] = None,
+    id_column: Annotated[
+        str | None, _input(metavar="NAME", help="The field that holds each record's id.")
+    ] = None,
+    split: Annotated[
+        str | None, _input(metavar="NAME,NAME", help="The splits to read, if a folder has several.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, _input(metavar="GLOB", help="Files to leave out. It may be repeated.")
+    ] = None,
     kind: Annotated[str | None, _input("--format", help=", ".join(formats.KINDS))] = None,
     encoding: Annotated[
         str | None, _input(metavar="NAME", help="The files' encoding, if it is not Unicode.")
@@ -78,6 +88,15 @@ def dump(
     template_kwargs: Annotated[
         str | None, _input(metavar="JSON", help="Variables for the chat template.")
     ] = None,
+    chat_template: Annotated[
+        Path | None, _input(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None,
+    allow_dropped: Annotated[
+        bool, _input("--allow-dropped", help="Accept what the chat template leaves out.")
+    ] = False,
+    add_eos: Annotated[
+        bool, _input("--add-eos", help="End each text or text completion with EOS.")
+    ] = False,
     no_special_tokens: Annotated[
         bool, _input("--no-special-tokens", help="Add no BOS to a text.")
     ] = False,
@@ -124,7 +143,11 @@ def dump(
         view=view,
         columns=dump_flags.columns(column),
         ignored=dump_flags.names(ignore),
+        id_column=id_column and normal_name(id_column),
         truncate=truncate,
+        add_eos=add_eos,
+        allow_dropped=allow_dropped,
+        chat_template=dump_flags.chat_template(chat_template),
         special_tokens=not no_special_tokens,
         template_kwargs=dump_flags.json_object("--template-kwargs", template_kwargs),
         assistant_only=assistant_only,
@@ -149,8 +172,9 @@ def dump(
     )
 
     with reporting():
-        reading = records.reading(task.columns, bool(generate), encoding)
-        corpus, writer = Corpus(patterns, kind, reading, Path(folder)), Writer(Path(folder))
+        reading, splits = records.reading(task, encoding), dump_flags.names(split)
+        corpus = Corpus(patterns, kind, reading, Path(folder), splits, exclude or ())
+        writer = Writer(Path(folder))
     with writer, engine_log(verbose) as terminal:
         if server:
             teacher, run = scorers.on_server(server, api_key, model, task, head)
@@ -165,4 +189,4 @@ def dump(
             raise typer.Exit(NO_HEAD_STATUS) from None
         except OSError as error:
             raise OSError(f"{error}. Once that is mended, the same command resumes.") from error
-    print("\n".join(map(printable, summary.splitlines())))
+    print("\n".join(map(printable, summary)))

@@ -3,12 +3,13 @@
 import codecs
 import io
 import json
+from pathlib import Path
 from typing import Any
 
 from vllm_logits.checks import OptionError, check_names, is_integer
 from vllm_logits.cli.terminal import fail
+from vllm_logits.dump.columns import ALPACA
 from vllm_logits.dump.items import normal_name
-from vllm_logits.dump.records import ALPACA
 from vllm_logits.dump.sparse import TOP_K
 from vllm_logits.dump.task import SAMPLING_OPTIONS, Task
 from vllm_logits.request.options import View, given_options
@@ -31,7 +32,7 @@ def names(given: str | None) -> list[str]:
 
 
 def columns(given: str | None) -> list[str]:
-    if len(chosen := names(given)) > 2 and tuple(chosen) != ALPACA:
+    if len(chosen := names(given)) > 2 and tuple(chosen[:-1]) != ALPACA[:2]:
         fail(f"--column takes one name, PROMPT,COMPLETION, or {','.join(ALPACA)}.")
     return chosen
 
@@ -44,6 +45,18 @@ def json_object(flag: str, given: str | None) -> dict[str, Any]:
     if not isinstance(value, dict):
         fail(f'{flag} must be a JSON object, such as {{"name": "value"}}.')
     return value
+
+
+def chat_template(file: Path | None) -> str | None:
+    if file is None:
+        return None
+    try:
+        template = file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        fail(f"--chat-template needs a file of UTF-8, and {file} cannot be read: {error}")
+    if "messages" not in template:
+        fail(f"{file} is no chat template, since it does not use messages.")
+    return template
 
 
 def check_encoding(name: str | None) -> None:
@@ -71,6 +84,7 @@ def check_task(task: Task) -> None:
         "--start": task.view.start,
         "--assistant-only": task.assistant_only,
         "--sparse": task.sparse,
+        "--add-eos": task.add_eos,
     }
     if task.generate and (given := [flag for flag, value in others.items() if value]):
         fail(f"--generate keeps the rows of the teacher's answer, so it cannot go with {given[0]}.")

@@ -2,16 +2,14 @@
 
 import contextlib
 import os
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any, TextIO
 
 import torch
 import typer
 
 from vllm_logits.cli.terminal import fail, say
-
-_STEPS_AHEAD = 4  # of work that waits in the engine
+from vllm_logits.scoring.running import check_finished
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
@@ -90,58 +88,5 @@ def generate(llm: Any, text: str, ask: dict[str, Any], tokens: int) -> Any:
         max_tokens=tokens, temperature=0, ignore_eos=True, extra_args={"logits": ask}
     )
     [output] = llm.generate(text, params, use_tqdm=False)
-    _check_finished(output)
+    check_finished(output)
     return output
-
-
-def run_in_order(llm: Any, requests: Iterable[tuple[list[int], dict[str, Any]]]) -> Iterator[Any]:
-    """Yields each request's output, or the error with which the engine refused it.
-
-    A request is a prompt, and the arguments of `SamplingParams`. Each is taken only once the
-    engine has room for it.
-    """
-    from vllm import SamplingParams
-    from vllm.sampling_params import RequestOutputKind
-
-    engine, remaining = llm.llm_engine, iter(requests)
-    limits = engine.vllm_config.scheduler_config
-    sizes: dict[str, int] = {}  # of the requests not yet yielded, oldest first
-    done: dict[str, Any] = {}
-    tokens = 0
-    while True:
-        while len(sizes) < _STEPS_AHEAD * limits.max_num_seqs and (
-            len(sizes) < 2 or tokens < _STEPS_AHEAD * limits.max_num_batched_tokens
-        ):
-            if (request := next(remaining, None)) is None:
-                break
-            (token_ids, options), request_id = request, uuid.uuid4().hex
-            # Answers take many steps, so their number alone is bounded.
-            sizes[request_id] = len(token_ids) if options["max_tokens"] == 1 else 0
-            tokens += sizes[request_id]
-            try:
-                params = SamplingParams(**options, output_kind=RequestOutputKind.FINAL_ONLY)
-                [prompt] = llm.renderer.render_cmpl([{"prompt_token_ids": token_ids}])
-                engine.add_request(request_id, prompt, params)
-            except Exception as error:
-                if not _is_refusal(error):
-                    raise
-                done[request_id] = error
-        if not sizes:
-            return
-        for output in engine.step() if len(done) < len(sizes) else ():
-            _check_finished(output)
-            done[output.request_id] = output
-        while (oldest := next(iter(sizes), "")) in done:
-            tokens -= sizes.pop(oldest)
-            yield done.pop(oldest)
-
-
-def _is_refusal(error: Exception) -> bool:
-    from vllm.exceptions import VLLMValidationError
-
-    return isinstance(error, ValueError | TypeError | VLLMValidationError)
-
-
-def _check_finished(output: Any) -> None:
-    if output.outputs[0].finish_reason == "error":
-        raise RuntimeError(output.outputs[0].stop_reason)

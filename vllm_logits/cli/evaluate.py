@@ -47,8 +47,11 @@ def evaluate(
     except Exception as error:
         if verbose:
             raise
-        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-        fail(f"{str(error) or type(error).__name__}{notes}\nRun again with --verbose for more.")
+        lines = [
+            *(str(error) or type(error).__name__).splitlines(),
+            *getattr(error, "__notes__", ()),
+        ]
+        fail(*lines, "Run again with --verbose for more.")
 
 
 def _changed_arguments(model: str, flags: list[str]) -> dict[str, Any]:

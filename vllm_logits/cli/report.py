@@ -13,6 +13,7 @@ from rich.text import Text
 
 from vllm_logits.cli.terminal import printable
 from vllm_logits.logits import Logits
+from vllm_logits.vocabulary import Vocabulary
 
 # A token takes the first style whose probability it reaches.
 _STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
@@ -25,11 +26,11 @@ def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, 
     top_probabilities = _numbers((logits.top_logits - logsumexp[:, None]).exp())
     targets, ranks = _numbers(logits.target_logits), logits.target_ranks.tolist()
     top_ids, top_logits = logits.top_ids.tolist(), _numbers(logits.top_logits)
-    entropies = _numbers(logits.entropy)
+    entropies, vocabulary = _numbers(logits.entropy), Vocabulary(tokenizer)
 
     @functools.cache
     def token(token_id: int) -> dict[str, Any]:
-        return {"id": token_id, "text": _spell(token_id, tokenizer)}
+        return {"id": token_id, "text": vocabulary.label(token_id)}
 
     def outlook(row: int) -> dict[str, Any]:
         top = zip(top_ids[row], top_logits[row], top_probabilities[row], strict=True)
@@ -110,17 +111,6 @@ def _percent(probability: float | None) -> str:
 
 def quote(text: str) -> str:
     return '"' + printable(text.replace("\\", "\\\\")).replace('"', '\\"') + '"'
-
-
-def _spell(token_id: int, tokenizer: Any) -> str:
-    """The token as it reads inside a text; its vocabulary entry if it is part of a character."""
-    # Some tokenizers drop the leading space of the first token that they decode.
-    before = tokenizer.encode("a", add_special_tokens=False)
-    text = tokenizer.decode([*before, token_id], clean_up_tokenization_spaces=False)
-    text = text.removeprefix(tokenizer.decode(before))
-    if text and "\ufffd" not in text:
-        return text
-    return tokenizer.convert_ids_to_tokens(token_id) or f"<id {token_id}>"
 
 
 def _numbers(values: torch.Tensor) -> Any:

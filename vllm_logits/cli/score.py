@@ -14,6 +14,7 @@ from vllm_logits.cli.terminal import check_writable, engine_log, fail, reporting
 from vllm_logits.logits import Logits
 from vllm_logits.scoring.engine import score as score_on
 from vllm_logits.scoring.inputs import Windows, read_windows
+from vllm_logits.tokens import Encoder, Input
 
 _MOST_TABLE_ROWS = 1000  # for a file, or with windows
 
@@ -94,7 +95,7 @@ def _run(
     args = engine.engine_args(model, flags, enforce_eager=True, max_num_seqs=1)
     # The tokenizer comes first, so that the engine reserves a cache for this text alone.
     tokenizer = engine.tokenizer(args)
-    token_ids = tokenizer.encode(text)
+    token_ids = Encoder(lambda: tokenizer)(Input(text)).ids.tolist()
     size, stride = windows or (len(token_ids), len(token_ids))
     if args.max_model_len is None:
         args.max_model_len = min(size, len(token_ids)) + 1  # vLLM always generates a token

@@ -20,7 +20,9 @@ from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head
 from vllm_logits.logits import dtype_name
+from vllm_logits.plugin import chat_renderer
 from vllm_logits.store import manifest
+from vllm_logits.tokens import Input, Options, media
 
 
 class NoHead(ValueError):
@@ -85,23 +87,15 @@ def on_llm(llm: Any, teacher: Teacher, task: Task) -> Run:
 
 
 def _teacher(model: str, args: Any) -> Teacher:
-    from vllm_logits.plugin.chat_renderer import ChatRenderer
-
-    renderer = ChatRenderer(config := args.create_model_config())
-
-    def render(request: bytes) -> list[int]:
-        try:
-            return renderer.render(request)
-        except ValueError as error:
-            raise BadRecord(f"vLLM cannot render it ({error})") from None
-
+    encoder = chat_renderer.encoder_of_model(config := args.create_model_config())
     settings = {"dtype": dtype_name(config.dtype), "quantization": config.quantization}
     settings |= {"kv_cache_dtype": args.kv_cache_dtype, "hf_overrides": args.hf_overrides or None}
     return Teacher(
         name=model,
         revision=revision_of(model, args.revision),
-        tokenizer=renderer.tokenizer,
-        render=render,
+        tokenizer=encoder.texts.tokenizer,
+        encode=encoder,
+        placeholders=media.placeholder_ids(config.hf_config),
         vocab_size=config.get_vocab_size(),
         hidden_size=config.get_hidden_size(),
         max_model_len=config.max_model_len,
@@ -128,17 +122,18 @@ def _scorer(llm: Any, task: Task, background: list[list[int]], folder: Path) -> 
     # As on a server, sampling starts from the model's own generation_config.json.
     usual = llm.model_config.get_diff_sampling_param() if task.generate else {}
     task = dataclasses.replace(task, sampling=usual | task.sampling)
-    run = functools.partial(engine.run_in_order, llm)
 
     def score(examples: Iterable[Example]) -> Iterator[pipeline.Result]:
-        return (local.answer if task.generate else local.score)(run, task, examples)
+        return (local.answer if task.generate else local.score)(llm, task, examples)
 
     return _checked_and_wrapped(score, task, background, folder)
 
 
 def _background(teacher: Teacher, task: Task) -> list[list[int]]:
     texts = sparse.BACKGROUND_TEXTS if task.sparse else ()
-    return [teacher.tokenizer.encode(text)[: teacher.max_tokens] for text in texts]
+    options = Options(for_retrieval=True)
+    encoded = (teacher.encode(Input(text, None, options)) for text in texts)
+    return [tokens.ids[: teacher.max_tokens].tolist() for tokens in encoded]
 
 
 def _checked_and_wrapped(

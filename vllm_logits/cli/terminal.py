@@ -20,12 +20,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def say(message: str, terminal: TextIO | None = None) -> None:
-    print("\n".join(map(printable, message.splitlines())), file=terminal or sys.stderr, flush=True)
+def say(line: str, terminal: TextIO | None = None) -> None:
+    """Prints one line, even if a file's name in it holds a line break."""
+    print(printable(line), file=terminal or sys.stderr, flush=True)
 
 
-def fail(message: str) -> NoReturn:
-    say(f"Error: {message}")
+def fail(message: str, *more_lines: str) -> NoReturn:
+    for line in (f"Error: {message}", *more_lines):
+        say(line)
     raise typer.Exit(1)
 
 
@@ -77,7 +79,9 @@ def engine_log(verbose: bool) -> Iterator[TextIO]:
             if "root cause above" in cause.lower() and causes:
                 cause = causes[0]
             is_ours = type(error).__module__.startswith("vllm_logits") or isinstance(error, OSError)
-            fail(cause if is_ours else f"{cause}\nRun again with --verbose for vLLM's log.")
+            if is_ours:
+                fail(cause, *getattr(error, "__notes__", ()))
+            fail(*cause.splitlines(), "Run again with --verbose for vLLM's log.")
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self, TypeVar, overload
 
-from vllm_logits.checks import check_count, is_integer, refuse
+from vllm_logits.checks import OptionError, check_count, is_integer, refuse
 from vllm_logits.client import batches, replies, served
 from vllm_logits.client.calls import Entry, ListCall
 from vllm_logits.client.dynamo import DynamoTransport
@@ -27,6 +27,7 @@ from vllm_logits.request.options import (
 )
 from vllm_logits.scoring import inputs
 from vllm_logits.scoring.inputs import Messages, Prompts, TextOrIds, Texts, Views
+from vllm_logits.tokens.inputs import read_text
 
 Ask = LogitsParams | Mapping[str, Any]
 
@@ -89,31 +90,46 @@ class AsyncClient:
     async def score(
         self,
         prompts: Prompts,
-        completions: Texts | None = None,
+        completions: Prompts | None = None,
         *,
         views: Views | None = None,
         window: int | None = None,
         stride: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        assistant_only: bool = False,
+        allow_dropped: bool = False,
+        lora: None = None,
         **view: Any,
     ) -> list[Logits]:
         """Each prompt's rows, in order. The same as `vllm_logits.score` gives on an engine.
 
         Args:
             prompts: One prompt or several. Each is a text, token ids or a list of messages.
-            completions: A text or token ids for each prompt; after messages, the assistant's
-                reply. There is then one row for each of its tokens, and
-                `rows.target_logprobs.sum()` is its log-likelihood.
+            completions: A text, token ids or a list of messages for each prompt. There is then one
+                row for each of its tokens, and `rows.target_logprobs.sum()` is its log-likelihood.
+                After messages, a text is the assistant's reply, with no end of turn.
             views: A mapping of options for each prompt, laid over `view`.
             window: Scores a text of any length, in windows of this many tokens.
             stride: The step between windows; by default, half of `window`.
+            tools: The tools that the chat template shows the model, as JSON schemas.
+            template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+            assistant_only: Keeps only the rows that predict the assistant's turns.
+            allow_dropped: Accepts a chat of which the template leaves a part out.
+            lora: Is for a local engine. On a server, an adapter is the client's `model`.
             **view: The options of `View`, such as `top_k=5`.
 
         Raises:
             ValueError: An argument is malformed, and nothing was sent.
             ServerError: A note names the refused prompt, and `completed` holds the others.
         """
+        if lora is not None:
+            raise OptionError(
+                "lora", "is for a local engine. Name the adapter as the client's model."
+            )
         windows = inputs.read_windows(window, stride)
-        items = inputs.read_items(prompts, completions, views, view)
+        options = inputs.read_options(tools, template_kwargs, assistant_only, allow_dropped)
+        items = inputs.read_items(prompts, completions, views, view, options)
         scoring = ServerScoring(self._transport, self._model, self._encoding, windows)
         with self._call(scoring.plan.completed, len(items)) as call:
             await scoring.run(items, call, self._max_prompts)
@@ -262,4 +278,4 @@ def _size(ask: LogitsParams, options: dict[str, Any], entry: Entry) -> batches.S
 
 
 def _plain(prompt: Any) -> str | list[int]:
-    return inputs.read_text(prompt, "A prompt", "a text, or a list of one or more token ids")
+    return read_text(prompt, "A prompt", "a text, or a list of one or more token ids")

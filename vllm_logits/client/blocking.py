@@ -5,15 +5,16 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
 from typing import Any, Self, TypeVar, overload
 
-from vllm_logits.client import served
+from vllm_logits.client import scorer, served
 from vllm_logits.client.asynchronous import Ask, AsyncClient
 from vllm_logits.client.replies import Reply
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.scoring.inputs import Messages, Prompts, TextOrIds, Texts, Views
+from vllm_logits.tokens import Input, Tokens
 
 _T = TypeVar("_T")
 
@@ -33,23 +34,33 @@ class Client:
     def score(
         self,
         prompts: Prompts,
-        completions: Texts | None = None,
+        completions: Prompts | None = None,
         *,
         views: Views | None = None,
         window: int | None = None,
         stride: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        assistant_only: bool = False,
+        allow_dropped: bool = False,
+        lora: None = None,
         **view: Any,
     ) -> list[Logits]:
         """Each prompt's rows, in order. The same as `vllm_logits.score` gives on an engine.
 
         Args:
             prompts: One prompt or several. Each is a text, token ids or a list of messages.
-            completions: A text or token ids for each prompt; after messages, the assistant's
-                reply. There is then one row for each of its tokens, and
-                `rows.target_logprobs.sum()` is its log-likelihood.
+            completions: A text, token ids or a list of messages for each prompt. There is then one
+                row for each of its tokens, and `rows.target_logprobs.sum()` is its log-likelihood.
+                After messages, a text is the assistant's reply, with no end of turn.
             views: A mapping of options for each prompt, laid over `view`.
             window: Scores a text of any length, in windows of this many tokens.
             stride: The step between windows; by default, half of `window`.
+            tools: The tools that the chat template shows the model, as JSON schemas.
+            template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+            assistant_only: Keeps only the rows that predict the assistant's turns.
+            allow_dropped: Accepts a chat of which the template leaves a part out.
+            lora: Is for a local engine. On a server, an adapter is the client's `model`.
             **view: The options of `View`, such as `top_k=5`.
 
         Raises:
@@ -57,6 +68,8 @@ class Client:
             ServerError: A note names the refused prompt, and `completed` holds the others.
         """
         options: dict[str, Any] = {"views": views, "window": window, "stride": stride}
+        options |= {"tools": tools, "template_kwargs": template_kwargs, "lora": lora}
+        options |= {"assistant_only": assistant_only, "allow_dropped": allow_dropped}
         return _wait(self._client().score(prompts, completions, **options, **view))
 
     def generate(self, prompts: Texts, logits: Ask, **options: Any) -> list[Reply]:
@@ -111,6 +124,10 @@ class Client:
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         """To any route that takes and gives JSON, with the usual retries."""
         return _wait(self._client()._transport.post(path, body))
+
+    def _tokenize(self, inputs: list[Input]) -> list[Tokens]:
+        client = self._client()
+        return _wait(scorer.tokenize(client._transport, client._model, inputs))
 
     def _describe(self, vocabulary: bool = False) -> dict[str, Any]:
         if self._connect.keywords.get("frontend") == "dynamo":

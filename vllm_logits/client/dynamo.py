@@ -4,7 +4,6 @@ Callers write them as for `vllm serve`, and get replies of that shape. Our own r
 questions to a worker, which ride on a request that it does not run.
 """
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -15,7 +14,6 @@ from vllm_logits.client.errors import ServerError
 from vllm_logits.client.transport import Transport, decoding, to_json
 
 _NOT_DYNAMOS = ("logits", "return_token_ids")
-_ANY_PROMPT = {"prompt": [0, 0]}
 
 
 class DynamoTransport(Transport):
@@ -45,34 +43,9 @@ class DynamoTransport(Transport):
             reader.finish()
 
     async def _answer(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
-        model = {"model": body.pop("model")}
-        if route != "tokenize":
-            return await self._ask(route, body, model | _ANY_PROMPT)
-        if "pairs" not in body:  # as vLLM's own route takes it
-            [pair] = await self._tokenize(
-                [(body.get("messages") or body["prompt"], None)], model | body
-            )
-            return {"tokens": pair["token_ids"]}
-        # The front end renders one conversation in a request.
-        if not any(_is_chat(prompt) for prompt, _ in body["pairs"]):
-            return {"pairs": await self._tokenize(body["pairs"], model)}
-        each = await asyncio.gather(*(self._tokenize([pair], model) for pair in body["pairs"]))
-        return {"pairs": [pair for [pair] in each]}
-
-    async def _tokenize(self, pairs: list[Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-        prompt, completion = pairs[0]
-        carrier = options | ({"messages": prompt} if _is_chat(prompt) else _ANY_PROMPT)
-        if _is_chat(prompt):  # the worker needs only to know that it is one
-            pairs = [([{"role": "user", "content": ""}], completion)]
-        answer = await self._ask("tokenize", {"pairs": pairs}, carrier)
-        return errors.require_list(answer, "pairs", len(pairs))
-
-    async def _ask(
-        self, route: str, fields: dict[str, Any], carrier: dict[str, Any]
-    ) -> dict[str, Any]:
-        path = "chat/completions" if "messages" in carrier else "completions"
-        request = _request(carrier | {"max_tokens": 1, "logits": fields | {"route": route}})
-        [reply] = [reply async for reply in super().replies(path, request)]
+        carrier = {"model": body.pop("model"), "prompt": [0, 0], "max_tokens": 1}
+        request = _request(carrier | {"logits": body | {"route": route}})
+        [reply] = [reply async for reply in super().replies("completions", request)]
         if (answer := unpacker.take_piece(reply)) is None:
             raise ServerError(nvext.without_plugin("decode", unpacker.worker_of(reply)))
         return answer | {"format_version": served.FORMAT_VERSION}
@@ -102,10 +75,6 @@ def _request(body: dict[str, Any]) -> dict[str, Any]:
         "extra_fields": list(dict.fromkeys([*own.get("extra_fields", ()), *wanted])),
     }
     return request
-
-
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
 
 
 def _copy_prompt_into_choices(reply: dict[str, Any], path: str) -> None:

@@ -1,5 +1,6 @@
 """`score` through a server: has the texts tokenized there, and sends the plan's requests."""
 
+import re
 from typing import Any
 
 from vllm_logits.checks import OptionError
@@ -9,12 +10,30 @@ from vllm_logits.client.errors import ServerError
 from vllm_logits.client.transport import Transport
 from vllm_logits.logits import Logits
 from vllm_logits.request.options import view_options
-from vllm_logits.scoring import tokens
-from vllm_logits.scoring.inputs import Chat, Item, Windows
+from vllm_logits.scoring.inputs import Item, Windows
 from vllm_logits.scoring.plan import Plan, Prefill
+from vllm_logits.tokens import Input, TokenError, Tokens
 
 _TOKENIZE = "logits/tokenize"
-_TOKENIZE_BYTES = 1 << 20  # in one request
+TOKENIZE_BYTES = 1 << 20  # in one request
+# No BOS token is spelled with one of these first, so vLLM adds no second BOS to such a text.
+_ORDINARY_START = re.compile(r"""[\w\s"'(#*{-]|$""")
+
+
+async def tokenize(transport: Transport, model: str | None, inputs: list[Input]) -> list[Tokens]:
+    """Has the server run `tokens/` on the inputs, in one request."""
+    body = {"model": model, "pairs": [each.to_json() for each in inputs]}
+    try:
+        reply = await transport.post(_TOKENIZE, body)
+    except ServerError as error:
+        if errors.lacks_route(error):
+            error.add_note(errors.NO_ROUTE.format(path=f"/v1/{_TOKENIZE}"))
+        raise
+    return list(map(Tokens.read, errors.require_list(reply, "pairs", len(inputs))))
+
+
+def size_to_tokenize(given: Input) -> batches.Size:
+    return batches.Size(tokens=0, bytes=len(str(given).encode()))
 
 
 class ServerScoring:
@@ -26,50 +45,43 @@ class ServerScoring:
         self.plan = Plan()
         self._transport, self._model = transport, model
         self._encoding, self._windows = encoding, windows
-        self._tokens: dict[int, Any] = {}
+        self._tokens: dict[int, Tokens] = {}
 
     async def run(self, items: list[Item], call: ListCall[Logits], max_prompts: int) -> None:
         texts = [
-            Entry(_pair(item), [index])
-            for index, item in enumerate(items)
-            if not self._is_plain(item) and _needs_tokenizer(item)
+            Entry(given, [index])
+            for index, (given, _) in enumerate(items)
+            if given.needs_tokenizer() and not self._is_plain(given)
         ]
-        packed = batches.pack(texts, _size_of_pair, max_bytes=_TOKENIZE_BYTES)
+        packed = batches.pack(texts, lambda x: size_to_tokenize(x.value), max_bytes=TOKENIZE_BYTES)
         await call.run(packed, self._tokenize)
         for index, item in enumerate(items):
             try:
                 self._add(index, item)
-            except OptionError as error:
+            except (OptionError, TokenError) as error:
                 call.refuse(index, error)
         await call.run(batches.pack(self.plan.finish(), _size_of_request, max_prompts), self._score)
 
-    def _is_plain(self, item: Item) -> bool:
-        """Whether the prompt can go to the server as it is."""
-        is_whole = item.completion is None and self._windows is None
-        if isinstance(item.prompt, str):
-            return is_whole and self._transport.tokenizes_as_vllm
-        return is_whole and not isinstance(item.prompt, Chat)
+    def _is_plain(self, given: Input) -> bool:
+        """Whether the prompt can go to /v1/completions as it is, and get the same tokens there."""
+        if given.completion is not None or self._windows is not None or given.is_chat():
+            return False
+        if isinstance(given.prompt, str):
+            return self._transport.tokenizes_as_vllm and bool(_ORDINARY_START.match(given.prompt))
+        return True
 
     def _add(self, index: int, item: Item) -> None:
-        if self._is_plain(item):
-            self.plan.add_plain(index, item.prompt, item.view)
-        elif not _needs_tokenizer(item):
-            pair = tokens.of_ids(item.prompt, item.completion)
-            self.plan.add(index, pair, item.view, self._windows)
+        given, view = item
+        if self._is_plain(given):
+            self.plan.add_plain(index, given.prompt, view)
+        elif not given.needs_tokenizer():
+            self.plan.add(index, Tokens.of(given.prompt, given.completion), view, self._windows)
         elif index in self._tokens:  # else the server has refused it
-            self.plan.add(index, self._tokens.pop(index), item.view, self._windows)
+            self.plan.add(index, self._tokens.pop(index), view, self._windows)
 
     async def _tokenize(self, batch: list[Entry]) -> None:
-        body = {"model": self._model, "pairs": [entry.value for entry in batch]}
-        try:
-            reply = await self._transport.post(_TOKENIZE, body)
-        except ServerError as error:
-            if errors.lacks_route(error):
-                error.add_note(errors.NO_ROUTE.format(path=f"/v1/{_TOKENIZE}"))
-            raise
-        for entry, pair in zip(batch, errors.require_list(reply, "pairs", len(batch)), strict=True):
-            ids = tokens.of_ids(pair["token_ids"], None).ids
-            self._tokens[entry.indexes[0]] = tokens.Tokens(ids, pair["start"])
+        encoded = await tokenize(self._transport, self._model, [entry.value for entry in batch])
+        self._tokens.update(zip((entry.indexes[0] for entry in batch), encoded, strict=True))
 
     async def _score(self, batch: list[Prefill]) -> None:
         shared = batch[0].view
@@ -93,18 +105,6 @@ class ServerScoring:
                 raise ServerError(errors.NO_PLUGIN.format(field="prompt_logits"))
             errors.check_not_aborted(choice)
             self.plan.receive(request, rows)
-
-
-def _needs_tokenizer(item: Item) -> bool:
-    return not isinstance(item.prompt, list) or isinstance(item.completion, str)
-
-
-def _pair(item: Item) -> tuple[Any, Any]:
-    return item.prompt.messages() if isinstance(item.prompt, Chat) else item.prompt, item.completion
-
-
-def _size_of_pair(entry: Entry) -> batches.Size:
-    return batches.Size(tokens=0, bytes=len(str(entry.value).encode()))
 
 
 def _size_of_request(request: Prefill) -> batches.Size:

@@ -1,7 +1,6 @@
 """Cuts a corpus into blocks of consecutive items, each of which becomes one shard."""
 
 import collections
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,18 +9,18 @@ from typing import Any
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.examples import Example
-from vllm_logits.dump.items import BadRecord, InputError, Item, Warnings
-from vllm_logits.store import StoreError
+from vllm_logits.dump.items import BadRecord, InputError, Item
+from vllm_logits.tokens import Warnings
 
 Encode = Callable[[Item, int, Warnings], Example]
-_Encoded = tuple[Item, Example | BadRecord, Warnings]
+Encoded = tuple[Item, Example | BadRecord, Warnings]
 
 _MAX_ITEMS = 1 << 14  # bounds what waits in memory for one shard
 
 
 @dataclass
 class Block:
-    """`checkpoint` counts the corpus's items up to this block's end, and has their checksum."""
+    """`checkpoint` counts the corpus's items up to this block's end."""
 
     number: int
     examples: list[Example] = field(default_factory=list)
@@ -42,42 +41,24 @@ class Block:
 
 
 class Cutter:
-    def __init__(self, items: Iterable[Item]) -> None:
-        self._items, self._digest = iter(items), hashlib.sha256()
+    """`offset` counts the corpus's bytes that have been passed, for the progress bar."""
+
+    def __init__(self, items: Iterable[Item], encode: Encode, threads: int = 1) -> None:
+        self._items, self._encode, self._threads = enumerate(items), encode, threads
         self._count, self.offset = 0, 0
 
-    def take(self, count: int) -> Iterator[Item]:
-        """Passes items that the store already holds."""
-        for item in itertools.islice(self._items, count):
-            self._note(item)
-            yield item
-
-    def skip(self, checkpoint: dict[str, Any]) -> None:
-        """Passes the items that `checkpoint` counts, which must be the same as they were."""
-        collections.deque(self.take(checkpoint.get("items", 0)), maxlen=0)
-        if checkpoint and self.checkpoint() != checkpoint:
-            raise StoreError(
-                f"The input's first {checkpoint['items']:,} records, which the store already "
-                "holds, have changed. Restore them, or dump into a new folder."
-            )
-
-    def checkpoint(self) -> dict[str, Any]:
-        return {"items": self._count, "sha256": self._digest.hexdigest()}
+    def take(self, count: int | None = None) -> Iterator[Encoded]:
+        """Encodes the next items, or all that are left."""
+        for encoded in _encoded(itertools.islice(self._items, count), self._encode, self._threads):
+            self._count, self.offset = self._count + 1, encoded[0].offset
+            yield encoded
 
     def blocks(
-        self,
-        first: int,
-        encode: Encode,
-        size_of: Callable[[Example], int],
-        size: float,
-        skip: bool,
-        threads: int = 1,
+        self, first: int, size_of: Callable[[Example], int], size: float, skip: bool
     ) -> Iterator[Block]:
         """A block ends once its examples reach `size` bytes."""
         block, filled = Block(first), 0
-        for item, result, warnings in _encoded(
-            enumerate(self._items, self._count), encode, threads
-        ):
+        for item, result, warnings in self.take():
             if isinstance(result, Example):
                 block.examples.append(result)
                 filled += size_of(result)
@@ -87,23 +68,18 @@ class Cutter:
                 if not skip:
                     block.check_none_rejected()
             tally.add(block.warnings, item, warnings)
-            self._note(item)
-            block.checkpoint = self.checkpoint()
+            block.checkpoint = {"items": self._count}
             if filled >= size or len(block.examples) + len(block.rejects) >= _MAX_ITEMS:
                 yield block
                 block, filled = Block(block.number + 1), 0
         if block.checkpoint:
             yield block
 
-    def _note(self, item: Item) -> None:
-        self._count, self.offset = self._count + 1, item.offset
-        self._digest.update(ascii(item.value).encode() + b"\n")
 
-
-def _encoded(items: Iterator[tuple[int, Item]], encode: Encode, threads: int) -> Iterator[_Encoded]:
+def _encoded(items: Iterator[tuple[int, Item]], encode: Encode, threads: int) -> Iterator[Encoded]:
     """In order. Threads help where a server renders the conversations."""
 
-    def one(number: int, item: Item) -> _Encoded:
+    def one(number: int, item: Item) -> Encoded:
         warnings = dict(item.warnings)
         try:
             return item, encode(item, number, warnings), warnings
@@ -114,7 +90,7 @@ def _encoded(items: Iterator[tuple[int, Item]], encode: Encode, threads: int) ->
         yield from itertools.starmap(one, items)
         return
     with ThreadPoolExecutor(threads) as pool:
-        pending: collections.deque[Future[_Encoded]] = collections.deque()
+        pending: collections.deque[Future[Encoded]] = collections.deque()
         for number, item in items:
             pending.append(pool.submit(one, number, item))
             if len(pending) > 2 * threads:

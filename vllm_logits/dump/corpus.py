@@ -1,16 +1,17 @@
 """Finds the input files, and reads them one after the other."""
 
 import dataclasses
+import fnmatch
 import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_logits.dump import formats
-from vllm_logits.dump.items import InputError, Item
+from vllm_logits.dump import compression, formats, splits
+from vllm_logits.dump.items import InputError, Item, Reading
 
 # Files that come with a dataset and describe it.
 _QUALIFIER = r"([-_.](?!\d+\.\w+$).*)?"  # a mere number makes it one of many records
@@ -21,6 +22,8 @@ _ABOUT_THE_DATA = re.compile(
     r"|(?i:licen[cs]e|copying|notice|readme|dataset_(infos?|dict)\.json)"
 )
 _DESCRIBES = "it describes the data"
+# A file with one of these endings holds no records. Any other unknown file might.
+_NOT_RECORDS = re.compile(r"\.(md|rst|py|ipynb|sh|ya?ml|toml|lock|log|crc|png|jpe?g|svg|gif|pdf)")
 
 
 class Corpus:
@@ -31,11 +34,22 @@ class Corpus:
     """
 
     def __init__(
-        self, patterns: list[str], kind: str | None, reading: formats.Reading, store: Path
+        self,
+        patterns: list[str],
+        kind: str | None,
+        reading: Reading,
+        store: Path,
+        wanted_splits: Sequence[str] = (),
+        excluded: Sequence[str] = (),
     ) -> None:
         self._kind, self._reading, self._store = kind, reading, store.resolve()
+        self._splits, self._excluded = list(wanted_splits), excluded
         self.left_out: dict[str, str] = {}
+        if self._splits and not any(Path(pattern).is_dir() for pattern in patterns):
+            raise InputError("--split chooses among the files of a folder. Give the folder.")
         found = [file for pattern in self._data_among(patterns) for file in self._expand(pattern)]
+        if not found:
+            raise InputError("--exclude leaves no input file.")
         distinct = {file.resolve(): file for file in found}
         self.files = list(distinct.values())
         for file in found:
@@ -43,10 +57,15 @@ class Corpus:
                 self.left_out[str(file)] = f"it is the same file as {read}"
         for file in self.files:
             self.left_out.pop(str(file), None)  # if it was also given by name
+            if file.suffix.lower() in compression.UNSUPPORTED:
+                raise InputError(
+                    f"{file} is packed in a way that dump cannot read, whatever --format says. "
+                    "Unpack it, or leave it out with --exclude GLOB."
+                )
             if not (kind or formats.kind_of(file)):
                 raise InputError(
                     f"The name of {file} does not say what it holds. Give --format: one of "
-                    f"{', '.join(formats.KINDS)}."
+                    f"{', '.join(formats.KINDS)}. Or leave it out, with --exclude GLOB."
                 )
         self.size = sum(file.stat().st_size for file in self.files)
 
@@ -81,7 +100,7 @@ class Corpus:
     def _expand(self, pattern: str) -> list[Path]:
         given = Path(pattern)
         if given.is_file():
-            return [given]
+            return [] if self._is_excluded(given) else [given]
         if given.exists() and not given.is_dir():
             raise InputError(
                 f"{pattern} is not a regular file, so it could not be read again to resume."
@@ -89,9 +108,14 @@ class Corpus:
         is_name = given.is_dir() or given.is_symlink()
         files: list[Path] = []
         for match in [given] if is_name else map(Path, sorted(glob.glob(pattern, recursive=True))):
+            if self._is_excluded(match):
+                continue
             _check_leads_somewhere(match)
             if match.is_dir():
-                files += self._walk(match, ())
+                inside = list(self._walk(match, ()))
+                others = splits.other_splits(inside, match, self._splits)
+                self.left_out |= {str(file): why for file, why in others.items()}
+                files += [file for file in inside if file not in others]
             elif _ABOUT_THE_DATA.fullmatch(match.name):
                 self.left_out[str(match)] = _DESCRIBES
             else:
@@ -109,6 +133,8 @@ class Corpus:
             if path.name.startswith((".", "~$")):
                 self.left_out[str(path)] = "it is hidden"
                 continue
+            if self._is_excluded(path):
+                continue
             _check_leads_somewhere(path)
             if path.is_dir() and path.name == "LICENSES":
                 self.left_out[str(path)] = _DESCRIBES
@@ -118,10 +144,24 @@ class Corpus:
                 self.left_out[str(path)] = _DESCRIBES
             elif saved is not None and path.name not in saved:
                 self.left_out[str(path)] = "it is not among the saved dataset's files"
-            elif not path.is_file() or not (self._kind or formats.kind_of(path)):
-                self.left_out[str(path)] = "its format is unknown"
+            elif not path.is_file() or (not self._kind and _holds_no_records(path)):
+                self.left_out[str(path)] = "it holds no records"
             else:
                 yield path
+
+    def _is_excluded(self, path: Path) -> bool:
+        """A glob matches the end of a path, such as its name. Notes what it has left out."""
+        for pattern in self._excluded:
+            ending = pattern.removeprefix("./").removeprefix("**/").rstrip("/")
+            if fnmatch.fnmatchcase(f"/{path}", f"*/{ending}"):
+                self.left_out[str(path)] = "--exclude names it"
+                return True
+        return False
+
+
+def _holds_no_records(file: Path) -> bool:
+    is_empty = not formats.kind_of(file) and not file.stat().st_size  # such as Spark's _SUCCESS
+    return is_empty or bool(_NOT_RECORDS.fullmatch(file.suffix.lower()))
 
 
 def _check_leads_somewhere(path: Path) -> None:

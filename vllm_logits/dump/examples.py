@@ -50,6 +50,11 @@ def answered(example: Example, choice: Any) -> Scored:
     return Scored(Record(example.id, token_ids, rows), choice.finish_reason == "length")
 
 
+def add_to_checksum(checksum: Any, example: Example) -> None:
+    for array in (example.token_ids, example.positions):
+        checksum.update(len(array).to_bytes(8, "little") + array.astype("<i4").tobytes())
+
+
 def example_of(token_ids: list[int]) -> Example:
     """For a text of our own, with a row for each position."""
     ids, positions = np.array(token_ids, np.int32), np.arange(len(token_ids), dtype=np.int32)

@@ -4,36 +4,25 @@ import io
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from vllm_logits.dump import arrow, items, tables
-from vllm_logits.dump.items import TOO_LONG, InputError, Item, Parsed, Records, Unreadable
+from vllm_logits.dump import arrow, compression, items, tables
+from vllm_logits.dump.items import TOO_LONG, InputError, Item, Parsed, Reading, Records, Unreadable
 from vllm_logits.dump.json_values import JsonValues
 
 KINDS = ("jsonl", "json", *arrow.KINDS, *tables.KINDS, "txt")
 _ALIASES = {"ndjson": "jsonl", "text": "txt", "tab": "tsv", "pq": "parquet"}
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+_ALIASES |= dict.fromkeys(("feather", "ipc"), "arrow")
 _SAMPLE_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How to read each file.
-
-    Attributes:
-        columns: The fields that can hold a record's content.
-        others: The other fields that matter.
-    """
-
-    columns: list[str]
-    others: list[str]
-    encoding: str | None = None
-
-
 def kind_of(file: Path) -> str | None:
-    suffix = (file.with_suffix("") if file.suffix.lower() in _CODECS else file).suffix[1:].lower()
+    suffix = (
+        (file.with_suffix("") if file.suffix.lower() in compression.CODECS else file)
+        .suffix[1:]
+        .lower()
+    )
     suffix = _ALIASES.get(suffix, suffix)
     return suffix if suffix in KINDS else None
 
@@ -41,7 +30,7 @@ def kind_of(file: Path) -> str | None:
 def read(file: Path, kind: str, reading: Reading) -> Iterator[Item]:
     line, size = 0, file.stat().st_size
     try:
-        with file.open("rb") as raw, _decompressed(raw, file) as content:
+        with file.open("rb") as raw, compression.decompressed(raw, file) as content:
             for line, value, problem, warnings, share in _parse(content, kind, reading):
                 offset = raw.tell() if share is None else int(share * size)
                 yield Item(str(file), line, offset, value, problem, warnings or {})
@@ -53,19 +42,9 @@ def read(file: Path, kind: str, reading: Reading) -> Iterator[Item]:
         raise InputError(f"{file}, after line {line}: {cause}") from error
 
 
-def _decompressed(raw: io.BufferedReader, file: Path) -> Any:
-    from fsspec.compression import compr
-
-    codec = _CODECS.get(file.suffix.lower())
-    # Browsers gzip and gunzip files without renaming them, so for gzip the content decides.
-    if (is_gzip := raw.peek(2)[:2] == b"\x1f\x8b") or codec == "gzip":
-        codec = "gzip" if is_gzip else None
-    return compr[codec](raw, mode="rb")
-
-
 def _parse(content: Any, kind: str, reading: Reading) -> Records:
     if kind in arrow.KINDS:
-        yield from arrow.read(content, kind, reading.columns, reading.others)
+        yield from arrow.read(content, kind, reading)
         return
     # Bytes that do not decode become lone surrogates, for which their own record is refused.
     encoding, newline = reading.encoding or _encoding(content), "" if kind in tables.KINDS else None
@@ -73,7 +52,7 @@ def _parse(content: Any, kind: str, reading: Reading) -> Records:
     if kind in tables.KINDS:
         yield from tables.read(_whole_lines(text), kind, reading.columns)
     elif kind == "json":
-        yield from JsonValues(text)
+        yield from map(_unwrapped, JsonValues(text))
     else:
         for number, line in _lines(text):
             if line is None:
@@ -113,10 +92,23 @@ def _whole_lines(text: TextIO) -> Iterator[str]:
 
 def _json_line(number: int, line: str) -> Parsed:
     try:
-        return Parsed(number, json.loads(line, strict=False))
+        return _unwrapped(Parsed(number, json.loads(line, strict=False)))
     except (ValueError, RecursionError) as error:
         cause = str(error)
         if isinstance(error, json.JSONDecodeError):
             cause = f"{error.msg} at column {error.colno}"
         problem = f"it is not JSON ({cause}). If records span lines, give --format json"
         return Parsed(number, line, problem)
+
+
+def _unwrapped(record: Parsed) -> Parsed:
+    """Reads a record that was encoded twice, and so is a string of JSON."""
+    value = items.parsed_cell(record.value)
+    if value is record.value:
+        return record
+    if isinstance(value, dict):
+        return record._replace(value=value)
+    problem = (
+        'it is a string that holds a JSON list. Write it as {"text": ...} or {"messages": ...}'
+    )
+    return record._replace(problem=problem)

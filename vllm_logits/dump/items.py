@@ -1,14 +1,15 @@
 """A record as its file has it, and the ways in which input can be wrong."""
 
+import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_logits.tokens import Warnings
+
 MAX_RECORD_CHARS = 16 << 20
 TOO_LONG = f"the record has more than {MAX_RECORD_CHARS:,} characters. Split it"
-
-# What is odd about a record that is stored all the same: each kind, with a detail or "".
-Warnings = dict[str, str]
 
 
 class InputError(ValueError):
@@ -21,6 +22,22 @@ class BadRecord(ValueError):
 
 class Unreadable(Exception):
     """Takes a line and a cause. The next record's start is unknown, so none can be skipped."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read each file.
+
+    Attributes:
+        columns: The fields that can hold a record's content.
+        others: The other fields that matter.
+        drops_nulls: Whether a null in Parquet or Arrow is left out even where it may be real.
+    """
+
+    columns: list[str]
+    others: list[str]
+    encoding: str | None = None
+    drops_nulls: bool = False
 
 
 class Parsed(NamedTuple):
@@ -53,6 +70,37 @@ class Item:
     @property
     def place(self) -> str:
         return f"{self.file}, line {self.line}"
+
+
+def short_of_memory(item: Item, cause: str) -> InputError:
+    """It stops the run, and is no bad record: the same record may fit in a moment."""
+    return InputError(
+        f"The host is short of memory for {item.place}: {cause} Free some, or split that record. "
+        "The same command then resumes."
+    )
+
+
+def without(name: str) -> str:
+    return f"To do without that, give --ignore {name}"
+
+
+def parsed_field(name: str, value: Any) -> Any:
+    """A table holds a list or an object as JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        cause = f"its {name} is not JSON ({error}). Write it with json.dumps"
+        raise BadRecord(f"{cause}. {without(name)}") from None
+
+
+def parsed_cell(value: Any) -> Any:
+    """Returns the list or the object that a text holds as JSON, or else the value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value, strict=False)
+    return value
 
 
 def normal_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """One dump, from its checks to its summary."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_logits import files
-from vllm_logits.dump import identity, repeats, summary, upgrade
+from vllm_logits.dump import repeats, resume, summary
 from vllm_logits.dump.blocks import Block, Cutter
 from vllm_logits.dump.corpus import Corpus
 from vllm_logits.dump.encoder import Encoder
-from vllm_logits.dump.examples import Example, Scored
+from vllm_logits.dump.examples import Example
 from vllm_logits.dump.items import InputError
 from vllm_logits.dump.pipeline import Advance, Commit
 from vllm_logits.dump.progress import Progress
@@ -43,15 +44,21 @@ class Options:
 
 def dump(
     writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, progress: Progress
-) -> str:
-    """Returns the summary. `run` is called only if there is work left."""
-    encoder = Encoder(teacher, options.task)
+) -> list[str]:
+    """Returns the summary's lines. `run` is called only if there is work left."""
     writer.begin(_settings(teacher, options), corpus.describe(), corpus.left_out)
     if writer.manifest["complete"]:
         ending = "It was already complete."
         return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
-    cutter = _pass_stored(writer, corpus, teacher, encoder)
-    writer.resume(cutter.checkpoint(), corpus.left_out, teacher.observed)
+    encoder = Encoder(teacher, options.task, writer.manifest["date"])
+    cutter = Cutter(corpus, encoder, teacher.threads)
+    if writer.manifest["shards"]:
+        store = open_store(writer.folder, partial=True)
+        progress.say(f"Checking the {len(store):,} records that the store holds ...")
+        passed = cutter.take(store.manifest["read"]["items"])
+        first_example = resume.check_records(store, passed, writer.changed_flags)
+        resume.check_server(store, teacher, first_example)
+    writer.resume(corpus.left_out, teacher.observed)
     _save_tokenizer(teacher.tokenizer, writer.folder)
     for line in summary.left_out_lines(corpus.left_out):
         progress.say(line)
@@ -69,14 +76,12 @@ def dump(
         if not options.skip:
             block.check_none_rejected()
         if teacher.server is not None:  # which may have restarted, with another model
-            identity.check_same(writer.manifest["observed"], teacher.server.observe())
+            resume.check_same_model(writer.manifest["observed"], teacher.server.observe())
         writer.commit(block, shard)
         progress.warn(block.warnings)
 
     first = len(writer.manifest["shards"])
-    blocks = cutter.blocks(
-        first, encoder, size_of, options.shard_bytes, options.skip, teacher.threads
-    )
+    blocks = cutter.blocks(first, size_of, options.shard_bytes, options.skip)
     progress.begin(corpus.size, cutter.offset)
     try:
         # Before a model loads, so that input that is wrong throughout is refused at once.
@@ -102,24 +107,6 @@ def _starting_with(ahead: list[Block], rest: Iterator[Block]) -> Iterator[Block]
     yield from rest
 
 
-def _pass_stored(writer: Writer, corpus: Corpus, teacher: Teacher, encoder: Encoder) -> Cutter:
-    """Checks that the records which the store holds would be the same now."""
-    cutter, stored = Cutter(corpus), writer.manifest
-    if stored.get("format_version", manifest.VERSION) == manifest.VERSION:
-        if teacher.observed is not None and stored["read"]:
-            identity.check_same(stored["observed"], teacher.observed)
-        cutter.skip(stored["read"])
-        return cutter
-    store = open_store(writer.folder, partial=True)
-    first = upgrade.pass_stored(store, cutter, encoder)
-    if first is not None and teacher.server is not None and teacher.observed is not None:
-        for result in teacher.server.score([first]):
-            if isinstance(result, Scored):
-                dtype = teacher.observed["dtype"]
-                identity.check_same_rows(store[0].logits, result.record.logits, dtype)
-    return cutter
-
-
 def _settings(teacher: Teacher, options: Options) -> dict[str, Any]:
     """All that decides a record's contents. What is not used is None, as in older stores."""
     task = options.task
@@ -135,6 +122,11 @@ def _settings(teacher: Teacher, options: Options) -> dict[str, Any]:
         "encoding": options.encoding,
         "column": task.columns,
         "ignore": task.ignored or None,
+        "id_column": task.id_column,
+        "add_eos": task.add_eos or None,
+        "allow_dropped": task.allow_dropped or None,
+        "chat_template": task.chat_template
+        and hashlib.sha256(task.chat_template.encode()).hexdigest(),
         "truncate": teacher.max_tokens if task.truncate else None,
         "no_special_tokens": not task.special_tokens or None,
         "template_kwargs": task.template_kwargs or None,

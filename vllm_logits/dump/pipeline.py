@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +15,9 @@ import torch
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
-from vllm_logits.dump.examples import Example, Scored
-from vllm_logits.dump.items import BadRecord, Warnings
+from vllm_logits.dump.examples import Example, Scored, add_to_checksum
+from vllm_logits.dump.items import BadRecord
+from vllm_logits.logits import Logits
 from vllm_logits.store import shard
 
 Result = Scored | BadRecord
@@ -25,8 +27,10 @@ Commit = Callable[[Block, dict[str, Any] | None], None]
 Advance = Callable[[Example, int], None]  # with the number of its tokens
 
 NOT_FINITE = (
-    "Rows hold NaN or infinity. If float16 overflowed, use bfloat16 as --dtype and --store-dtype"
+    "its rows hold NaN or infinity. If float16 overflowed, use bfloat16 as --dtype and "
+    "--store-dtype"
 )
+_CUT_OFF = "An answer was cut off by --generate or by the model's length"
 _UNWRITTEN_BYTES = 64 << 20  # past this, a slow disk holds back the engine
 
 
@@ -88,25 +92,29 @@ def num_tokens(example: Example, result: Result) -> int:
 
 def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[str, Any] | None:
     """Adds to the block's rejects and warnings what only scoring has shown."""
-    records = []
+    records, checksum = [], hashlib.sha256()
     for example, result in zip(block.examples, results, strict=True):
         if isinstance(result, BadRecord):
             block.reject(example.item, result)
+        elif not is_finite(result.record.logits):
+            block.reject(example.item, BadRecord(NOT_FINITE))
         else:
             records.append(result.record)
-            tally.add(block.warnings, example.item, _warnings(result))
-    return shard.write(folder, block.number, records) if records else None
+            add_to_checksum(checksum, example)
+            tally.add(block.warnings, example.item, {_CUT_OFF: ""} if result.was_cut else {})
+    if not records:
+        return None
+    entry = shard.write(folder, block.number, records)
+    # Sparse vectors are stored without their tokens, which resuming must check.
+    return entry | ({} if records[0].sparse is None else {"tokens_sha256": checksum.hexdigest()})
 
 
-def _warnings(result: Scored) -> Warnings:
-    warnings = (
-        {"An answer was cut off by --generate or by the model's length": ""}
-        if result.was_cut
-        else {}
-    )
-    for name, array in result.record.logits.arrays().items():
-        # The statistics show what overflowed in the model, but not in a cast to float16.
+def is_finite(rows: Logits) -> bool:
+    """A logit may be -inf. The statistics show an overflow in the model, but not one in a cast."""
+    for name, array in rows.arrays().items():
         is_watched = name in ("logsumexp", "hidden") or array.dtype == torch.float16
-        if is_watched and array.numel() and not array.max() < math.inf:
-            warnings[NOT_FINITE] = name
-    return warnings
+        if is_watched and array.numel():
+            largest = array.abs().max() if name in ("logsumexp", "hidden") else array.max()
+            if not largest < math.inf:
+                return False
+    return True

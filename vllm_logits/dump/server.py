@@ -2,22 +2,21 @@
 
 import collections
 import contextlib
-import json
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import torch
 
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.client import Client, ServerError, batches, discovery, errors, identity
-from vllm_logits.client.transport import api_url
 from vllm_logits.dump.examples import Example, answered, scored
 from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.pipeline import Result
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head
+from vllm_logits.tokens import Encoder, Input, TokenError, Tokens, media
 
 _SCORING_REQUESTS, _ANSWERING_REQUESTS, _RENDERING_REQUESTS = 8, 256, 8
 _BYTES_IN_FLIGHT = 128 << 20  # of rows; a larger record goes alone
@@ -28,7 +27,6 @@ _SAMPLE_TEXT = "Is this text, with 12 digits and caf\xe9s,\n  split in the same 
 class Server:
     def __init__(self, url: str, api_key: str | None, model: str, task: Task) -> None:
         self._model, self._task = model, task
-        self._tokenize_url = api_url(url).removesuffix("v1/") + "tokenize"
         frontend, self._card = discovery.find(url, api_key, model)
         options = {"progress": False, "max_concurrency": _ANSWERING_REQUESTS, "frontend": frontend}
         self._client = Client(url, api_key, model=self._card["id"], **options)
@@ -38,8 +36,19 @@ class Server:
         from transformers import AutoConfig, AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self._model)
+        config = AutoConfig.from_pretrained(self._model)
+        placeholders = media.placeholder_ids(config)
+        encode_here, lock = Encoder(lambda: tokenizer, None, placeholders), threading.Lock()
+
+        def encode(given: Input) -> Tokens:
+            if given.is_chat():
+                return self._encode_there(given)
+            with lock:
+                return encode_here(given)
+
         with contextlib.suppress(ServerError):  # a proxy may not pass the route
-            if self._tokenize({"prompt": _SAMPLE_TEXT}) != tokenizer.encode(_SAMPLE_TEXT):
+            [there] = self._client._tokenize([Input(_SAMPLE_TEXT)])
+            if there.ids.tolist() != encode(Input(_SAMPLE_TEXT)).ids.tolist():
                 raise ValueError(
                     f"The server splits a text into other tokens than {self._model}'s tokenizer "
                     "does. Start it without --tokenizer, or dump without --server."
@@ -49,9 +58,10 @@ class Server:
             name=self._model,
             revision=revision_of(self._model, None),
             tokenizer=tokenizer,
-            render=lambda request: self._tokenize(json.loads(request)),
+            encode=encode,
+            placeholders=placeholders,
             vocab_size=facts["vocab_size"],
-            hidden_size=AutoConfig.from_pretrained(self._model).get_text_config().hidden_size,
+            hidden_size=config.get_text_config().hidden_size,
             max_model_len=self._card["max_model_len"],
             dtype=VALUE_DTYPES.get(facts["dtype"], torch.float32),
             engine={"server": True},
@@ -108,11 +118,11 @@ class Server:
             for i, example in enumerate(batch)
         ]
 
-    def _tokenize(self, request: dict[str, Any]) -> list[int]:
+    def _encode_there(self, chat: Input) -> Tokens:
         try:
-            reply = self._client._post(self._tokenize_url, request | {"model": self._card["id"]})
+            [tokens] = self._client._tokenize([chat])
         except ServerError as error:
             if error.status in _BAD_RECORD_STATUSES:
-                raise BadRecord(f"the server cannot render it. {error}") from None
+                raise TokenError(str(error)) from None
             raise
-        return errors.require_list(reply, "tokens")
+        return tokens

@@ -8,7 +8,7 @@ import torch
 from vllm_logits import transforms
 from vllm_logits.dump.examples import Example, Scored, example_of
 from vllm_logits.dump.items import BadRecord
-from vllm_logits.dump.pipeline import NOT_FINITE, Result, Scorer
+from vllm_logits.dump.pipeline import NOT_FINITE, Result, Scorer, is_finite
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record, manifest
 
@@ -56,7 +56,7 @@ def with_vectors(score: Scorer, top_n: int, texts: list[list[int]], folder: Path
         for result in score(examples):
             if isinstance(result, BadRecord):
                 yield result
-            elif not result.record.logits.logsumexp.isfinite().all():
+            elif not is_finite(result.record.logits):
                 yield BadRecord(NOT_FINITE)
             else:
                 [vector] = transforms.sparse_vectors([result.record.logits], background, top_n)

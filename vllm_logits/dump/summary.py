@@ -8,7 +8,9 @@ from vllm_logits.store import manifest
 _MOST_NAMES = 100
 
 
-def describe(folder: Path, stored: manifest.Manifest, left_out: dict[str, str], ending: str) -> str:
+def describe(
+    folder: Path, stored: manifest.Manifest, left_out: dict[str, str], ending: str
+) -> list[str]:
     records, tokens, size = (manifest.total(stored, n) for n in ("records", "tokens", "bytes"))
     counts = (
         f"{_count(records, 'record')}, {format_bytes(size)} ({size / records:,.0f} bytes a record)"
@@ -22,7 +24,7 @@ def describe(folder: Path, stored: manifest.Manifest, left_out: dict[str, str], 
         lines.append(f"Skipped {_count(rejected, 'bad record')}: see {folder / manifest.REJECTS}.")
     for kind, each in stored.get("warnings", {}).items():
         lines.append(f"Warning, for {_count(each['count'], 'record')}: {warning(kind, each)}")
-    return "\n".join(lines)
+    return lines
 
 
 def left_out_lines(left_out: dict[str, str]) -> list[str]:

@@ -1,24 +1,68 @@
-"""Reads CSV and TSV files, as spreadsheets and scripts write them."""
+"""Reads the rows of CSV and TSV files, as spreadsheets and scripts write them.
+
+A table has no types and often no quotes, so a row that could be read in two ways is refused.
+"""
 
 import csv
-import itertools
+import re
 from collections.abc import Iterator
-from typing import Any
 
 from vllm_logits.dump.items import MAX_RECORD_CHARS, Parsed, Records, Unreadable, normal_name
+from vllm_logits.dump.table_header import Header, find_header
 
 KINDS = ("csv", "tsv", "tsv-quoted", "tsv-unquoted")
-_LINES_ABOVE_HEADER = 30
 _IF_UNQUOTED = "If quotes in this file are plain text, give --format tsv-unquoted"
+_OR_QUOTED = f"{_IF_UNQUOTED}, and otherwise --format tsv-quoted"
+# No program quotes such a cell, unless it quotes the header too.
+_NEEDLESSLY_QUOTED = re.compile(r'(^|\t)"[^"\t\r\n,;]+"(\t|\r?$)')
+_LIST_OF_INTEGERS = re.compile(r"\s*\[\s*\d+([\s,]+\d+)*\s*\]\s*")
 
 
 def read(lines: Iterator[str], kind: str, columns: list[str]) -> Records:
     """`lines` keep their own endings."""
     csv.field_size_limit(MAX_RECORD_CHARS)
-    above, title, header, dialect, lines = _find_header(lines, kind, columns)
-    warnings = {"Lines above a table's header were left out": repr(title[:80])} if title else {}
+    header, lines = find_header(lines, kind, columns)
+    names, warnings = header.names, {}
+    if header.title:
+        warnings["Lines above a table's header were left out"] = repr(header.title[:80])
+    rows = _with_neighbours(_rows(lines, header, kind))
+    for before, (number, cells, is_header), after in rows:
+        # A line break in an unquoted first or last cell leaves one line of full width.
+        is_cut = (after < len(names) and names[-1] in columns) or (
+            before < len(names) and names[0] in columns
+        )
+        fields = {name: cell or None for name, cell in zip(names, cells, strict=False)}
+        problem = None
+        if len(cells) != len(names):
+            problem = (
+                f"it has {len(cells)} cells, but the header has {len(names)}. Quote a cell that "
+                f"holds {header.dialect['delimiter']!r} or a line break"
+            )
+        elif is_cut:
+            problem = (
+                "the line beside it has too few cells, and may be a part of its text. Quote a cell "
+                "that holds a line break"
+            )
+        elif is_header:
+            problem = "it repeats the header, as when files are joined. Delete it, or quote it"
+        elif _could_be_ids(
+            [fields.get(name) for name in columns if name not in ("input_ids", "text")]
+        ):
+            problem = (
+                "its lists could be token ids or text. Save the file as JSON Lines, which tells "
+                "them apart, or name a column of ids input_ids"
+            )
+        yield Parsed(number, cells if problem else fields, problem, warnings)
+        warnings = {}
+
+
+_Row = tuple[int, list[str], bool]
+
+
+def _rows(lines: Iterator[str], header: Header, kind: str) -> Iterator[_Row]:
+    """Yields each row's line number, its cells, and whether it is a copy of the header's line."""
     # Many programs write tabs between cells and never quote.
-    quoting_is_unknown = dialect["delimiter"] == "\t" and kind in ("csv", "tsv")
+    quoting_is_unknown = header.dialect["delimiter"] == "\t" and kind in ("csv", "tsv")
     taken: list[str] = []
 
     def watched() -> Iterator[str]:
@@ -26,9 +70,9 @@ def read(lines: Iterator[str], kind: str, columns: list[str]) -> Records:
             taken.append(line)
             yield line
 
-    reader = csv.reader(watched(), strict=True, **dialect)
+    reader, width = csv.reader(watched(), strict=True, **header.dialect), len(header.names)
     while True:
-        number = above + reader.line_num + 1
+        number = header.number + reader.line_num + 1
         taken.clear()
         try:
             cells = next(reader, None)
@@ -37,25 +81,27 @@ def read(lines: Iterator[str], kind: str, columns: list[str]) -> Records:
             raise Unreadable(number, cause + f". {_IF_UNQUOTED}" * quoting_is_unknown) from None
         if cells is None:
             return
-        if quoting_is_unknown and _could_be_rows(taken, len(header)):
-            raise Unreadable(
-                number,
-                f"quotes join {len(taken)} lines into one record, but they could be records of "
-                f"their own. {_IF_UNQUOTED}, and otherwise --format tsv-quoted",
-            )
-        repeats_header = list(map(normal_name, cells)) == header  # as in files that were joined
-        if not "".join(cells).strip() or (repeats_header and len(header) > 1):
-            continue
-        if repeats_header:
-            warnings["A record that reads like its table's header was kept"] = ""
-        if "".join(cells[len(header) :]).strip():
-            cause = f"it has {len(cells)} cells, but the header has {len(header)}"
-            problem = f"{cause}. Quote a cell that holds {dialect['delimiter']!r}"
-            yield Parsed(number, cells, problem, warnings)
-        else:
-            fields = {name: cell or None for name, cell in zip(header, cells, strict=False)}
-            yield Parsed(number, fields, None, warnings)
-        warnings = {}
+        if quoting_is_unknown and _could_be_rows(taken, width):
+            cause = f"quotes join {len(taken)} lines into one record, but they could be records"
+            raise Unreadable(number, f"{cause} of their own. {_OR_QUOTED}")
+        if quoting_is_unknown and '"' not in header.line and _NEEDLESSLY_QUOTED.search(taken[0]):
+            raise Unreadable(number, f"a cell's quotes may be a part of its text. {_OR_QUOTED}")
+        names = list(map(normal_name, cells))
+        if width > 1 and names != header.names and sorted(names) == sorted(header.names):
+            cause = "it is a header with the columns in another order, as when files are joined"
+            raise Unreadable(number, f"{cause}. Give those files separately")
+        # A table of one column cannot tell a repeated header from a record.
+        if "".join(cells).strip() and (width == 1 or names != header.names):
+            yield number, cells, taken[0].strip("\ufeff\r\n") == header.line.strip("\r\n")
+
+
+def _with_neighbours(rows: Iterator[_Row]) -> Iterator[tuple[float, _Row, float]]:
+    """Adds the widths of the row before and the row after, which are infinite at the ends."""
+    before, row = float("inf"), next(rows, None)
+    while row is not None:
+        after = next(rows, None)
+        yield before, row, float("inf") if after is None else len(after[1])
+        before, row = len(row[1]), after
 
 
 def _could_be_rows(lines: list[str], width: int) -> bool:
@@ -65,43 +111,6 @@ def _could_be_rows(lines: list[str], width: int) -> bool:
     return any(is_row) and (width == 1 or lines[0].count("\t") >= width - 1)
 
 
-def _find_header(
-    lines: Iterator[str], kind: str, columns: list[str]
-) -> tuple[int, str, list[str], dict[str, Any], Iterator[str]]:
-    """The first line that names one of the columns.
-
-    Returns its number, the first text above it, its names, the arguments of `csv.reader`, and the
-    lines below it.
-    """
-    first = ""
-    for number in range(1, _LINES_ABOVE_HEADER + 1):
-        header, dialect = _as_header(line := next(lines, ""), kind, columns)
-        if len(header) == 1 and header != ["text"]:  # which may be a title, such as Conversations
-            lines, ahead = itertools.tee(lines)
-            if len(_as_header(next(filter(str.strip, ahead), ""), kind, columns)[0]) > 1:
-                header = []
-        if twice := [name for name in header if name in columns and header.count(name) > 1]:
-            raise Unreadable(number, f"the header names {twice[0]} twice. Rename one")
-        if header:
-            return number, "" if first.startswith("sep=") else first, header, dialect, lines
-        first = first or line.strip()
-    raise Unreadable(
-        1,
-        f"no header names a column {' or '.join(columns)}; the file begins {first[:80]!r}. "
-        "Name the column with --column",
-    )
-
-
-def _as_header(line: str, kind: str, columns: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """The line's names under the first common delimiter that shows one of the columns, or none."""
-    quoting = csv.QUOTE_NONE if kind == "tsv-unquoted" else csv.QUOTE_MINIMAL
-    for delimiter in ("," if kind == "csv" else "\t", ",", ";", "\t", "|"):
-        dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting}
-        as_is, trimmed = (
-            next(csv.reader([line], **dialect, skipinitialspace=trims), [])
-            for trims in (False, True)
-        )
-        if not set(columns).isdisjoint(header := list(map(normal_name, trimmed))):
-            # Cells lose their leading spaces only if the header's have some too.
-            return header, dialect | {"skipinitialspace": as_is[1:] != trimmed[1:]}
-    return [], {}
+def _could_be_ids(cells: list[str | None]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return bool(filled) and all(map(_LIST_OF_INTEGERS.fullmatch, filled))

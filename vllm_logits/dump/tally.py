@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from vllm_logits.dump.items import Item, Warnings
+from vllm_logits.dump.items import Item
+from vllm_logits.tokens import Warnings
 
 # For each kind, the `count` of records, and where the `first` is.
 Tally = dict[str, dict[str, Any]]

@@ -8,8 +8,8 @@ import numpy as np
 from vllm_logits.dump.examples import Example
 from vllm_logits.request.options import View, view_options
 from vllm_logits.scoring.inputs import Windows
+from vllm_logits.tokens import Options
 
-ANSWER_DROPPED = "--generate replaced an answer that the record had"
 # Those that an engine and /v1/completions both take, and that leave one answer for each prompt.
 SAMPLING_OPTIONS = (
     "temperature",
@@ -34,7 +34,11 @@ class Task:
     view: View
     columns: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
+    id_column: str | None = None
     truncate: bool = False
+    add_eos: bool = False
+    allow_dropped: bool = False
+    chat_template: str | None = None
     special_tokens: bool = True
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     assistant_only: bool = False
@@ -42,6 +46,21 @@ class Task:
     generate: int | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
     sparse: int | None = None
+
+    def options(self, date: str | None = None) -> Options:
+        """Returns how to tokenize a record, before its own fields are read."""
+        return Options(
+            special_tokens=self.special_tokens,
+            add_eos=self.add_eos,
+            generate=bool(self.generate),
+            for_retrieval=bool(self.sparse),
+            assistant_only=self.assistant_only,
+            allow_dropped=self.allow_dropped,
+            chat_template=self.chat_template,
+            date=date,
+            template_kwargs=self.template_kwargs,
+            add_generation_prompt=False,
+        )
 
     def view_of(self, example: Example) -> dict[str, Any]:
         options = view_options(self.view) | {"start": 0}

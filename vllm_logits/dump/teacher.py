@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
+from vllm_logits.tokens import Input, Tokens
+
 _WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.gguf")
 _SAMPLE_BYTES, _SAMPLES = 1 << 16, 64
 
@@ -26,16 +28,18 @@ class Teacher:
     """The model, wherever it runs.
 
     Attributes:
-        render: Gives the tokens of a chat request, which is JSON, or raises BadRecord.
+        encode: Runs `tokens/`, here or on the server, or raises a TokenError.
+        placeholders: The ids that stand for images, video and sound.
         engine: The engine's settings that change logits by more than rounding.
-        threads: How many may call `render` at once.
+        threads: How many may call `encode` at once.
         observed: What `server` showed of its model at the start.
     """
 
     name: str
     revision: str | None
     tokenizer: Any
-    render: Callable[[bytes], list[int]]
+    encode: Callable[[Input], Tokens]
+    placeholders: list[int]
     vocab_size: int
     hidden_size: int
     max_model_len: int
@@ -52,7 +56,7 @@ class Teacher:
 
 
 def fingerprint(tokenizer: Any) -> str:
-    """Of what each id stands for."""
+    """Returns a SHA-256 of the tokenizer's vocabulary."""
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
 
 

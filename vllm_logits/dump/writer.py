@@ -1,5 +1,6 @@
-"""Owns a store's folder while a dump runs. Whenever it is killed, the manifest is true."""
+"""Owns a store's folder. The manifest lists only complete shards, so a killed run can resume."""
 
+import datetime
 import fcntl
 import json
 import os
@@ -16,6 +17,19 @@ from vllm_logits.store import StoreError, manifest, open_store
 PLAN = ".plan"
 _LOCK = ".lock"
 _NOT_FLAGS = ("model", "revision", "engine", "tokenizer", "vocab_size", "view")
+# A message about a bad record may ask for these. They may change while a store is unfinished,
+# because its records are then checked to be what the new flags give.
+_MENDING_FLAGS = (
+    "format",
+    "encoding",
+    "column",
+    "ignore",
+    "id_column",
+    "truncate",
+    "allow_dropped",
+    "chat_template",
+    "add_eos",
+)
 _LEFTOVER = re.compile(r"\d{6,}-[0-9a-f]{8}\.safetensors|\.[0-9a-f]{32}\.partial")
 
 
@@ -35,6 +49,7 @@ class Writer:
             self._lock.close()
             raise StoreError(f"Another dump is writing to {folder}. Wait for it to end.") from None
         self.manifest: manifest.Manifest = {}
+        self.changed_flags = ""  # A sentence that names them, if this run has any.
 
     def __enter__(self) -> Self:
         return self
@@ -49,26 +64,23 @@ class Writer:
         settings = json.loads(json.dumps(settings))
         self.manifest = {"complete": False, "settings": settings, "inputs": inputs, "read": {}}
         self.manifest |= {"stopped_at_bad_input": False, "rejected": 0, "rejects_bytes": 0}
-        self.manifest |= {"warnings": {}, "shards": []}
+        self.manifest |= {"warnings": {}, "shards": [], "date": datetime.date.today().isoformat()}
         if not (self.folder / manifest.NAME).exists():
             return
         earlier = open_store(self.folder, partial=True).manifest
-        if earlier["read"]:  # or else it has nothing to lose
+        if earlier["shards"]:  # Otherwise it has nothing to lose, and starts again.
             self._check_settings(earlier, settings)
             self._check_inputs(earlier, inputs, left_out)
             self.manifest |= earlier | {"settings": settings, "inputs": inputs}
 
-    def resume(
-        self, read: dict[str, Any], left_out: dict[str, str], observed: dict[str, Any] | None
-    ) -> None:
+    def resume(self, left_out: dict[str, str], observed: dict[str, Any] | None) -> None:
         """Drops whatever an earlier run wrote after its last commit."""
-        if not read["items"]:  # these may be another model's
+        if not self.manifest["shards"]:  # these may be another model's
             for name in (manifest.JOURNAL, manifest.HEAD, manifest.BACKGROUND):
                 (self.folder / name).unlink(missing_ok=True)
         self._save(
             format_version=manifest.VERSION,
             stopped_at_bad_input=False,
-            read=read if read["items"] else {},
             left_out=left_out,
             observed=self.manifest.get("observed") or observed,
         )
@@ -103,16 +115,14 @@ class Writer:
     def _check_settings(self, earlier: manifest.Manifest, settings: dict[str, Any]) -> None:
         before = earlier["settings"]
         for name in settings:
-            # What a message about a bad record may ask for. Earlier records are checked anyway.
-            mends = name in ("format", "encoding") or (name == "truncate" and not before[name])
-            if settings[name] != before.get(name) and not (
-                mends and earlier["stopped_at_bad_input"]
-            ):
+            if settings[name] != before.get(name):
                 flag = name if name in _NOT_FLAGS else f"--{name.replace('_', '-')}"
-                raise StoreError(
-                    f"{self.folder} was begun with {flag} {before.get(name)!r}, not "
-                    f"{settings[name]!r}. Use the same settings, or a new folder."
-                )
+                change = f"was begun with {flag} {before.get(name)!r}, not {settings[name]!r}."
+                if earlier["complete"] or name not in _MENDING_FLAGS:
+                    raise StoreError(
+                        f"{self.folder} {change} Use the same settings, or a new folder."
+                    )
+                self.changed_flags += f" It {change}"
 
     def _check_inputs(
         self, earlier: manifest.Manifest, inputs: list[dict[str, Any]], left_out: Iterable[str]
@@ -120,12 +130,12 @@ class Writer:
         # A bad record may be mended. The records before it are checked as they are passed.
         if inputs == earlier["inputs"] or earlier["stopped_at_bad_input"]:
             return
-        # Version 1 passed over some files that are now read, and read some that are not.
-        if earlier["format_version"] == 1 and not earlier["complete"]:
-            within = (each for path in map(Path, left_out) for each in (path, *path.glob("*")))
-            excused = {path.name for path in within} - {each["name"] for each in inputs}
-            if all(each in inputs or each["name"] in excused for each in earlier["inputs"]):
-                return
+        # So may a file be left out, as with --exclude.
+        within = (each for path in map(Path, left_out) for each in (path, *path.glob("**/*")))
+        excused = {path.name for path in within}
+        kept = [each for each in earlier["inputs"] if each in inputs or each["name"] not in excused]
+        if inputs == kept and not earlier["complete"]:
+            return
         odd = [
             each["name"]
             for each in (*inputs, *earlier["inputs"])

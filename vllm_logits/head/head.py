@@ -61,10 +61,13 @@ class Head:
 
     @torch.no_grad()
     def view(self, result: Logits, **options: Any) -> Logits:
-        """What the engine would return for these `View` options, a chunk of rows at a time."""
-        view = parse_view(options, "view")
+        """What the engine would return for these `View` options, a chunk of rows at a time.
+
+        The temperature is the result's own, unless it is given.
+        """
         if not isinstance(result, Logits):
             refuse("result", "a Logits with hidden states", type(result))
+        view = parse_view({"temperature": result.temperature} | options, "view")
         shape = HeadShape(
             Column.of(self._own(result)), Column(self.weight.dtype, (self.vocab_size,))
         )

@@ -89,6 +89,8 @@ def admit_request(
                 tokens = request.prompt_token_ids or request.prompt_embeds
                 spec = SpecMaker(config).make(params, len(tokens))
                 check_host_memory([(spec, params.n)], config)
+            if spec.first_prompt_position is not None:
+                support.check_media(request, config)
         spec.stamp(request.sampling_params)
         # A block that a connector is loading counts as cached, and may turn out to be invalid.
         if spec.first_prompt_position is not None and config.kv_transfer_config is not None:
@@ -199,7 +201,8 @@ def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
                 for hashes in prompt.get("mm_hashes", {}).values():
                     versions.forget_media(renderer, hashes)
         if isinstance(error, OptionError):
-            raise refusal(str(error), error.option) from None
+            is_temporary = isinstance(error, cost.ShortOfMemory)
+            raise refusal(str(error), error.option, is_temporary) from None
         raise
 
 

@@ -3,10 +3,10 @@
 import functools
 
 
-def refusal(message: str, option: str = "logits") -> ValueError:
+def refusal(message: str, option: str = "logits", is_temporary: bool = False) -> ValueError:
     """A ValueError that vLLM also treats as the client's fault: no traceback, and a 400."""
     error = _refusal_type()(message)
-    error.parameter = option  # type: ignore[attr-defined]
+    vars(error).update(parameter=option, is_temporary=is_temporary)
     return error
 
 

@@ -23,7 +23,7 @@ READS = (
         "ModelConfig",
         uses="dtype head_dtype max_model_len get_vocab_size get_hidden_size hf_config "
         "hf_text_config is_diffusion is_encoder_decoder logprobs_mode max_logprobs quantization "
-        "runner_type return_sampling_mask",
+        "runner_type return_sampling_mask try_get_generation_config",
     ),
     Seam(
         "vllm.config.cache",
@@ -50,7 +50,11 @@ READS = (
     Seam("vllm.inputs.engine", "", uses="tokens_input"),
     Seam("vllm.exceptions", "VLLMValidationError", uses="parameter value"),
     Seam("vllm.exceptions", "GenerationError"),
-    Seam("vllm.v1.engine", "EngineCoreRequest", uses="prompt_token_ids prompt_embeds resumable"),
+    Seam(
+        "vllm.v1.engine",
+        "EngineCoreRequest",
+        uses="prompt_token_ids prompt_embeds resumable mm_features",
+    ),
     Seam("vllm.v1.engine", "EngineCoreOutputs", uses="outputs"),
     Seam("vllm.v1.engine", "FinishReason", uses="ERROR"),
     Seam("vllm.v1.engine.output_processor", "OutputProcessorOutput", uses="reqs_to_abort"),
@@ -65,9 +69,13 @@ READS = (
     Seam(
         "vllm.renderers.base",
         "BaseRenderer",
-        uses="tokenizer get_tokenizer",
+        uses="tokenizer get_tokenizer model_config",
     ),
-    Seam("vllm.tokenizers.protocol", "TokenizerLike", uses="get_vocab max_chars_per_token"),
+    Seam(
+        "vllm.tokenizers.protocol",
+        "TokenizerLike",
+        uses="get_vocab max_chars_per_token eos_token_id convert_tokens_to_ids apply_chat_template",
+    ),
     # Worker
     Seam("vllm.distributed.parallel_state", "", uses="get_tp_group get_pcp_group"),
     Seam(
@@ -93,7 +101,7 @@ READS = (
         "state.openai_serving_models",
     ),
     Seam(f"{_SERVE}.middleware.register", "", mentions="args.api_key"),
-    Seam(f"{_SERVE}.engine.serving", "BaseServing", uses="create_error_response"),
+    Seam(f"{_SERVE}.engine.serving", "BaseServing", uses="create_error_response _check_model"),
     Seam(f"{_SERVE}.engine.protocol", "ModelCard", uses="id root"),
     Seam(
         "vllm.entrypoints.openai.completion.protocol",
@@ -110,7 +118,7 @@ READS = (
         "OpenAIServingModels",
         uses="show_available_models",
     ),
-    # `dump`'s chat renderer
+    # The chat renderer
     Seam("vllm.renderers.params", "TokenizeParams", uses="add_special_tokens"),
     Seam(
         "vllm.entrypoints.openai.chat_completion.protocol",
@@ -118,5 +126,12 @@ READS = (
         uses="build_tok_params",
     ),
     Seam("vllm.renderers.registry", "", uses="renderer_from_config"),
-    Seam("vllm.renderers.online_renderer", "OnlineRenderer", uses="render_chat"),
+    Seam("vllm.renderers.hf", "", uses="HfRenderer resolve_chat_template"),
+    Seam(
+        "vllm.renderers.online_renderer",
+        "OnlineRenderer",
+        uses="render_chat renderer chat_template chat_template_content_format use_harmony parser "
+        "enable_auto_tools",
+    ),
+    Seam("vllm.tokenizers.mistral", "MistralTokenizer", uses="IS_MISTRAL_TOKENIZER"),
 )

@@ -204,7 +204,7 @@ SHARED = (
         },
         uses="engine_client",
     ),
-    Seam(f"{_TOKENIZE}.serving", "ServingTokenization", uses="create_tokenize renderer"),
+    Seam(f"{_TOKENIZE}.serving", "ServingTokenization", uses="online_renderer"),
     Seam(f"{_TOKENIZE}.protocol", "TokenizeChatRequest", uses="model messages"),
     Seam(f"{_OPENAI}.completion.protocol", "CompletionRequest", uses=_FLAGS),
     Seam(

@@ -5,6 +5,7 @@ from typing import Any
 from vllm_logits.checks import OptionError
 from vllm_logits.plugin import versions
 from vllm_logits.request.spec import Spec
+from vllm_logits.tokens import TokenError, media
 
 
 def check_request(request: Any) -> None:
@@ -14,6 +15,18 @@ def check_request(request: Any) -> None:
             "is not available with streaming input, where the prompt changes as the request "
             "runs. Send the whole prompt as one request.",
         )
+
+
+def check_media(request: Any, config: Any) -> None:
+    """Ids that a client has copied from a chat with an image come without that image."""
+    if not request.mm_features and request.prompt_embeds is None:
+        placeholders = media.placeholder_ids(config.model_config.hf_config)
+        try:
+            media.check_no_placeholder(request.prompt_token_ids, placeholders)
+        except TokenError as error:
+            raise OptionError(
+                "logits.prompt", f"is not available for this prompt. {error}"
+            ) from None
 
 
 def check_params(spec: Spec, params: Any) -> None:

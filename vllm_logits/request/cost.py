@@ -8,7 +8,7 @@ import torch
 
 from vllm_logits.checks import OptionError
 from vllm_logits.logits import dtype_name
-from vllm_logits.memory import available_bytes, format_bytes
+from vllm_logits.memory import available_bytes, format_bytes, total_bytes
 from vllm_logits.request.columns import Column, HeadShape, Wanted, columns
 from vllm_logits.request.spec import Spec
 
@@ -24,6 +24,10 @@ _OPTION_OF = {
 }
 
 Asked = Sequence[tuple[Spec, int]]  # each request's spec and its `n`
+
+
+class ShortOfMemory(OptionError):
+    """The host could hold the results, but not at present."""
 
 
 class Cost(NamedTuple):
@@ -75,12 +79,13 @@ def check_host_memory(arrays: list[Cost], rows_in_a_step: int) -> None:
     # One step's rows are on their way from the worker while the earlier ones are held.
     in_transit = sum(min(cost.rows, rows_in_a_step) * cost.column.row_bytes for cost in arrays)
     if total + in_transit > (available := available_bytes()):
-        raise too_large(
+        error = too_large(
             arrays,
             f"with the rest of the results and their copy in transit that is "
             f"{format_bytes(total + in_transit)}, but the host has {format_bytes(available)} free",
             "send fewer prompts at a time",
         )
+        raise error if total + in_transit > total_bytes() else ShortOfMemory(*error.args)
 
 
 def too_large(arrays: Iterable[Cost], limit: str, way_out: str) -> OptionError:

@@ -1,6 +1,6 @@
 """Turns prompts, completions and windows into requests, and their rows back into results.
 
-inputs (what a caller gave) -> tokens (where a completion begins) -> plan (requests) -> results
+inputs (what a caller gave) -> `tokens/` (ids and targets) -> plan (requests) -> results
 
-`engine` runs the requests on an `LLM`, and the client runs the same ones on a server.
+`engine` runs the requests on an `LLM`, through `running`. The client runs them on a server.
 """

@@ -1,33 +1,43 @@
 """Scores on an engine in this program."""
 
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from tqdm.auto import tqdm
 
 from vllm_logits.checks import OptionError, refuse
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import from_output
+from vllm_logits.plugin import chat_renderer
+from vllm_logits.request import cost
 from vllm_logits.request.arrays import MAX_NEXT_IDS
-from vllm_logits.request.options import LogitsParams
+from vllm_logits.request.columns import Column, HeadShape
 from vllm_logits.request.settings import Settings
-from vllm_logits.request.spec import ViewSpec, check_id, no_room, prompt_positions
-from vllm_logits.scoring import inputs
-from vllm_logits.scoring.inputs import Chat, Item, Prompts, Texts, Views, Windows
+from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, no_room, prompt_positions
+from vllm_logits.scoring import inputs, running
+from vllm_logits.scoring.inputs import Item, Prompts, Views, Windows
 from vllm_logits.scoring.plan import Plan, Prefill
-from vllm_logits.scoring.tokens import PairEncoder
+from vllm_logits.tokens import Encoder
 
 if TYPE_CHECKING:
     from vllm import LLM
+    from vllm.lora.request import LoRARequest
 
 
 def score(
     llm: "LLM",
     prompts: Prompts,
-    completions: Texts | None = None,
+    completions: Prompts | None = None,
     *,
     views: Views | None = None,
     window: int | None = None,
     stride: int | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+    assistant_only: bool = False,
+    allow_dropped: bool = False,
+    lora: "LoRARequest | None" = None,
     **view: Any,
 ) -> list[Logits]:
     """Each prompt's rows, in order.
@@ -35,13 +45,18 @@ def score(
     Args:
         llm: A `vllm.LLM`.
         prompts: One prompt or several. Each is a text, token ids or a list of messages.
-        completions: A text or token ids for each prompt; after messages, the assistant's reply.
-            There is then one row for each of its tokens, and `rows.target_logprobs.sum()` is its
-            log-likelihood. A token that spans the boundary is the completion's.
+        completions: A text, token ids or a list of messages for each prompt. There is then one row
+            for each of its tokens, and `rows.target_logprobs.sum()` is its log-likelihood. After
+            messages, a text is the assistant's reply, with no end of turn.
         views: A mapping of options for each prompt, laid over `view`.
         window: Scores a text of any length, in windows of this many tokens. Each position's row
             comes from the first window that holds it.
         stride: The step between windows; by default, half of `window`.
+        tools: The tools that the chat template shows the model, as JSON schemas.
+        template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        assistant_only: Keeps only the rows that predict the assistant's turns.
+        allow_dropped: Accepts a chat of which the template leaves a part out.
+        lora: The adapter to score with.
         **view: The options of `View`, such as `top_k=5`.
 
     Raises:
@@ -50,60 +65,69 @@ def score(
     """
     if not hasattr(llm, "llm_engine"):
         refuse("llm", "a vllm.LLM (for a server, use Client.score)", llm)
+    if lora is not None and not hasattr(lora, "lora_int_id"):
+        refuse("lora", 'a LoRARequest, such as LoRARequest("name", 1, "path/to/adapter")', lora)
     windows = inputs.read_windows(window, stride)
-    return score_items(llm, inputs.read_items(prompts, completions, views, view), windows)
+    options = inputs.read_options(tools, template_kwargs, assistant_only, allow_dropped)
+    items = inputs.read_items(prompts, completions, views, view, options)
+    return score_items(llm, items, windows, lora)
 
 
 def score_items(
-    llm: "LLM", items: list[Item], windows: Windows | None = None, progress: bool = True
+    llm: "LLM",
+    items: list[Item],
+    windows: Windows | None = None,
+    lora: "LoRARequest | None" = None,
+    progress: bool = True,
 ) -> list[Logits]:
     plan, settings = Plan(), Settings.of(llm.llm_engine.vllm_config)
-    encoder = PairEncoder(llm.get_tokenizer, llm.model_config.hf_config.model_type)
-    for index, (prompt, completion, own) in enumerate(items):
+    encode, vocab_size = encoder_of(llm), llm.model_config.get_vocab_size()
+    for index, (given, view) in enumerate(items):
         with inputs.noting_index(index):
-            if isinstance(prompt, Chat) and prompt not in encoder.rendered:
-                encoder.rendered[prompt] = _render(llm, prompt)
-            tokens = encoder.encode(prompt, completion)
-            name = "The prompt" if completion is None else "The pair"
-            check_id(name, int(tokens.ids.max()), llm.model_config.get_vocab_size())
-            plan.add(index, tokens, own, windows)
+            tokens = encode(given)
+            name = "The prompt" if given.completion is None else "The pair"
+            check_id(name, int(tokens.ids.max()), vocab_size)
+            plan.add(index, tokens, view, windows)
     requests = plan.finish(int(min(MAX_NEXT_IDS, settings.ids_per_row)))
-    for request in requests:
-        with inputs.noting_index(request.indexes[0]):
-            settings.check_view(request.view)
-            _check(request, llm.model_config)
-    for request, output in zip(requests, _run(llm, requests, progress), strict=True):
-        with inputs.noting_index(request.indexes[0]):
-            plan.receive(request, from_output(output, "prompt"))
+    _check(requests, len(items), llm.llm_engine.vllm_config)
+
+    outputs = running.run_in_order(llm, map(running.request_of, requests), lora)
+    hidden = not progress or len(requests) < inputs.MIN_PROMPTS_FOR_BAR
+    with contextlib.closing(outputs):
+        for request, output in zip(tqdm(requests, disable=hidden), outputs, strict=True):
+            with inputs.noting_index(request.indexes[0]):
+                if isinstance(output, Exception):
+                    raise output
+                plan.receive(request, from_output(output, "prompt"))
     return [plan.completed[index] for index in range(len(items))]
 
 
-def _render(llm: Any, chat: Chat) -> list[int]:
-    """As `LLM.chat` does, but with no limit on the length, which windows may lift."""
-    from vllm.renderers import ChatParams, TokenizeParams
-
-    options = ChatParams(llm.chat_template, chat_template_kwargs={"add_generation_prompt": True})
-    unlimited = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
-    _, [rendered] = llm.renderer.render_chat([chat.messages()], options, unlimited)
-    return list(rendered["prompt_token_ids"])
-
-
-def _check(request: Prefill, model: Any) -> None:
-    """Admission would refuse these too, but could not say for which prompt."""
-    if len(request.prompt) >= model.max_model_len:
-        raise OptionError("The prompt", no_room(model.max_model_len))
-    positions = prompt_positions(request.view, len(request.prompt))
-    ViewSpec.of(request.view, positions, model.get_vocab_size())
+def encoder_of(llm: Any) -> Encoder:
+    """The encoder stays with the engine, and so keeps what it has learnt of the chat template."""
+    template, encoder = vars(llm).get("_logits_encoder", (None, None))
+    if encoder is None or template != llm.chat_template:
+        encoder = chat_renderer.encoder_of(llm.renderer, llm.chat_template)
+        llm._logits_encoder = llm.chat_template, encoder
+    return encoder
 
 
-def _run(llm: Any, requests: list[Prefill], progress: bool) -> Any:
-    from vllm import SamplingParams
-
-    prompts = [{"prompt_token_ids": np.asarray(each.prompt).tolist()} for each in requests]
-    asks = ({"logits": LogitsParams(prompt=each.view)} for each in requests)
-    params = [
-        SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
-        for ask in asks
+def _check(requests: list[Prefill], num_results: int, config: Any) -> None:
+    """Admission would refuse these too, but only once earlier requests have run."""
+    model, settings, asked = config.model_config, Settings.of(config), []
+    max_model_len, vocab_size = model.max_model_len, model.get_vocab_size()
+    hidden = Column(model.dtype, (model.get_hidden_size(),))
+    head = HeadShape(hidden, Column(model.head_dtype, (vocab_size,)))
+    for request in requests:
+        with inputs.noting_index(request.indexes[0]):
+            settings.check_view(request.view)
+            if (length := len(request.prompt)) >= max_model_len:
+                raise OptionError("The prompt", no_room(max_model_len))
+            view = ViewSpec.of(request.view, prompt_positions(request.view, length), vocab_size)
+        part = Part("prompt", "prompt", view, head)
+        asked.append((Spec({"prompt": part}, length, "python", None), 1))
+    # A text's windows are pooled into one vector as they arrive.
+    arrays = [
+        each._replace(rows=min(each.rows, num_results)) if "max_pool" in each.option else each
+        for each in cost.costs(asked)
     ]
-    has_bar = progress and len(prompts) >= inputs.MIN_PROMPTS_FOR_BAR
-    return llm.generate(prompts, params, use_tqdm=has_bar) if prompts else []
+    cost.check_host_memory(arrays, config.scheduler_config.max_num_batched_tokens)

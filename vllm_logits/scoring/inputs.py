@@ -2,19 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 import torch
 
 from vllm_logits.checks import OptionError, check_count, check_names, is_integer, refuse
 from vllm_logits.request.arrays import read_gather
 from vllm_logits.request.options import View, lay_over, parse_view
+from vllm_logits.tokens import Input, Options
+from vllm_logits.tokens.inputs import as_plain_data, read_content
+from vllm_logits.tokens.messages import read_chat, read_tools
 
 MIN_PROMPTS_FOR_BAR = 32
-_TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
 
 # What callers give.
 TextOrIds = str | Sequence[int] | np.ndarray | torch.Tensor
@@ -24,26 +25,10 @@ Prompts = TextOrIds | Messages | Iterable[TextOrIds | Messages]
 Views = Iterable[Mapping[str, Any] | View | None]
 
 
-@dataclass(frozen=True)
-class Chat:
-    """A conversation, as JSON, so that equal ones are rendered once."""
-
-    json: bytes
-
-    def messages(self) -> Any:
-        return orjson.loads(self.json)
-
-
-# What those become.
-Completion = str | list[int]
-Prompt = Completion | Chat
-
-
 class Item(NamedTuple):
-    """One prompt of a call."""
+    """One prompt of a call, with its completion."""
 
-    prompt: Prompt
-    completion: Completion | None
+    input: Input
     view: View
 
 
@@ -52,35 +37,51 @@ class Windows(NamedTuple):
     stride: int
 
 
+def read_options(
+    tools: Any, template_kwargs: Any, assistant_only: Any, allow_dropped: Any
+) -> Options:
+    given = {"tools": tools, "template_kwargs": template_kwargs}
+    given = {name: as_plain_data(x, name) for name, x in given.items() if x is not None}
+    options = Options.read(
+        given | {"assistant_only": assistant_only, "allow_dropped": allow_dropped}
+    )
+    return options.replace(tools=read_tools(options.tools))
+
+
 def read_items(
-    prompts: Prompts, completions: Texts | None, views: Views | None, options: dict[str, Any]
+    prompts: Prompts,
+    completions: Prompts | None,
+    views: Views | None,
+    view: dict[str, Any],
+    options: Options,
 ) -> list[Item]:
     given = as_list(prompts)
-    texts = [None] * len(given) if completions is None else as_list(completions)
-    advice = "Repeat a prompt for each of its choices, and give one-token ids as [[319], [350]]."
-    _check_length("completions", texts, given, advice)
-    check_names(options, [field.name for field in fields(View)], "view")
+    replies = [None] * len(given) if completions is None else as_list(completions)
+    advice = (
+        "Repeat a prompt for each of its choices. Give each completion of ids or of messages its "
+        "own list, as in [[319], [350]]."
+    )
+    _check_length("completions", replies, given, advice)
+    check_names(view, [field.name for field in fields(View)], "view")
     own: list[Any]
     if views is None:
-        shared, own = parse_view(options, "view"), [None] * len(given)
+        shared, own = parse_view(view, "view"), [None] * len(given)
     else:
         if isinstance(views, Mapping | View | str) or not isinstance(views, Iterable):
             refuse("views", "a list with a mapping of options for each prompt", views)
         _check_length("views", own := list(views), given, "{} keeps the shared view.")
-        options = _with_checked_ids(options)
+        view = _with_checked_ids(view)
 
     items = []
-    for index, (prompt, text, view) in enumerate(zip(given, texts, own, strict=True)):
+    for index, (prompt, reply, own_view) in enumerate(zip(given, replies, own, strict=True)):
         with noting_index(index):
-            items.append(
-                Item(
-                    read_prompt(prompt),
-                    None if completions is None else read_completion(text),
-                    shared if views is None else lay_over(options, view, f"views[{index}]"),
-                )
+            completion = None if completions is None else read_content(reply, "A completion")
+            item = Item(
+                Input(read_content(prompt, "A prompt"), completion, options),
+                shared if views is None else lay_over(view, own_view, f"views[{index}]"),
             )
-            if completions is not None:
-                _check_chooses_no_rows(items[-1].view)
+            _check(item)
+            items.append(item)
     return items
 
 
@@ -109,34 +110,6 @@ def as_list(given: Any) -> list[Any]:
     return [entries] if is_one else entries
 
 
-def read_prompt(prompt: Any) -> Prompt:
-    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-        return _read_chat(prompt)
-    return read_text(prompt, "A prompt", "a text, a list of one or more token ids, or messages")
-
-
-def read_completion(completion: Any) -> Completion:
-    return read_text(completion, "A completion", "a text, or a list of one or more token ids")
-
-
-def read_text(given: Any, name: str, expected: str) -> str | list[int]:
-    """The ids after the first are checked where they are used."""
-    value = given.tolist() if isinstance(given, np.ndarray | torch.Tensor) else given
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise OptionError(name, f"is not valid Unicode ({error}). Decode it again.") from None
-        return value
-    if not isinstance(value, list | tuple | range) or not value or not is_integer(value[0]):
-        refuse(name, expected, given)
-    return list(value)
-
-
-def is_text_part(part: Any) -> bool:
-    return isinstance(part, str) or (isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS)
-
-
 @contextmanager
 def noting_index(index: int) -> Iterator[None]:
     try:
@@ -144,25 +117,6 @@ def noting_index(index: int) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"This was prompt {index}.")
         raise
-
-
-def _read_chat(messages: Any) -> Chat:
-    """Only token ids are scored, so an image would silently count as its placeholder."""
-    for message in messages:
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            refuse("A prompt", 'a text, a plain list of ids, or messages with a "role"', messages)
-        if isinstance(parts := message.get("content"), list | tuple):
-            for part in parts:
-                if not is_text_part(part):
-                    raise OptionError(
-                        "A message",
-                        "has a part that is not text, which score cannot take. Use chat, and ask "
-                        'for {"prompt": ...}.',
-                    )
-    try:
-        return Chat(orjson.dumps(messages, default=dict))
-    except TypeError as error:
-        raise OptionError("A message", f"holds what JSON cannot ({error}).") from None
 
 
 def _with_checked_ids(options: dict[str, Any]) -> dict[str, Any]:
@@ -184,9 +138,19 @@ def _check_length(name: str, entries: list[Any], prompts: list[Any], advice: str
         )
 
 
-def _check_chooses_no_rows(view: View) -> None:
+def _check(item: Item) -> None:
+    """Refuses what is wrong under any model, so that a client need not send it."""
+    prompt, completion, options = item.input
+    if item.input.is_chat():
+        read_chat(prompt, completion)
+    elif options.tools or options.template_kwargs:
+        name = "tools" if options.tools else "template_kwargs"
+        raise OptionError(name, "needs a chat template. Give the prompt as messages.")
+    elif options.assistant_only and completion is None:
+        raise OptionError("assistant_only", "needs messages. Give the prompt as messages.")
+    chooser = "assistant_only" if completion is None else "completions"
     for option in ("start", "spans", "next_ids"):
-        if getattr(view, option):
+        if getattr(item.view, option) and (completion is not None or options.assistant_only):
             raise OptionError(
-                option, "cannot go with completions, which choose the rows. Slice the result."
+                option, f"cannot go with {chooser}, by which the rows are chosen. Slice the result."
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from vllm_logits.checks import OptionError
@@ -15,7 +16,7 @@ from vllm_logits.request.arrays import MAX_NEXT_IDS, TokenIds
 from vllm_logits.request.options import View
 from vllm_logits.request.spec import check_lists_of_ids, derived_seed, prompt_positions
 from vllm_logits.scoring.inputs import Windows
-from vllm_logits.scoring.tokens import Tokens
+from vllm_logits.tokens import Tokens
 
 
 @dataclass(slots=True)
@@ -65,26 +66,28 @@ class Plan:
         self._choices: dict[_Question, list[tuple[int, int]]] = defaultdict(list)
         self._num_windows: dict[int, int] = {}
         self._arrived: dict[int, dict[int, Logits]] = defaultdict(dict)
+        self._pooled: dict[int, torch.Tensor] = {}  # over the windows that have arrived
 
     def add_plain(self, index: int, prompt: Any, view: View) -> None:
         self._by_context[index].append(Prefill(prompt, view, [index]))
 
     def add(self, index: int, tokens: Tokens, view: View, windows: Windows | None) -> None:
-        ids, start = tokens
+        ids, is_target = tokens.ids, tokens.is_target
         if windows is not None and view.next_ids is not None:
             raise OptionError("next_ids", "cannot go with window. Give them as completions.")
-        if start is not None:
-            positions = np.arange(start - 1, len(ids) - 1)
+        if is_target is not None:
+            positions = np.flatnonzero(is_target[1:])
         elif windows is None or len(ids) <= windows.size:
             return self.add_plain(index, ids, view)
         else:
             positions = np.asarray(prompt_positions(view, len(ids)))
         check_lists_of_ids(view, len(positions))
         runs = list(_by_window(positions, windows))
-        context = index if start is None else ids[runs[0][0] : start].tobytes()
+        first = int(positions[0]) + 1 if len(positions) else 0
+        context = index if is_target is None else ids[runs[0][0] : first].tobytes()
         is_choice = len(positions) == 1 and not isinstance(view.gather, TokenIds)
         if is_choice and isinstance(context, bytes):
-            self._choices[_Question(context, runs[0][0], view)].append((index, int(ids[-1])))
+            self._choices[_Question(context, runs[0][0], view)].append((index, int(ids[first])))
             self._by_context.setdefault(context, [])
             return
         if len(runs) > 1:
@@ -114,10 +117,16 @@ class Plan:
         elif (index := request.indexes[0]) not in self._num_windows:
             self.completed[index] = rows
         else:
+            if (pooled := rows.pooled) is not None:  # A vector for each window would fill memory.
+                self._pooled[index] = pooled.maximum(self._pooled.get(index, pooled))
+                rows.pooled = None
+                for name, array in rows.arrays().items():  # They may share the vector's buffer.
+                    setattr(rows, name, array.clone())
             self._arrived[index][request.offset] = rows
             if len(self._arrived[index]) == self._num_windows[index]:
                 pieces = self._arrived.pop(index)
                 self.completed[index] = Logits.concat(pieces[key] for key in sorted(pieces))
+                self.completed[index].pooled = self._pooled.pop(index, None)
 
 
 def _by_window(

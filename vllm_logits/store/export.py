@@ -59,7 +59,7 @@ def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
     if top_k and top_k > stored_k and rows.dense is not None:
         rows = kernels.reduce(rows.dense, rows.target_ids, top_k, rows.temperature)
     elif top_k and top_k > stored_k and store.head is not None:
-        rows = store.head.view(rows, top_k=top_k, temperature=rows.temperature)
+        rows = store.head.view(rows, top_k=top_k)
     elif not stored_k or (top_k or 0) > stored_k:
         raise StoreError(
             f"The axolotl layout needs top-k logits, and this store has {stored_k} a row. Give "

@@ -10,9 +10,9 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +70,14 @@ def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any
         }
 
 
+class Outline(NamedTuple):
+    """A record without its rows."""
+
+    id: str | int
+    token_ids: np.ndarray
+    positions: np.ndarray
+
+
 class Shard:
     """Reads records from the file, and checks each. It keeps only the header, and no open file."""
 
@@ -117,15 +125,26 @@ class Shard:
     def ids(self) -> list[str | int]:
         if self._listed is not None:
             return self._listed[0]
-        with self._path.open("rb", buffering=0) as file:
-            [count] = self._tensors["record_ids"]["shape"]
-            lines = bytes(_bytes(self._read(file.fileno(), "record_ids", 0, count)))
-        return [json.loads(line) for line in lines.splitlines()]
+        return [json.loads(line) for line in self._whole("record_ids").tobytes().splitlines()]
+
+    def outlines(self) -> Iterator[Outline]:
+        """Reads no rows, which are nearly all of a shard, and so checks no checksum."""
+        index = self._whole("record_index") if self._listed is None else self._listed[1]
+        token_ids = self._whole("token_ids")
+        positions = self._whole("positions") if "positions" in self._tensors else None
+        for record_id, (own, after) in zip(self.ids(), itertools.pairwise(index), strict=True):
+            rows = own[3] + np.arange(after[1] - own[1])
+            rows = rows if positions is None else positions[own[1] : after[1]]
+            yield Outline(record_id, token_ids[own[0] : after[0]], rows)
 
     def verify(self) -> None:
         with self._path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != self._sha256:
                 raise self._damaged("it does not match its checksum")
+
+    def _whole(self, name: str) -> np.ndarray:
+        with self._path.open("rb", buffering=0) as file:
+            return self._read(file.fileno(), name, 0, self._tensors[name]["shape"][0]).numpy()
 
     def _read(self, descriptor: int, name: str, first: int, stop: int) -> torch.Tensor:
         count, *shape = (tensor := self._tensors[name])["shape"]

@@ -58,6 +58,15 @@ def read_gathered(source: Logits, ids: Ids, vocab_size: int) -> Partial:
     values = source.gathered
     if values is None:
         raise ValueError(f"ids are those of a gathered teacher, but this one is {source!r}.")
+    index = gathered_index(source, ids)
+    is_whole = (index >= 0).sum(-1) == source.vocab_size
+    rows = _of_chosen(source, values.masked_fill(index < 0, -math.inf), index, is_whole)
+    return _within(rows, source.vocab_size, vocab_size)
+
+
+def gathered_index(source: Logits, ids: Ids) -> torch.Tensor:
+    """Returns `[R, N]`, the id of each gathered logit, with -1 for padding and for repeats."""
+    values = source.gathered
     index = torch.as_tensor(ids, device=values.device)
     if index.is_floating_point() or index.shape not in (values.shape, values.shape[1:]):
         refuse("ids", f"the ids that gather was given, of shape {list(values.shape)}", ids)
@@ -67,10 +76,7 @@ def read_gathered(source: Logits, ids: Ids, vocab_size: int) -> Partial:
     # An id that is given twice counts once.
     ranked, order = index.sort(stable=True)
     repeats = torch.nn.functional.pad(ranked.diff() == 0, (1, 0))
-    index = index.masked_fill(repeats.scatter(-1, order, repeats), -1)
-    is_whole = (index >= 0).sum(-1) == source.vocab_size
-    rows = _of_chosen(source, values.masked_fill(index < 0, -math.inf), index, is_whole)
-    return _within(rows, source.vocab_size, vocab_size)
+    return index.masked_fill(repeats.scatter(-1, order, repeats), -1)
 
 
 def check_padding(mass: torch.Tensor, own_size: int, vocab_size: int) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 
@@ -30,9 +31,11 @@ class Known:
         if source.dense is not None:
             return cls(widened(source.dense), source.vocab_size, None, source)
         if source.top_ids is None or source.top_logits is None:
+            other = "rebuild hidden states with Head"
+            if source.gathered is not None:
+                other = "pass its `gathered` tensor, for a distribution over those ids alone"
             raise ValueError(
-                f"{source!r} has no logits to transform. Ask for dense or top_k, or rebuild "
-                "hidden states with Head."
+                f"{source!r} has no logits to transform. Ask for dense or top_k, or {other}."
             )
         return cls(widened(source.top_logits), source.vocab_size, source.top_ids.long(), source)
 
@@ -60,6 +63,12 @@ class Known:
         # Logits that were rounded up to 16 bits may add up to more than the logsumexp.
         total = torch.maximum(normaliser(self.result, temperature), scaled.logsumexp(-1))
         return scaled - total[:, None]
+
+
+def has_only_gathered(source: Source) -> TypeGuard[Logits]:
+    if not isinstance(source, Logits):
+        return False
+    return source.gathered is not None and source.dense is None and source.top_ids is None
 
 
 def shape_of(source: Source) -> list[int]:

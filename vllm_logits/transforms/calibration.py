@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_logits.checks import check_count, check_temperature, refuse
+from vllm_logits.checks import MAX_TEMPERATURE, check_count, check_temperature, refuse
 from vllm_logits.logits import NO_TARGET, Logits
+from vllm_logits.transforms._aligned import gathered_index
 from vllm_logits.transforms._known import (
     Ids,
     Known,
     Source,
     expectation,
+    has_only_gathered,
     normalised,
     normaliser,
     solve_temperature,
@@ -48,9 +50,14 @@ def perplexity(logits: Source, target_ids: Ids | None = None, temperature: float
 
 
 def reliability(
-    logits: Source, target_ids: Ids | None = None, temperature: float = 1.0, bins: int = 15
+    logits: Source,
+    target_ids: Ids | None = None,
+    temperature: float = 1.0,
+    bins: int = 15,
+    ids: Ids | None = None,
 ) -> Reliability:
     """How often the best token is the target, beside how sure the model was of it."""
+    logits, target_ids = _among_gathered(logits, target_ids, ids)
     known, targets = Known.of(logits), _targets(logits, target_ids)
     confidence, best = known.logprobs(temperature).max(-1)
     best = best if known.ids is None else known.ids.gather(-1, best[:, None])[:, 0]
@@ -65,16 +72,26 @@ def reliability(
 
 
 def calibration_error(
-    logits: Source, target_ids: Ids | None = None, temperature: float = 1.0, bins: int = 15
+    logits: Source,
+    target_ids: Ids | None = None,
+    temperature: float = 1.0,
+    bins: int = 15,
+    ids: Ids | None = None,
 ) -> float:
     """Expected calibration error: the mean gap between confidence and accuracy over the bins."""
-    confidence, accuracy, count = reliability(logits, target_ids, temperature, bins)
+    confidence, accuracy, count = reliability(logits, target_ids, temperature, bins, ids)
     return float(((confidence - accuracy).abs() * count)[count > 0].sum() / count.sum())
 
 
 @torch.no_grad()
-def fit_temperature(logits: Source, target_ids: Ids | None = None, bins: int = 15) -> Fit:
-    """The one temperature under which the targets are most likely."""
+def fit_temperature(
+    logits: Source, target_ids: Ids | None = None, bins: int = 15, ids: Ids | None = None
+) -> Fit:
+    """The one temperature under which the targets are most likely.
+
+    With `ids`, which are those that `gather` was given, the distribution is over those alone.
+    """
+    logits, target_ids = _among_gathered(logits, target_ids, ids)
     known, targets = Known.of(logits), _targets(logits, target_ids)
     known.require(False, "fit_temperature")
     has_target = targets != NO_TARGET
@@ -91,12 +108,40 @@ def fit_temperature(logits: Source, target_ids: Ids | None = None, bins: int = 1
         gaps = [expectation(normalised(block / temperature), block) for block in blocks]
         return torch.cat(gaps).sum() > 0
 
-    best = min(max(float(solve_temperature(is_too_cold, own[0])), 1e-6), 1e6)
+    if not any((block > 0).any() for block in blocks):
+        raise ValueError(
+            "Every target has its row's highest logit, so the data are separable: a lower "
+            "temperature always fits better, and none is the best. Fit on more or harder examples."
+        )
+    if is_too_cold(own.new_tensor(MAX_TEMPERATURE)):
+        raise ValueError(
+            "The logits predict the targets no better than chance: a higher temperature always "
+            "fits better, and none is the best. Check that each target belongs to its row."
+        )
+    best = float(solve_temperature(is_too_cold, own[0]))
     return Fit(
         check_temperature("temperature", best),
         *(calibration_error(logits, targets, t, bins) for t in (1.0, best)),
         *(perplexity(logits, targets, t) for t in (1.0, best)),
     )
+
+
+def _among_gathered(
+    logits: Source, target_ids: Ids | None, ids: Ids | None
+) -> tuple[Source, Ids | None]:
+    """With `ids`, returns the gathered logits, and each target's column among them."""
+    if ids is None:
+        if has_only_gathered(logits):
+            raise ValueError("These logits are gathered. Pass the ids of gather as ids.")
+        return logits, target_ids
+    if not isinstance(logits, Logits) or logits.gathered is None:
+        refuse("ids", "left out, unless the logits are a result of gather", ids)
+    index, targets = gathered_index(logits, ids), _targets(logits, target_ids)
+    matches = index == targets[:, None]
+    if len(missing := targets[~matches.any(-1) & (targets != NO_TARGET)]):
+        refuse("target_ids", f"among the gathered ids, or {NO_TARGET}", int(missing[0]))
+    columns = matches.int().argmax(-1).masked_fill(targets == NO_TARGET, NO_TARGET)
+    return logits.gathered.masked_fill(index < 0, -torch.inf), columns
 
 
 def _targets(logits: Source, given: Ids | None) -> torch.Tensor:

@@ -12,6 +12,7 @@ from vllm_logits.transforms._known import (
     Known,
     Source,
     expectation,
+    has_only_gathered,
     id_mask,
     normalised,
     solve_temperature,
@@ -24,8 +25,11 @@ class Tempered(NamedTuple):
 
 
 def log_softmax(logits: Source, temperature: float = 1.0) -> torch.Tensor:
-    """Log-probabilities under softmax(logits / temperature), over the whole vocabulary."""
-    return Known.of(logits).logprobs(temperature)
+    """Log-probabilities under softmax(logits / temperature), over the whole vocabulary.
+
+    For a result with only `gathered` logits, it is over those, as among a question's choices.
+    """
+    return Known.of(logits.gathered if has_only_gathered(logits) else logits).logprobs(temperature)
 
 
 def softmax(logits: Source, temperature: float = 1.0) -> torch.Tensor:

@@ -40,7 +40,7 @@ def kl_lower_bound(p: Source, q: Source, temperature: float = 1.0) -> torch.Tens
 
 def distillation_loss(
     student_logits: torch.Tensor,
-    teacher: Logits,
+    teacher: Source,
     beta: float = 0.0,
     reduction: str = "mean",
     ids: Ids | None = None,
@@ -53,6 +53,7 @@ def distillation_loss(
 
     Args:
         student_logits: `[R, V]`, the student's rows at the teacher's `positions`.
+        teacher: A result, or a tensor of dense logits, which is taken at temperature 1.
         beta: As in TRL: 0 is KL(teacher || student), 1 is the reverse, and between them is the
             generalised Jensen-Shannon divergence.
         reduction: "mean" or "sum" over the rows, or "none" for a value for each.
@@ -62,11 +63,16 @@ def distillation_loss(
         refuse("beta", "a number from 0 to 1", beta)
     if reduction not in _REDUCTIONS:
         refuse("reduction", f"one of {', '.join(_REDUCTIONS)}", reduction)
-    if shape_of(student_logits)[:-1] != [len(teacher)]:
+    if shape_of(student_logits)[:-1] != shape_of(teacher)[:-1]:
         raise ValueError(
             f"The student's logits have shape {list(student_logits.shape)}, but the teacher has "
             f"{shape_of(teacher)}. Give the student's rows at the teacher's `positions`."
         )
+    if not isinstance(teacher, Logits):
+        rows = Logits(vocab_size=teacher.shape[-1], dense=teacher.reshape(-1, teacher.shape[-1]))
+        flat = student_logits.reshape(-1, student_logits.shape[-1])
+        losses = distillation_loss(flat, rows, beta, reduction, ids)
+        return losses.view(teacher.shape[:-1]) if reduction == "none" else losses
     size = min(student_logits.shape[-1], teacher.vocab_size)
     student = _aligned.read(student_logits, teacher.temperature, size)
     teacher = teacher.to(student_logits.device)

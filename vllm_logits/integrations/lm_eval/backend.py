@@ -1,6 +1,5 @@
-"""The back end. It chooses tokens as the harness's `hf` one does, so that their results agree."""
+"""The back end. It cuts contexts and windows as the harness's `hf` one does."""
 
-import functools
 import itertools
 import logging
 import math
@@ -8,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jinja2
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 from tqdm.auto import tqdm
@@ -17,6 +15,8 @@ from vllm_logits.checks import check_count
 from vllm_logits.integrations.lm_eval.engine import OnEngine
 from vllm_logits.integrations.lm_eval.generation import Generation
 from vllm_logits.integrations.lm_eval.server import OnServer
+from vllm_logits.integrations.lm_eval.tokenizing import Tokenizing
+from vllm_logits.tokens import Options
 
 NAME = "vllm-logits"
 logger = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ class Backend(TemplateLM):
         chat_template_args: dict[str, Any] | None = None,
         enable_thinking: bool | None = None,
         think_end_token: str | int | None = None,
+        allow_dropped: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -64,22 +65,26 @@ class Backend(TemplateLM):
             # A served name, or an adapter's, need not be that of any files.
             names = pretrained, self._runner.base_model
             self.tokenizer = _load_tokenizer(names, options, add_bos_token)
-            self._runner.check_tokenizer(self.tokenizer)
+            self._runner.check_tokenizer(self.tokenizer, is_chosen="tokenizer" in options)
         self.max_length, self.max_gen_toks = self._runner.max_length, max_gen_toks
         if max_length is not None and self.max_length < max_length:
             logger.warning(
                 "max_length is lowered to %d, as vLLM keeps one token of its max_model_len free.",
                 self.max_length,
             )
-        self._add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
         self._template_args = dict(chat_template_args or {})
         if enable_thinking is not None:
             self._template_args["enable_thinking"] = enable_thinking
         if think_end_token is not None and str(think_end_token).isdecimal():
             think_end_token = self.tokenizer.decode(int(think_end_token))
         self._think_end_token = None if think_end_token is None else str(think_end_token)
-        # The harness has a context encoded again for each of its choices.
-        self._encode = functools.lru_cache(8)(self.tokenizer.encode)
+        rules = Options(
+            special_tokens=add_bos_token is not False,
+            add_special_tokens=add_bos_token is True,
+            template_kwargs=self._template_args,
+            allow_dropped=allow_dropped,
+        )
+        self._tokens = Tokenizing(self.tokenizer, self._runner.tokenize, rules, prefix_token_id)
 
     @property
     def eot_token_id(self) -> int:
@@ -87,43 +92,32 @@ class Backend(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        ids = self._prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id
-        return next(each for each in ids if each is not None)
+        return self._tokens.prefix_id
 
     @property
     def tokenizer_name(self) -> str:
         return self.tokenizer.name_or_path.replace("/", "__")
 
-    def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: Any
-    ) -> list[int]:
-        if add_special_tokens is None:
-            has_prefix = string.startswith(self.tokenizer.decode(self.prefix_token_id))
-            add_special_tokens = not has_prefix and self._add_bos_token is not False
-        return list(self._encode(string, add_special_tokens=add_special_tokens))
+    def tok_encode(self, string: str, **_: Any) -> list[int]:
+        return self._tokens.prompts([string])[0]
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        render = functools.partial(
-            self.tokenizer.apply_chat_template,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._template_args,
-        )
-        try:
-            return render(chat_history)
-        except jinja2.TemplateError as error:
-            text = render([message for message in chat_history if message["role"] != "system"])
-            utils.warning_once(logger, f"The system message is left out, as in `hf`: {error}")
-            return text
+        return self._tokens.render(chat_history)
+
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        if self._template_args.get("enable_thinking"):
+            raise ValueError("Likelihoods leave no room to think. Leave out enable_thinking.")
+        texts = [request.args for request in requests]
+        pairs = zip(texts, self._tokens.pairs(texts), strict=True)
+        return self._loglikelihood_tokens([(key, *ids) for key, ids in pairs], disable_tqdm)
 
     def _loglikelihood_tokens(
         self, requests: list[Pair], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
-        if self._template_args.get("enable_thinking"):
-            raise ValueError("Likelihoods leave no room to think. Leave out enable_thinking.")
         contexts = [self._fitted_context(*request) for request in requests]
         self._report_cut([len(request[1]) for request in requests], contexts)
         results: dict[int, tuple[float, bool]] = {}
@@ -154,7 +148,8 @@ class Backend(TemplateLM):
         groups = [(self._generation(requests[x[0]].args[1]), x) for x in by_options.values()]
         for generation, indexes in groups:
             room = self.max_length - generation.max_tokens
-            whole = {i: self._encode_prompt(requests[i].args[0]) for i in indexes}
+            encoded = self._tokens.prompts([requests[i].args[0] for i in indexes])
+            whole = dict(zip(indexes, encoded, strict=True))
             prompts = {index: ids[-room:] for index, ids in whole.items()}
             self._report_cut(list(map(len, whole.values())), list(prompts.values()))
             for part in _in_parts(indexes, "Running generate_until requests", disable_tqdm):
@@ -182,18 +177,12 @@ class Backend(TemplateLM):
             logger.warning(message, cut, len(kept), self.max_length)
 
     def _windows(self, text: str) -> Iterator[Pair]:
-        ids = self.tok_encode(text)
+        ids = self._tokens.document(text)
         for window in utils.get_rolling_token_windows(
             ids, self.prefix_token_id, self.max_length, 1
         ):
             context, continuation = utils.make_disjoint_window(window)
             yield None, context, continuation
-
-    def _encode_prompt(self, text: str) -> list[int]:
-        """For generation, `hf` looks for the BOS token, and not for the prefix token."""
-        bos = self.tokenizer.bos_token
-        adds_special = not (bos and text.startswith(bos)) and self._add_bos_token is not False
-        return self.tok_encode(text, adds_special) or [self.prefix_token_id]
 
     def _generation(self, given: dict[str, Any]) -> Generation:
         generation = Generation(given, self.tokenizer, self.max_gen_toks, self._think_end_token)
@@ -234,7 +223,7 @@ def _load_tokenizer(
                 name,
                 revision=options.get("tokenizer_revision") or options.get("revision"),
                 trust_remote_code=options.get("trust_remote_code", False),
-                **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
+                **({"add_bos_token": True} if add_bos_token else {}),
             )
         except (OSError, ValueError) as error:
             causes.append(error)

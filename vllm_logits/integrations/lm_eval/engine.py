@@ -11,8 +11,9 @@ import torch
 from lm_eval.models.utils import resolve_max_length
 
 from vllm_logits.logits import Logits
-from vllm_logits.scoring.engine import score_items
+from vllm_logits.scoring.engine import encoder_of, score_items
 from vllm_logits.scoring.inputs import read_items
+from vllm_logits.tokens import Input, Options, Tokens
 
 _ALLOW_LONG = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 # With these, a model's limit is not the one in its files, or a drafter runs past the prompt.
@@ -44,8 +45,11 @@ class OnEngine:
         room = self._llm.model_config.max_model_len - 1
         self.max_length: int = min(max_length or room, room)
 
+    def tokenize(self, inputs: list[Input]) -> list[Tokens]:
+        return list(map(encoder_of(self._llm), inputs))
+
     def score(self, contexts: list[list[int]], continuations: list[list[int]]) -> list[Logits]:
-        items = read_items(contexts, continuations, None, {"top_k": 1})
+        items = read_items(contexts, continuations, None, {"top_k": 1}, Options())
         return score_items(self._llm, items, progress=False)
 
     def generate(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[int]]:

@@ -45,12 +45,11 @@ class Generation:
                 f"This back end cannot honour {', '.join(unknown)} in generation_kwargs. "
                 f"It takes until, max_gen_toks, do_sample, {', '.join(_SAMPLING)}."
             )
-        added = tokenizer.added_tokens_decoder.items()
-        special = {token.content: number for number, token in added if token.special}
+        special = _special_tokens(tokenizer)
         stop_ids = [special[stop] for stop in self._until if stop in special]
         # A model that thinks first may write a stop string as it does.
         strings = [] if think_end_token else [stop for stop in self._until if stop not in special]
-        self._think_end_id = special.get(think_end_token)
+        self._think_end_id = special.get(think_end_token or "")
         self.options: dict[str, Any] = rest
         self.options |= {"max_tokens": self.max_tokens, "skip_special_tokens": False}
         self.options |= {"stop": strings[:_MOST_STOP_STRINGS], "stop_token_ids": stop_ids}
@@ -60,3 +59,12 @@ class Generation:
             ids = ids[len(ids) - ids[::-1].index(self._think_end_id) :]
         text = self._tokenizer.decode(ids, skip_special_tokens=self._skips_special)
         return postprocess_generated_text(text, self._until, self._think_end_token)
+
+
+def _special_tokens(tokenizer: Any) -> dict[str, int]:
+    """Mistral's own tokenizers have no table of added tokens, and list all their control tokens."""
+    added = tokenizer.added_tokens_decoder
+    if isinstance(added, dict):
+        return {token.content: number for number, token in added.items() if token.special}
+    ids = list(tokenizer.all_special_ids)
+    return dict(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True))

@@ -1,11 +1,15 @@
 """Runs the harness's requests on a server."""
 
+import functools
 import os
 from typing import Any
 
-from vllm_logits.client import Client, ServerError, errors, served
+from vllm_logits.client import Client, ServerError, batches, errors, scorer, served
 from vllm_logits.integrations._server import Served
 from vllm_logits.logits import Logits
+from vllm_logits.tokens import Input, Tokens
+
+_SAMPLE_CHAT = [{"role": "user", "content": "Hi"}]
 
 
 class OnServer:
@@ -27,10 +31,33 @@ class OnServer:
         self.base_model: str = cards[0]["root"]  # adapters come after it
         room = self._server.max_model_len - 1  # vLLM keeps one token for an answer
         self.max_length = min(max_length or room, room)
+        self._unchecked: Any = None
 
-    def check_tokenizer(self, tokenizer: Any) -> None:
+    def check_tokenizer(self, tokenizer: Any, is_chosen: bool) -> None:
+        """If the user has chosen the tokenizer, its chat template is checked at the first chat."""
+        self._unchecked = (
+            tokenizer if is_chosen and getattr(tokenizer, "chat_template", None) else None
+        )
         advice = "Give the server's tokenizer as the model argument tokenizer."
         self._server.check_tokenizer(tokenizer, f"that of {tokenizer.name_or_path}", advice)
+
+    def tokenize(self, inputs: list[Input]) -> list[Tokens]:
+        client, encoded = self._server.client, []
+        if inputs and self._unchecked is not None:
+            self._check_template(self._unchecked)
+            self._unchecked = None
+        for batch in batches.pack(inputs, scorer.size_to_tokenize, max_bytes=scorer.TOKENIZE_BYTES):
+            encoded += self._server.call(functools.partial(client._tokenize, batch))
+        return encoded
+
+    def _check_template(self, tokenizer: Any) -> None:
+        here = tokenizer.apply_chat_template(_SAMPLE_CHAT, add_generation_prompt=True)["input_ids"]
+        [there] = self._server.client._tokenize([Input(_SAMPLE_CHAT)])
+        if here != there.ids.tolist():
+            raise ValueError(
+                f"The server renders chats in another way than {tokenizer.name_or_path}'s template "
+                "does. Give that template to vllm serve, as --chat-template, or name no tokenizer."
+            )
 
     def score(self, contexts: list[list[int]], continuations: list[list[int]]) -> list[Logits]:
         client = self._server.client

@@ -91,7 +91,7 @@ class Exchange:
         elif (prefilled := self._request.get("prefill_result")) is not None:
             spec = _only(spec, of_prompt=False)
             self._take_over(prefilled)
-        admit.check_host_memory([(spec, params.n)], self._config)
+        limits.check_host_memory([(spec, params.n)], self._config)
         BUDGET.reserve(size, settings)
         self._reserved, self._unfinished, self.is_admitted = size, set(range(params.n)), True
         return admit.with_spec(params, spec) if spec.parts else params

@@ -42,7 +42,7 @@ SEAMS = (
     Seam(
         "dynamo.common.configuration.groups.runtime_args",
         "",
-        mentions="dyn_tool_call_parser dyn_reasoning_parser",
+        mentions="dyn_tool_call_parser dyn_reasoning_parser custom_jinja_template",
     ),
     Seam("dynamo.llm.exceptions", "", uses="InvalidArgument"),
 )

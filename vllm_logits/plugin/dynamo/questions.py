@@ -3,13 +3,16 @@
 A question comes in place of an ask, and the engine does not run its request.
 """
 
+from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 from vllm_logits.checks import OptionError, check_names, refuse
+from vllm_logits.plugin import chat_renderer
 from vllm_logits.plugin.dynamo.exchange import BUDGET
 from vllm_logits.plugin.http import head, own_routes, tokenize
-from vllm_logits.scoring.inputs import Chat
-from vllm_logits.scoring.tokens import PairEncoder
+from vllm_logits.plugin.http.limits import Refused
+from vllm_logits.tokens import TokenError
 
 _FIELDS = {"tokenize": ["pairs"], "head": ["question", "arguments"], "model": []}
 _HEAD = head.HeadRoute()
@@ -34,22 +37,25 @@ async def answer(handler: Any, request: Any, given: dict[str, Any]) -> dict[str,
             return await _HEAD.answer(engine, given)
         finally:
             BUDGET.release(size)
-    return await _tokenize(engine, request, given)
+    return await _tokenize(handler, request, given)
 
 
-async def _tokenize(engine: Any, request: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Messages stand for the request's own, which the front end has rendered."""
+async def _tokenize(handler: Any, request: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The worker renders chats itself, with the template that it has given to the front end."""
     if sum(map(len, request["annotations"])) > own_routes.MAX_BYTES:
         raise OptionError(
             "The text",
             f"is longer than the {own_routes.MAX_BYTES:,} characters that a worker tokenizes at "
             "once. Tokenize it yourself, and give the ids.",
         )
-    pairs = tokenize.read_pairs(given.get("pairs"))
-    encoder = PairEncoder(engine.renderer.get_tokenizer, engine.model_config.hf_config.model_type)
-    chats = [prompt for prompt, _ in pairs if isinstance(prompt, Chat)]
-    if chats and len(pairs) > 1:
-        raise OptionError("pairs", "has messages beside other prompts. Send them alone.")
-    encoder.rendered = dict.fromkeys(chats, request["token_ids"])
-    encoded = await tokenize.encode_pairs(encoder.encode, pairs)
-    return {"pairs": [x | {"token_ids": x["token_ids"].tolist()} for x in encoded["pairs"]]}
+    if not hasattr(handler, "_logits_encoder"):
+        file = handler.config.custom_jinja_template
+        template = Path(file).read_text("utf-8") if file else None
+        renderer = handler.engine_client.renderer
+        handler._logits_encoder = chat_renderer.encoder_of(
+            renderer, template, trusts_requests=False
+        )
+    try:
+        return await tokenize.encode_pairs(handler._logits_encoder, given.get("pairs"))
+    except TokenError as error:
+        raise Refused(str(error), HTTPStatus.BAD_REQUEST, "invalid") from None

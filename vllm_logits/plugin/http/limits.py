@@ -4,6 +4,7 @@ import asyncio
 import gc
 import math
 from http import HTTPStatus
+from typing import Any
 
 from vllm_logits import wire
 from vllm_logits.memory import format_bytes, return_freed_memory
@@ -102,3 +103,11 @@ def worst_case(
             )
             raise Refused(str(cause), HTTPStatus.BAD_REQUEST, "too_large")
     return size
+
+
+def check_host_memory(asked: cost.Asked, config: Any) -> None:
+    """A shortage that may pass is a 429, so that a client tries again."""
+    try:
+        admit.check_host_memory(asked, config)
+    except cost.ShortOfMemory as error:
+        raise Refused(str(error), HTTPStatus.TOO_MANY_REQUESTS, "busy") from None

@@ -106,7 +106,7 @@ class LogitsTee(Tee):
             )
             self.writer.budget.reserve(size, settings)
             self.writer.cleanup.callback(self.writer.budget.release, size)
-            admit.check_host_memory(self._asked, config)
+            limits.check_host_memory(self._asked, config)
         self.writer.is_large = size > PIECE_BYTES
         self._admitted = True
 

@@ -1,23 +1,20 @@
-"""The route by which our client has pairs and long texts tokenized, many at a time.
+"""The route by which our client has texts and chats tokenized, many at a time.
 
-vLLM's `/tokenize` takes one text a request, and cannot say where a completion begins.
+vLLM's `/tokenize` takes one text a request, and cannot say which tokens are a completion's.
 """
 
 import asyncio
-import copy
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import starmap
 from typing import Any
 
+import orjson
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from vllm_logits.checks import OptionError, refuse
-from vllm_logits.plugin import versions
+from vllm_logits.plugin import chat_renderer, versions
 from vllm_logits.plugin.http import own_routes
-from vllm_logits.scoring import inputs
-from vllm_logits.scoring.tokens import PairEncoder, Tokens
+from vllm_logits.tokens import Encoder, Input
 
 PATH = "/v1/logits/tokenize"
 _MAX_PAIRS = 1024
@@ -25,31 +22,18 @@ _THREAD = ThreadPoolExecutor(1)  # one, since a long text takes many times its s
 
 
 async def serve(request: Request) -> Response:
-    """Takes `model` and `pairs` of a prompt and a completion or null. Gives each pair's
-    `token_ids`, and `start`: the position of the completion's first token.
-    """
-    handler = copy.copy(request.app.state.serving_tokenization)
+    """Takes `model`, and `pairs` as `Input.to_json` writes them. Gives each one's `Tokens`."""
+    state = request.app.state
+    handler = state.serving_tokenization
+    if not hasattr(state, "logits_encoder"):
+        state.logits_encoder = chat_renderer.encoder_of_server(handler.online_renderer)
     # vLLM's default limit is below the length of common texts for perplexity.
-    limit = handler.max_tokenize_tokens = versions.chosen_tokenize_limit(request.app.state.args)
-    encoder = PairEncoder(handler.renderer.get_tokenizer, handler.model_config.hf_config.model_type)
-
-    def encode(prompt: inputs.Prompt, completion: inputs.Completion | None) -> Tokens:
-        length = sum(len(each) for each in (prompt, completion) if isinstance(each, str))
-        if length and limit is not None:  # before the work
-            _check_limit(length // handler.renderer.get_tokenizer().max_chars_per_token, limit)
-        _check_limit(len((tokens := encoder.encode(prompt, completion)).ids), limit)
-        return tokens
-
+    limit = versions.chosen_tokenize_limit(state.args)
     try:
         fields = await own_routes.read_fields(request, ["model", "pairs"])
-        model, pairs = fields.get("model"), read_pairs(fields.get("pairs"))
-        for prompt, _ in pairs:
-            if isinstance(prompt, inputs.Chat) and prompt not in encoder.rendered:
-                rendered = await handler.create_tokenize(_chat_request(model, prompt), request)
-                if hasattr(rendered, "error"):
-                    return JSONResponse(rendered.model_dump(), rendered.error.code)
-                encoder.rendered[prompt] = rendered.tokens
-        answer = await encode_pairs(encode, pairs)
+        if (unknown := await handler._check_model(_naming(fields.get("model")))) is not None:
+            return JSONResponse(unknown.model_dump(), unknown.error.code)
+        answer = await encode_pairs(state.logits_encoder, fields.get("pairs"), limit)
     except own_routes.TooLong as error:
         return own_routes.refusal(
             f"The text takes {error.size:,} bytes as JSON, and a server tokenizes at most "
@@ -60,25 +44,27 @@ async def serve(request: Request) -> Response:
     return own_routes.answer(answer)
 
 
-async def encode_pairs(encode: Callable[..., Tokens], pairs: list[Any]) -> dict[str, Any]:
-    encoded = await asyncio.wrap_future(_THREAD.submit(list, starmap(encode, pairs)))
-    return {"pairs": [{"token_ids": x.ids, "start": x.start} for x in encoded]}
-
-
-def read_pairs(pairs: Any) -> list[tuple[inputs.Prompt, inputs.Completion | None]]:
+async def encode_pairs(encoder: Encoder, pairs: Any, limit: int | None = None) -> dict[str, Any]:
     is_list = isinstance(pairs, list) and 0 < len(pairs) <= _MAX_PAIRS
-    if not is_list or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs or ()):
-        refuse("pairs", f"a list of 1 to {_MAX_PAIRS:,} [prompt, completion or null]", pairs)
-    return [
-        (inputs.read_prompt(prompt), None if text is None else inputs.read_completion(text))
-        for prompt, text in pairs or ()
-    ]
+    if not is_list or not all(isinstance(pair, list) and len(pair) in (2, 3) for pair in pairs):
+        refuse("pairs", f"a list of 1 to {_MAX_PAIRS:,} [prompt, completion, options]", pairs)
+
+    def encode(pair: list[Any]) -> dict[str, Any]:
+        given = Input.read(*pair)
+        if limit is not None and given.needs_tokenizer():  # This is checked before the work.
+            most_bytes = 6 * encoder.texts.tokenizer.max_chars_per_token  # as JSON escapes them
+            _check_limit(len(orjson.dumps(pair[:2])) // most_bytes, limit)
+        _check_limit(len((tokens := encoder(given)).ids), limit)
+        return tokens.to_json()
+
+    return {"pairs": await asyncio.wrap_future(_THREAD.submit(list, map(encode, pairs)))}
 
 
-def _chat_request(model: Any, chat: inputs.Chat) -> Any:
+def _naming(model: Any) -> Any:
+    """Returns a request by which vLLM can check the model's name."""
     from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest
 
-    return TokenizeChatRequest(model=model, messages=chat.messages())
+    return TokenizeChatRequest(model=model, messages=[])
 
 
 def _check_limit(count: int, limit: int | None) -> None:

@@ -1,0 +1,121 @@
+"""Checks that a store's records are those that this run would write, before it is continued.
+
+Each item that the store has passed is tokenized again, and compared with what is stored. That finds
+a change in the input, in the chat template, or in how a release reads either.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from vllm_logits.client import identity
+from vllm_logits.dump.blocks import Encoded
+from vllm_logits.dump.examples import Example, Scored, add_to_checksum
+from vllm_logits.dump.items import BadRecord, Item
+from vllm_logits.dump.teacher import Teacher
+from vllm_logits.store import Store, StoreError, manifest
+from vllm_logits.store.shard import Outline, Shard
+
+
+def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) -> Example | None:
+    """Takes the items that the store has passed. Returns the example of its first record."""
+    items, rejects, first = iter(encoded), _Rejects(store), None
+    settings = store.manifest["settings"]
+
+    def refuse(difference: str) -> NoReturn:
+        raise StoreError(
+            f"{store.path} cannot be continued: {difference}. The input or the chat template has "
+            f"changed, or this release reads it differently.{changed_flags} Restore that, or dump "
+            "into a new folder. open_store(path, partial=True) reads this one."
+        )
+
+    def find(stored: Outline) -> Example:
+        for item, result, _ in items:
+            if isinstance(result, Example) and _is_same(result, stored, settings):
+                return result
+            if not rejects.holds(item, result):
+                why = f" ({result})" if isinstance(result, BadRecord) else ""
+                now = f"would now have other tokens or rows, from {item.place}{why}"
+                refuse(f"its record {stored.id!r} {now}")
+        refuse(f"its record {stored.id!r} is no longer in the input")
+
+    for entry in store.manifest["shards"]:
+        checksum, shard = hashlib.sha256(), Shard(store.path, entry)
+        for stored in shard.outlines():
+            add_to_checksum(checksum, example := find(stored))
+            first = first or example
+        # Sparse vectors are stored without their tokens, so only a checksum of those is left.
+        if settings.get("sparse") and checksum.hexdigest() != entry.get("tokens_sha256"):
+            refuse(f"its records from {shard.ids()[0]!r} on would now have other tokens or rows")
+    for item, result, _ in items:
+        if not rejects.holds(item, result):
+            refuse(f"it lacks {item.place}")
+    return first
+
+
+def check_server(store: Store, teacher: Teacher, first: Example | None) -> None:
+    """If the store has no record of how its server behaved, its first record serves as one."""
+    if teacher.server is None or teacher.observed is None:
+        return
+    if store.manifest.get("observed"):
+        check_same_model(store.manifest["observed"], teacher.observed)
+        return
+    for result in teacher.server.score([first] if first else []):
+        if isinstance(result, Scored):
+            stored, now = store[0].logits, result.record.logits
+            if stored.head_id != now.head_id:
+                _refuse_if(f"its head_id is {now.head_id}, and was {stored.head_id}")
+            for name in stored.arrays().keys() & {"hidden", "target_logits"}:
+                old, new = (x.arrays()[name].float().nan_to_num().flatten() for x in (stored, now))
+                _refuse_if(identity.difference_in_values(old, new, teacher.observed["dtype"]))
+
+
+def check_same_model(earlier: identity.Observed, now: identity.Observed) -> None:
+    _refuse_if(identity.difference(earlier, now))
+
+
+def _refuse_if(difference: str | None) -> None:
+    if difference is not None:
+        raise StoreError(
+            f"The server does not run the model that this store was begun with: {difference}. "
+            "Serve the same weights in the same dtype, or use a new folder."
+        )
+
+
+def _is_same(example: Example, stored: Outline, settings: dict[str, Any]) -> bool:
+    if example.id != stored.id or settings.get("sparse"):
+        return example.id == stored.id
+    ids, positions = stored.token_ids, example.positions
+    if settings.get("generate"):  # The answer follows the prompt, and may have ended early.
+        ids, positions = ids[: len(example.token_ids)], positions[: len(stored.positions)]
+    return np.array_equal(ids, example.token_ids) and np.array_equal(positions, stored.positions)
+
+
+class _Rejects:
+    """The records that a store has set aside. Only hashes are kept, as there may be many."""
+
+    def __init__(self, store: Store) -> None:
+        self._values: set[int] = set()
+        self._places: set[int] = set()
+        for reject in self._read(store):
+            self._values.add(hash(json.dumps(reject["record"])))
+            self._places.add(hash((Path(reject["file"]).name, reject["line"])))
+
+    def holds(self, item: Item, result: Example | BadRecord) -> bool:
+        """A record that has since been mended is not one of them, and so is not lost."""
+        if hash(json.dumps(item.value, default=repr)) in self._values:
+            return True
+        place = hash((Path(item.file).name, item.line))
+        return isinstance(result, BadRecord) and place in self._places
+
+    @staticmethod
+    def _read(store: Store) -> Iterator[dict[str, Any]]:
+        path = store.path / manifest.REJECTS
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
+            yield from map(json.loads, itertools.islice(lines, store.manifest["rejected"]))

@@ -1,0 +1,195 @@
+"""What is to be tokenized and what comes of it, in Python and as JSON on the way to a server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.checks import OptionError, is_integer, refuse
+from vllm_logits.request.arrays import read_id_list
+
+Message = dict[str, Any]
+Content = str | list[int] | list[Message]
+# What is odd about an input but harmless: each kind, with a detail or "".
+Warnings = dict[str, str]
+
+
+class TokenError(ValueError):
+    """An input has no tokens that are certain to be right. The message names the way out."""
+
+
+class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """All that decides an input's tokens, beside its prompt and completion.
+
+    Attributes:
+        special_tokens: Whether a text gets the tokenizer's own, such as BOS.
+        add_eos: Whether a text or a text completion is followed by the token that ends it.
+        generate: The model will answer, so an answer that the input has is removed.
+        for_retrieval: A text gets a start token and a space, so that its first word has a row.
+        assistant_only: Only the assistant's turns are targets.
+        allow_dropped: What the chat template leaves out is a warning, and not an error.
+        chat_template: A Jinja template to use in place of the model's.
+        date: The day that a template is told, as YYYY-MM-DD. By default it is today.
+        template_kwargs: Variables for the template.
+        add_generation_prompt: By default, messages alone get one unless the assistant spoke last.
+
+    The other attributes are the fields of vLLM's chat route that have the same names.
+    """
+
+    special_tokens: bool = True
+    add_eos: bool = False
+    generate: bool = False
+    for_retrieval: bool = False
+    assistant_only: bool = False
+    allow_dropped: bool = False
+    chat_template: str | None = None
+    date: str | None = None
+    template_kwargs: dict[str, Any] = {}
+    tools: list[Any] = []
+    documents: list[dict[str, Any]] = []
+    reasoning_effort: str | None = None
+    response_format: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    def replace(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+    @classmethod
+    def read(cls, given: Any) -> Self:
+        """Checks the options that came from a user or over the network."""
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            raise TokenError(f"An option is wrong: {error}.".replace("$.", "")) from None
+
+
+class Input(NamedTuple):
+    """A prompt and a completion are each a text, a list of token ids or a list of messages."""
+
+    prompt: Content
+    completion: Content | None = None
+    options: Options = Options()
+
+    def needs_tokenizer(self) -> bool:
+        return not is_ids(self.prompt) or not (self.completion is None or is_ids(self.completion))
+
+    def is_chat(self) -> bool:
+        return is_messages(self.prompt) or is_messages(self.completion)
+
+    def to_json(self) -> list[Any]:
+        return [self.prompt, self.completion, msgspec.to_builtins(self.options)]
+
+    @classmethod
+    def read(cls, prompt: Any, completion: Any = None, options: Any = None) -> Self:
+        """Checks what `to_json` gave."""
+        return cls(
+            read_content(prompt, "A prompt"),
+            None if completion is None else read_content(completion, "A completion"),
+            Options.read(options or {}),
+        )
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`is_target` marks the tokens that rows should predict. If None, each position has a row."""
+
+    ids: NDArray[np.int32]
+    is_target: NDArray[np.bool_] | None = None
+    warnings: Warnings = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, prompt: Any, completion: Any = None) -> Self:
+        """Checks and joins two lists of ids. Those of the completion are the targets."""
+        if completion is None:
+            return cls(_checked_ids(prompt, "prompt"))
+        targets = _checked_ids(completion, "completion")
+        if not len(prompt):
+            raise TokenError(
+                "The completion begins in the first token, which nothing predicts. Give a longer "
+                "prompt, or the model's end-of-text token as the prompt."
+            )
+        ids = np.append(_checked_ids(prompt, "prompt"), targets)
+        return cls(ids, np.arange(len(ids)) >= len(prompt))
+
+    def to_json(self) -> dict[str, Any]:
+        """The targets are the tokens from `start` on, but for those at the `skipped` positions."""
+        start, skipped = None, []
+        if self.is_target is not None:
+            start = int(self.is_target.argmax())
+            skipped = (start + np.flatnonzero(~self.is_target[start:])).tolist()
+        targets = {"start": start, "skipped": skipped}
+        return {"token_ids": self.ids.tolist(), "warnings": self.warnings} | targets
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> Self:
+        ids, is_target = _checked_ids(given["token_ids"], "prompt"), None
+        if given["start"] is not None:
+            is_target = np.arange(len(ids)) >= given["start"]
+            is_target[given["skipped"]] = False
+        return cls(ids, is_target, given["warnings"])
+
+
+class Renderer(Protocol):
+    """Runs a model's chat template."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens at which the model stops generating."""
+
+    def render(self, messages: list[Message], options: Options, opens_turn: bool) -> list[int]:
+        """Returns the chat's ids, with the generation prompt if `opens_turn`."""
+
+    def template(self, options: Options) -> str:
+        """Returns the Jinja source, or "" for a model whose chats are rendered by code."""
+
+
+def is_messages(content: Any) -> TypeGuard[list[Message]]:
+    return isinstance(content, list) and bool(content) and isinstance(content[0], dict)
+
+
+def is_ids(content: Any) -> TypeGuard[list[int]]:
+    return isinstance(content, list) and not is_messages(content)
+
+
+def read_content(given: Any, name: str) -> Content:
+    """Checks a prompt or a completion as far as is possible without a tokenizer."""
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        return as_plain_data(given, name)
+    return read_text(given, name, "a text, a list of one or more token ids, or messages")
+
+
+def read_text(given: Any, name: str, expected: str) -> str | list[int]:
+    """The ids after the first are checked where they are used."""
+    value = given.tolist() if isinstance(given, np.ndarray | torch.Tensor) else given
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise OptionError(name, f"is not valid Unicode ({error}). Decode it again.") from None
+        return value
+    if not isinstance(value, list | tuple | range) or not value or not is_integer(value[0]):
+        refuse(name, expected, given)
+    return list(value)
+
+
+def as_plain_data(given: Any, name: str) -> Any:
+    """Returns a copy that has been through JSON, as it would on its way to a server."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(given, enc_hook=dict))
+    except (TypeError, ValueError) as error:
+        raise OptionError(name, f"holds what JSON cannot ({error}).") from None
+
+
+def _checked_ids(ids: Any, name: str) -> NDArray[np.int32]:
+    if not len(ids):
+        raise TokenError(f"The {name} has no tokens, so there is nothing to score.")
+    try:
+        return read_id_list(ids)
+    except OptionError as error:
+        raise TokenError(f"{name}{error}") from None
