@@ -24,7 +24,8 @@ llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=256)
 
 def every_position(texts: list[str]) -> list:
     """The method of `dump --sparse 128`, with these texts as the background."""
-    return transforms.sparse_vectors(score(llm, texts, top_k=128), top_n=128, scale=100)
+    started = [f"{llm.get_tokenizer().bos_token} {text}" for text in texts]
+    return transforms.sparse_vectors(score(llm, started, top_k=128), top_n=128, scale=100)
 
 
 def last_position(texts: list[str]) -> list:

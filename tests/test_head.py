@@ -107,3 +107,11 @@ def test_a_changed_byte_is_noticed(head, tmp_path):
     states(head).save(path)
     with pytest.raises(ValueError, match=r"not written by Head\.save"):
         Head.load(path)
+
+
+def test_a_view_keeps_the_rows_temperature_unless_it_is_given(head):
+    (warm := states(head)).temperature = 1.5
+    for options, temperature in (({}, 1.5), ({"temperature": 1}, 1)):
+        got = head.view(warm, dense=True, **options)
+        assert got.temperature == temperature
+        torch.testing.assert_close(got.logsumexp, (head(warm) / temperature).logsumexp(1))

@@ -109,7 +109,15 @@ def test_to_pandas(gapped):
     assert (table.top_ids[0], table.top_tokens[0]) == ([4, 3], ["%", "$"])
     assert table.top_logprobs[0] == gapped.top_logprobs[0].tolist()
     assert list(Logits(vocab_size=5, hidden=torch.ones(1, 2)).to_pandas()) == ["position"]
-    assert gapped[:0].to_pandas(tokenizer()).shape == (0, 9)
+    assert table.gathered[0] == gapped.gathered[0].tolist()
+    assert table.gathered_logprobs[0] == gapped.gathered_logprobs[0].tolist()
+    assert gapped[:0].to_pandas(tokenizer()).shape == (0, 11)
+
+
+def test_to_pandas_shows_a_part_of_a_character_as_its_vocabulary_entry():
+    ids = torch.tensor(tokenizer().encode("晴 a"))
+    table = Logits(vocab_size=300, target_ids=ids).to_pandas(tokenizer())
+    assert table.token.tolist() == [*tokenizer().tokenize("晴"), " ", "a"]
 
 
 def test_a_pooled_row_follows_its_rows(rows):

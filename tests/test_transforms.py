@@ -271,3 +271,32 @@ def test_rounding_changes_few_draws():
 def test_what_cannot_be_exact_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(result(torch.arange(3.0 * V).view(3, V) / 9, top_k=2))
+
+
+def test_gathered_logits_give_a_distribution_over_their_ids_that_can_be_calibrated():
+    generator, ids = torch.Generator().manual_seed(0), [7, 2, 9]
+    logits = torch.randn(4000, V, generator=generator) * 3
+    columns = torch.multinomial((logits[:, ids] / 2).softmax(1), 1, generator=generator)[:, 0]
+    rows, answers = result(logits, gather=ids), torch.tensor(ids)[columns]
+    torch.testing.assert_close(T.softmax(rows, 2), (logits[:, ids] / 2).softmax(1))
+    fit = T.fit_temperature(rows, answers, ids=ids)
+    assert fit.temperature == pytest.approx(2, rel=0.05)
+    assert fit.error_after == T.calibration_error(rows, answers, fit.temperature, ids=ids) < 0.03
+    with pytest.raises(ValueError, match="Pass the ids of gather as ids"):
+        T.fit_temperature(rows, columns)
+    with pytest.raises(ValueError, match="must be among the gathered ids"):
+        T.fit_temperature(rows, columns, ids=ids)
+
+
+@pytest.mark.parametrize(("targets", "cause"), [([0, 1], "separable"), ([1, 0], "than chance")])
+def test_no_temperature_is_fitted_where_none_is_the_best(targets, cause):
+    with pytest.raises(ValueError, match=cause):
+        T.fit_temperature(torch.tensor([[2.0, 0], [0, 1]]), targets)
+
+
+def test_a_tensor_is_a_dense_teacher():
+    student, teacher = torch.randn(2, 2, 3, V, generator=torch.Generator().manual_seed(0))
+    log_q, log_p = student.log_softmax(-1), teacher.log_softmax(-1)
+    want = (log_p.exp() * (log_p - log_q)).sum(-1)
+    torch.testing.assert_close(T.distillation_loss(student, teacher, reduction="none"), want)
+    torch.testing.assert_close(T.distillation_loss(student[0], teacher[0]), want[0].mean())

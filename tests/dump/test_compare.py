@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 from vllm_logits import open_store
 from vllm_logits.cli import app, compare_output
+from vllm_logits.dump import pipeline
 from vllm_logits.store import compare as comparing
 from vllm_logits.store import manifest
 
@@ -120,9 +122,11 @@ def test_rows_that_overflowed_are_never_a_small_number(models, tmp_path, view):
 
     corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": "all is well"}, {"text": "!broken"}])
     model, flags = changed(models["llama"], tmp_path / "m", overflow), [view, *ENGINE]
-    assert "NaN" not in succeeds(forked("dump", model, corpus, tmp_path / "a", *flags))
-    summary = succeeds(forked("dump", model, corpus, tmp_path / "b", *flags, "--dtype=float16"))
-    assert "Warning, for 1 record: Rows hold NaN" in summary
+    succeeds(forked("dump", model, corpus, tmp_path / "a", *flags))
+    command = ["dump", model, corpus, tmp_path / "b", *flags, "--dtype=float16"]
+    fails(forked(*command), "line 2: its rows hold NaN or infinity")
+    # Earlier releases stored such rows.
+    succeeds(forked(*command, before=lambda: setattr(pipeline, "is_finite", lambda _: True)))
     for pair, side in (("ab", "b"), ("ba", "a")):
         report = json.loads(compare(*(tmp_path / name for name in pair), "--json").stdout)
         assert (report["nan_rows"][side], report["kl"]["mean"]) == (7, "inf")
@@ -130,6 +134,19 @@ def test_rows_that_overflowed_are_never_a_small_number(models, tmp_path, view):
     shown = compare(tmp_path / "a", tmp_path / "b", "--plot", tmp_path / "kl.svg")
     assert shown.stdout.startswith("7 of 18 rows of B are NaN")
     assert shown.exit_code == 0
+    assert re.search(r"\nA: .*, float32\)\nB: .*, float16\)\n", shown.stdout)
+
+
+@pytest.mark.parametrize(
+    ("other", "flags", "cause"),
+    [
+        ("llama", [], "A and B are the same model"),
+        ("tied", ["--dtype", "float32", "--dtype=bfloat16"], "--dtype is given twice"),
+    ],
+)
+def test_sides_that_cannot_differ_as_meant_are_refused(models, corpus, other, flags, cause):
+    done = compare(models["llama"], models[other], "--corpus", corpus, *flags)
+    assert (done.exit_code, cause in done.stderr) == (1, True)
 
 
 def test_heads_that_are_padded_differently(models, store, tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from support.chats import HELLO, TOOL
 from support.commands import fails, forked, succeeds
 from support.corpora import ENGINE, RECORDS, TEXTS, VIEW, write_jsonl
 from support.engines import asking, engine, generate
@@ -39,8 +40,8 @@ def test_completions_rejects_and_truncation(models, oracle, tmp_path):
 
     answer, long = open_store(tmp_path / "s")
     ids = tokenizer().encode("Question? Yes.")
-    assert (answer.id, answer.logits.start) == (0, 9)
-    check_rows(answer.logits, oracle.logits(ids)[9:-1], ids[10:], {"dense": True})
+    assert (answer.id, answer.logits.start) == (0, 8)
+    check_rows(answer.logits, oracle.logits(ids)[8:-1], ids[9:], {"dense": True})
     assert (long.id, len(long.logits)) == (7, 255)
     [reject] = map(json.loads, (tmp_path / "s/rejects.jsonl").read_text().splitlines())
     assert (reject["file"], reject["line"], reject["record"]) == (str(corpus), 2, records[1])
@@ -72,6 +73,9 @@ def test_top_128_in_bfloat16_takes_at_most_820_bytes_a_token(models, corpus, tmp
         (["--generate=2", "--sampling", '{"top_p": 7}', "--on-error=skip", *ENGINE], "top_p"),
         (["--generate=2", "--window=9"], "cannot go with --window"),
         (["--sparse=2", "--top-k=2"], "cannot go with --top-k"),
+        (["--generate=2", "--add-eos"], "cannot go with --add-eos"),
+        (["--chat-template", "none.jinja"], "none.jinja cannot be read"),
+        (["--split", "train"], "--split chooses among the files of a folder"),
         (["--encoding", "rot13"], "--encoding rot13 is unknown"),
     ],
 )
@@ -88,15 +92,36 @@ def test_a_folder_with_other_files_is_left_alone(models, corpus, tmp_path):
 def test_the_summary_names_what_was_left_out_and_counts_each_warning(models, tmp_path):
     (folder := tmp_path / "data").mkdir()
     (folder / "LICENSE.txt").write_text("Do as you like.")
-    records = [{"id": id_, "text": "abc" * 9, "system": "\x1b[2J"} for id_ in (7, "x", "7", 7)]
-    write_jsonl(folder / "train.jsonl", records)
+    records = [
+        {"id": id_, "messages": [HELLO[0] | {"\x1b[2J": "abc" * 9}]} for id_ in (7, "x", "7", 7)
+    ]
+    write_jsonl(folder / "a\nError: b.jsonl", records)
     done = forked("dump", models["llama"], folder, tmp_path / "s", "--shard-mib=0.001", *ENGINE)
     first, *rest = succeeds(done).splitlines()
     assert "4 records" in first
     assert rest == [
         f"Left out {folder}/LICENSE.txt: it describes the data.",
-        "Warning, for 4 records: Fields that only messages can carry were not used (first at "
-        f"{folder}/train.jsonl, line 1: system).",
+        "Warning, for 4 records: Messages have fields that no template is given (first at "
+        f"{folder}/a\\nError: b.jsonl, line 1: '\\x1b[2J').",
         "Warning, for 2 records: An earlier record has the same id (first at id 7).",
     ]
-    assert done.stderr.count("only messages can carry") == 1
+    assert done.stderr.count("no template is given") == 1
+    (folder / "c\nError: d.jsonl").write_text("{}")
+    done = forked("dump", models["llama"], folder, tmp_path / "t", *ENGINE)
+    fails(done, "c\\nError: d.jsonl, line 1")
+    assert sum(line.startswith("Error") for line in done.stderr.splitlines()) == 1
+
+
+def test_the_flags_that_choose_files_fields_and_tokens(models, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    records = [{"Key": "a", "text": "Hi"}, {"Key": "b", "messages": HELLO, "tools": [TOOL]}]
+    for name in ("train.jsonl", "test.jsonl", "train-notes.dat"):
+        write_jsonl(folder / name, records)
+    (template := tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}{{ m.content }};{% endfor %}"
+    )
+    flags = ["--id-column=key", "--split=train", "--exclude=*.dat", "--add-eos", "--allow-dropped"]
+    command = ["dump", models["llama"], folder, tmp_path / "s", *flags, "--chat-template", template]
+    assert "leaves out tools" in succeeds(forked(*command, *ENGINE))
+    stored = [(x.id, tokenizer().decode(x.token_ids)) for x in open_store(tmp_path / "s")]
+    assert stored == [("a", "Hi<eos>"), ("b", "Hi;Hello;")]

@@ -72,6 +72,8 @@ def test_every_way_of_saving(reader, tmp_path, name, how):
         ("keys.jsonl", JSONL.replace('"text"', '"Text"')),
         ("joined.jsonl", JSONL.replace("\n{", "\n\ufeff{")),
         ("lines.json", JSONL),
+        ("twice.jsonl", "".join(f"{json.dumps(json.dumps(record))}\n" for record in RECORDS)),
+        ("twice.json", json.dumps([json.dumps(record) for record in RECORDS])),
         ("gunzipped.jsonl.gz", JSONL),
         ("python.json", json.dumps([record | {"score": float("nan")} for record in RECORDS])),
     ],
@@ -115,7 +117,7 @@ def test_folders_and_globs_are_read_in_order_and_once(reader, tmp_path):
         (b'{"text": "caf\xe9"}', "it is not UTF-8"),
         (b'{"text": "\\ud800"}', "it holds half of a surrogate pair"),
         (b'{"input_ids": [1, 264]}', "264 is not a token id"),
-        (b'{"messages": [{"content": "x"}]}', "the message"),
+        (b'{"messages": [{"content": "x"}]}', "The message"),
         (b'{"id": 1.5, "text": "x"}', "its id"),
         (b'{"text": "%s"}' % (b"a" * 41), "it has 41 tokens, and the model takes 40"),
         (b'{"text": "%s"}' % (b"a" * 500), "the record has more than"),
@@ -137,6 +139,19 @@ def test_a_bad_record_is_named_or_set_aside(reader, tmp_path, monkeypatch, line,
     ("name", "content", "message"),
     [
         ("c.csv", b"id,body\n1,x\n", "line 1: no header names a column text"),
+        ("c.csv", b"id,type,body\n1,text,Hello\n2,text,Hi\n", "could be the header.*--column"),
+        ("c.csv", b"id,type,body\r\r\na,text,Hello\r\r\n", "could be the header.*--column"),
+        ("c.csv", b"type\ntext\nimage\n", "could be the header.*--column"),
+        ("c.csv", b"id,text,source\n1,Hello, world,\n", "line 2: it has 4 cells"),
+        ("c.csv", b"id,text\n1,a\ntext,id\nb,2\n", "line 3: it is a header with the columns in"),
+        ("c.csv", b"text\na\ntext\nb\n", "line 3: it repeats the header"),
+        ("c.csv", b'prompt,completion\n"[5, 6]","[8]"\n', "line 2: its lists could be token ids"),
+        ("c.tsv", b'id\ttext\n1\t"Stop"\n', "line 2: a cell's quotes may be.*tsv-unquoted"),
+        ("c.jsonl", b'"[5, 6]"\n', "line 1: it is a string that holds a JSON list"),
+        ("c.txt.xz", lzma.compress(b"a\n") + b"?" + lzma.compress(b"b\n"), "cannot be read"),
+        ("c.txt.xz", lzma.compress(b"a\n") + lzma.compress(b"b\n")[:-9], "cannot be read"),
+        ("c.txt.bz2", bz2.compress(b"a\n") + b"?" + bz2.compress(b"b\n"), "cannot be read"),
+        ("c.txt.zst", zstd.compress(b"a\n") + b"?" + zstd.compress(b"b\n"), "cannot be read"),
         ("c.csv", b"id,text\n1,a,b\n", "line 2: it has 3 cells, but the header has 2"),
         ("c.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: its quotes are wrong"),
         ("c.tsv", b'id\ttext\n1\t"a\n\tno id\n3\tc"\n', "line 2: quotes join 3 lines"),
@@ -156,7 +171,7 @@ def test_a_broken_file_is_named(reader, tmp_path, name, content, message):
 
 def test_a_json_array_is_never_held_whole(tmp_path):
     (file := tmp_path / "c.json").write_text(json.dumps([{"text": "a" * 1000}] * 8000))
-    reading = formats.Reading(["text"], [], "utf-8")
+    reading = items.Reading(["text"], [], "utf-8")
     tracemalloc.start()
     try:
         count = sum(1 for _ in formats.read(file, "json", reading))
@@ -185,7 +200,7 @@ def test_each_file_of_a_folder_is_read_or_named(reader, tmp_path):
         "d.jsonl.bz2": bz2.compress(line("d")),
         "e.jsonl": gzip.compress(line("e")),
     }
-    others = ["LICENSE.txt", "README.md", "f.jsonl.zip", "g/readme.txt", ".h.jsonl"]
+    others = ["LICENSE.txt", "README.md", "f.py", "g/readme.txt", ".h.jsonl"]
     write(folder := tmp_path / "data", data | dict.fromkeys(others, "not data"))
     write(tmp_path / "elsewhere", {"i.jsonl": line("i")})
     (folder / "linked").symlink_to(tmp_path / "elsewhere")
@@ -248,7 +263,7 @@ def test_another_encoding_is_read_or_the_flag_is_named(reader, tmp_path, suffix,
 
 def test_no_encoding_is_guessed_wrongly(tmp_path):
     """Long files too, whose sample ends inside a character, and texts that look like noise."""
-    rng, reading = random.Random(0), formats.Reading(["text"], [])
+    rng, reading = random.Random(0), items.Reading(["text"], [])
     alphabets = ["abc de", "aé ñ", "мир да", "一日本 ", "😀a ", "{}[]$%#@!^&*", "“x” "]
     for _ in range(150):
         alphabet, count = rng.choice(alphabets), rng.choice([1, 3, 400])
@@ -281,7 +296,7 @@ def test_cells_keep_their_text(reader, tmp_path):
     assert reader.read(file) == [["7", "a, b"]]
     file.write_text("A title\ntext\na\nText\nb")
     assert reader.read(file) == [[0, "a"], [1, "Text"], [2, "b"]]
-    assert list(reader.warnings(file).values()) == [1, 1]
+    assert list(reader.warnings(file).values()) == [1]
 
 
 def test_messages_in_a_csv_are_read_as_in_json_lines(reader, tmp_path):
@@ -295,3 +310,79 @@ def test_messages_in_a_csv_are_read_as_in_json_lines(reader, tmp_path):
     assert reader.read(write_row("[1, 2]", '[{"a": 1}]')) == [[0, '[1, 2][{"a": 1}]']]
     with pytest.raises(InputError, match=r"its prompt is not JSON.*json.dumps"):
         reader.read(write_row(str(HELLO[:1]), str(HELLO[1:])))
+
+
+@pytest.mark.parametrize("order", ["id,text,source", "id,source,text", "text,id,source"])
+def test_an_unquoted_line_break_neither_cuts_a_record_nor_makes_one(reader, tmp_path, order):
+    rows = [{"id": str(i), "text": x, "source": "s"} for i, x in enumerate(["a", "b\nc", "d", "e"])]
+    lines = [",".join(row[name] for name in order.split(",")) for row in rows]
+    (file := tmp_path / "c.csv").write_text("\n".join([order, *lines]))
+    with pytest.raises(InputError, match=r"line 3: .*line break"):
+        reader.read(file)
+    assert reader.read(file, skip=True) == [["0", "a"], ["2", "d"], ["3", "e"]]
+
+
+def test_any_table_that_a_program_writes_is_read_as_it_was_or_refused(tmp_path):
+    """Half of the tables are written by joining cells with no quotes, as many scripts do."""
+    rng, pieces = random.Random(0), ["a", "b c", ",", '"', "\n", "\t", ";", " ", "text", "1"]
+    outcomes = []
+    for _ in range(600):
+        delimiter, is_quoted = rng.choice(",\t;"), rng.random() < 0.5
+        names = rng.choice([["id", "text"], ["id", "text", "source"], ["text"]])
+        texts = ["x" + "".join(rng.choices(pieces, k=rng.randint(0, 3))) + "y" for _ in range(3)]
+        # With no quotes, these are the very bytes of another table, which nothing can tell.
+        is_hopeless = any("\n" in x and (delimiter in x or len(names) == 1) for x in texts)
+        if is_hopeless and not is_quoted:
+            continue
+        rows = [names, *([text if name == "text" else "7" for name in names] for text in texts)]
+        file = tmp_path / ("c.tsv" if delimiter == "\t" else "c.csv")
+        with file.open("w", newline="") as lines:
+            if is_quoted:
+                csv.writer(lines, delimiter=delimiter).writerows(rows)
+            else:
+                lines.writelines(delimiter.join(row) + "\n" for row in rows)
+        try:
+            read = list(formats.read(file, file.suffix[1:], items.Reading(["text"], [])))
+        except InputError:
+            continue
+        kept = [item.value["text"] for item in read if not item.problem]
+        assert set(kept) <= set(texts), file.read_text()
+        assert kept == texts or len(kept) < len(read), file.read_text()
+        outcomes.append(kept == texts)
+    assert sum(outcomes) > 350
+
+
+def test_padding_between_xz_streams_and_arrows_file_format(reader, tmp_path):
+    padded = lzma.compress(line("a")) + b"\0" * 40_000 + lzma.compress(line("b")) + b"\0" * 4
+    write(tmp_path, {"c.jsonl.xz": padded})
+    assert reader.read(tmp_path / "c.jsonl.xz") == [[0, "a"], [1, "b"]]
+    records = pa.Table.from_pylist(RECORDS)
+    with pa.ipc.new_file(tmp_path / "c.arrow", records.schema) as file:
+        file.write_table(records, max_chunksize=2)
+    assert reader.read(tmp_path / "c.arrow") == ROWS
+
+
+@pytest.mark.parametrize("name", ["part-00001", "b.jsonl.lz4", "more/c.dat"])
+def test_a_file_that_may_hold_records_is_never_left_out_unasked(reader, tmp_path, name):
+    write(tmp_path, {"a.jsonl": line("a"), name: line("b"), "_SUCCESS": ""})
+    with pytest.raises(InputError, match=rf"{name}.*--format.*--exclude"):
+        reader.read(tmp_path)
+    for glob in (f"{name[:3]}*", f"**/{name}", name.partition("/")[0]):
+        assert reader.read(tmp_path, excluded=[glob]) == [[0, "a"]]
+
+
+@pytest.mark.parametrize("layout", ["saved", "by name"])
+def test_splits_are_not_mixed_unasked(reader, tmp_path, layout):
+    texts = {"train": "a", "test": "b"} | ({"hard": "c"} if layout == "saved" else {})
+    if layout == "saved":
+        splits = {name: datasets.Dataset.from_dict({"text": [x]}) for name, x in texts.items()}
+        datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    else:
+        write(tmp_path, {f"data/{name}-00000.jsonl": line(x) for name, x in texts.items()})
+    with pytest.raises(InputError, match=r"has the splits .*test, train.*--split train"):
+        reader.read(tmp_path)
+    for name, text in texts.items():
+        assert reader.read(tmp_path, wanted_splits=[name]) == [[0, text]]
+    assert reader.read(tmp_path, wanted_splits=["train", "test"]) == [[0, "b"], [1, "a"]]
+    with pytest.raises(InputError, match="has no split 'dev'"):
+        reader.read(tmp_path, wanted_splits=["dev"])

@@ -1,7 +1,8 @@
 """Each kind of record gives the right tokens and rows, and no field is silently ignored."""
 
-import dataclasses
+import csv
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,11 +10,13 @@ import pytest
 from support.chats import HELLO, LEVEL, TOOL, WITH_CALL, call, turn, with_template
 from support.corpora import write_jsonl
 from support.models import SMOLLM, tokenizer
-from support.reading import Reader, teacher_of
+from support.reading import Reader, teacher_of, with_tokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from vllm_logits.dump.items import BadRecord
+from vllm_logits.dump import encoder
+from vllm_logits.dump.items import BadRecord, InputError
+from vllm_logits.scoring.inputs import Windows
 
 CHAT = "<user>Hi<assistant>Hello"
 A, B, C, D = tokenizer().encode("abcd")
@@ -21,6 +24,7 @@ SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
 ALPACA = {"instruction": "Add", "input": "1+1", "output": "2"}
 SUM = "<user>Add\n\n1+1<assistant>2"
 ONLY = {"assistant_only": True}
+PAIR = {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "Go"}
 
 
 @pytest.mark.parametrize(
@@ -79,6 +83,22 @@ ONLY = {"assistant_only": True}
         ({"messages": HELLO, "history": "edited"}, {"ignored": ["history"]}, CHAT, range(9)),
         ({"prompt": '[{"value": 3}]', "completion": "a"}, {}, '[{"value": 3}]a', [13]),
         ({"messages": [HELLO[1], *HELLO]}, ONLY, f"<assistant>Hello{CHAT}", range(9, 14)),
+        ({"messages": HELLO[:1], "completion": "Hello"}, {}, CHAT, range(3, 8)),
+        ({"conversations": SHAREGPT[:1], "completion": SHAREGPT[1:]}, {}, CHAT, range(3, 8)),
+        ({"prompt": "Hi", "completion": HELLO[1:]}, {}, CHAT, range(3, 8)),
+        ({"prompt": HELLO, "completion": "!"}, {}, f"{CHAT}!", [8]),
+        ({"prompt": "a ", "completion": "b"}, {"add_eos": True}, "a b<eos>", range(3)),
+        ({"messages": [turn("User", "Hi"), turn("gpt", "Hello")]}, ONLY, CHAT, range(3, 8)),
+        ({"title": "T", "text": "x"}, {"columns": ["title+text"]}, "T\n\nx", range(4)),
+        ({"title": "T", "text": "x"}, {"ignored": ["title"]}, "x", [0]),
+        ({"instruction": "Add", "context": "1+1", "output": "2"}, ONLY, SUM, [9]),
+        (
+            {"messages": [HELLO[0], HELLO[1] | {"weight": 0}]},
+            {"ignored": ["weight"]},
+            CHAT,
+            range(9),
+        ),
+        (PAIR, {"generate": 1}, "<user>Hi<assistant>", [3]),
         ({"instruction": "Hi"}, {"generate": 1}, "<user>Hi<assistant>", [3]),
     ],
 )
@@ -102,10 +122,10 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
         ({"prompt": "a", "completion": "b", "tools": [TOOL]}, {}, "only messages can carry"),
         ({"messages": HELLO, "images": ["a.png"]}, {}, "it has images"),
         ({"messages": HELLO, "chat_template": "x"}, {}, "it has chat_template"),
-        ({"messages": [turn("user", [{"type": "image"}])]}, {}, "parts that are all text"),
+        ({"messages": [turn("user", [{"type": "image"}])]}, {}, "is not text.*chat"),
         ({"messages": [turn("system", "a"), *HELLO], "system": "b"}, {}, "differs from its system"),
         ({"messages": [turn("user", "caf\udce9")]}, {}, "--encoding"),
-        ({"messages": HELLO, "reasoning_effort": "frantic"}, {}, "vLLM cannot render it"),
+        ({"messages": HELLO, "reasoning_effort": "frantic"}, {}, "vLLM cannot render the chat"),
         ({"conversations": [{"from": "narrator", "value": "x"}]}, {}, "is from 'narrator'"),
         ({"input_ids": [A, B], "labels": [B, -100]}, {}, "the token in its place"),
         ({"input_ids": [A, B], "labels": [A]}, {}, "a number for each of its 2 tokens"),
@@ -120,7 +140,27 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
             {},
             "Put these under arguments",
         ),
-        ({"text": "a"}, ONLY, "it has only a text"),
+        ({"messages": [turn("user", "dim")], "tools": [TOOL]}, {}, "leaves out tools"),
+        ({"messages": WITH_CALL[:2]}, ONLY, "tool calls.*--chat-template.*--allow-dropped"),
+        ({"messages": [HELLO[0], HELLO[1] | {"thinking": "So."}]}, {}, "leaves out reasoning"),
+        ({"messages": [HELLO[0], HELLO[1] | {"weight": 0}]}, {}, "Give --assistant-only"),
+        ({"messages": HELLO}, {"template_kwargs": {"think": 1}}, "the variable 'think'"),
+        ({"text": "a", "system": "b"}, {"columns": ["text"]}, "--ignore system"),
+        (ALPACA | {"text": "x"}, {}, "--column text or --column instruction,input,output"),
+        (
+            {"messages": HELLO, "completion": "Hello"},
+            {},
+            "messages,completion or --column messages",
+        ),
+        ({"messages": HELLO[:1], "response": "Hello"}, {}, "--column messages,response"),
+        ({"title": "T", "text": "x"}, {}, r"--column title\+text.*--ignore title"),
+        ({"prompt": "a", "completion": "b", "context": "c"}, {}, "--ignore context"),
+        ({"input_ids": [A], "pixel_values": [[0.5]]}, {}, "it has pixel_values.*chat"),
+        ({"text": "a", "image_url": "a.png"}, {}, "it has image_url.*chat"),
+        ({"messages": HELLO, "image_path": "a.png"}, {}, "--ignore image_path"),
+        ({"text": "a"}, {"id_column": "key"}, "it has no key"),
+        ({"prompt": "<thi", "completion": "nk>b"}, {}, "begins in the first token"),
+        ({"text": "a"}, ONLY, "this is only a text"),
         ({"messages": HELLO[:1]}, ONLY, "no turn of the assistant"),
         ({"prompt": "a" * 41}, {"generate": 3}, "its prompt has 41 tokens"),
     ],
@@ -131,49 +171,73 @@ def test_what_cannot_be_honoured_is_refused(reader, record, options, cause):
 
 
 @pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        (PAIR, CHAT),
+        ({"messages": HELLO[:1], "chosen": "Hello", "rejected": "Go"}, CHAT),
+        ({"messages": HELLO[:1], "chosen": HELLO[1:], "rejected": []}, CHAT),
+        ({"prompt": "Hi", "chosen": HELLO, "rejected": HELLO, "messages": HELLO}, CHAT),
+        ({"prompt": "Hi", "chosen": " Hello", "rejected": " Go"}, "Hi Hello"),
+        ({"instruction": "Hi", "chosen": "Hello", "rejected": "Go"}, CHAT),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
+def test_a_preference_pair_is_refused_with_the_flag_that_reads_it(
+    reader, tmp_path, record, text, suffix
+):
+    write_jsonl(tmp_path / "c.jsonl", [record])
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "c.parquet")
+    cells = [x if isinstance(x, str) else json.dumps(x) for x in record.values()]
+    with (tmp_path / "c.csv").open("w", newline="") as lines:
+        csv.writer(lines).writerows([record, cells])
+    with pytest.raises(InputError, match="preference pair") as caught:
+        reader.examples(tmp_path / f"c.{suffix}")
+    columns = re.search(r"--column ([\w,]+)", str(caught.value))[1].split(",")
+    [example] = reader.examples(tmp_path / f"c.{suffix}", columns=columns, **ONLY)
+    assert reader.shown(example) in ((text, "Hello"), (text, " Hello"))
+
+
+def test_ids(reader):
+    for record, want in (({"_id": "doc7"}, "doc7"), ({"id": 1.0}, 1), ({"id": 5, "_id": 6}, 5)):
+        assert repr(reader.encode(record | {"text": "x"}).id) == repr(want)
+    assert reader.encode({"id": 5, "Doc": "d", "text": "x"}, id_column="doc").id == "d"
+
+
+@pytest.mark.parametrize(
     ("record", "options", "warning"),
     [
-        ({"messages": [turn("user", "dim")], "tools": [TOOL]}, {}, "leaves out tools"),
+        ({"messages": HELLO, "tools": [TOOL]}, {"allow_dropped": True}, "leaves out tools"),
+        ({"messages": [HELLO[0], HELLO[1] | {"thinking": "So."}, *HELLO]}, {}, "earlier turns"),
         ({"messages": [HELLO[1], *HELLO]}, ONLY, "opens with the assistant"),
-        (
-            {"messages": [HELLO[0], turn("assistant", "", tool_calls=[call("{}")])]},
-            {},
-            "tool calls",
-        ),
-        ({"messages": [HELLO[0], HELLO[1] | {"thinking": "So."}]}, {}, "leaves out reasoning"),
-        ({"messages": [HELLO[0] | {"mood": "glad"}]}, {}, "gives to no template"),
-        ({"messages": [HELLO[0], HELLO[1] | {"weight": 0}]}, {}, "weight 0"),
-        ({"messages": HELLO}, {"template_kwargs": {"think": 1}}, "no such variable"),
-        ({"text": "a", "system": "b"}, {}, "only messages can carry"),
-        (ALPACA | {"text": "x"}, {}, "not the chat beside it"),
+        ({"messages": [HELLO[0] | {"mood": "glad"}]}, {}, "no template is given"),
+        ({"text": "a"}, {"chat_template": "{{ messages }}"}, "through no chat template"),
         ({"input_ids": [A], "labels": 1}, {}, "labels that are not a list"),
         ({"text": "a" * 41}, {"truncate": True}, "cut a record short"),
         ({"messages": HELLO}, {"generate": 1}, "replaced an answer"),
     ],
 )
-def test_what_is_odd_is_warned_of(reader, record, options, warning):
+def test_what_is_harmless_is_warned_of(reader, record, options, warning):
     reader.encode(record, warnings := {}, **options)
     [kind] = warnings
     assert warning in kind
 
 
-def test_a_second_bos_and_a_token_past_the_head(reader):
+def test_one_bos_and_a_token_past_the_head(reader):
     words = tokenizer()
     words.backend_tokenizer.post_processor = TemplateProcessing("<eos> $A", None, [("<eos>", 256)])
     words.bos_token = "<eos>"
     words.add_tokens(["<new>"])
-    own = Reader(dataclasses.replace(reader.teacher, tokenizer=words))
-    assert own.encode({"text": "<eos>a"}, warnings := {}).token_ids.tolist() == [256, 256, A]
-    assert "--no-special-tokens" in next(iter(warnings))
-    plain = own.encode({"text": "<eos>a"}, warnings := {}, special_tokens=False)
-    assert (plain.token_ids.tolist(), warnings) == ([256, A], {})
+    own = Reader(with_tokenizer(reader.teacher, words))
+    for text in ("a", "<eos>a"):
+        assert own.encode({"text": text}).token_ids.tolist() == [256, A]
+    assert own.encode({"text": "a"}, special_tokens=False).token_ids.tolist() == [A]
     with pytest.raises(BadRecord, match="264 is not a token id from 0 to 263"):
         own.encode({"text": "a<new>"})
 
 
 def test_a_prompt_whose_end_is_split_anew_gets_no_rows(reader):
     words = AutoTokenizer.from_pretrained(SMOLLM)
-    own = Reader(dataclasses.replace(reader.teacher, tokenizer=words, vocab_size=len(words)))
+    own = Reader(with_tokenizer(reader.teacher, words, vocab_size=len(words)))
     assert own.shown(own.encode({"prompt": "Q\n\n", "completion": "A"})) == ("Q\n\nA", "A")
 
 
@@ -217,22 +281,45 @@ def test_the_ways_to_write_tool_calls_give_the_same_tokens(chat_readers, tmp_pat
     assert reader.read(tmp_path / "c.parquet")[0][1] == want
 
     broken = [question, turn("assistant", None, tool_calls=[call("level=3")])]
-    reader.encode({"messages": broken}, warnings := {})
-    assert "not a JSON object" in next(iter(warnings))
+    with pytest.raises(BadRecord, match="tool call's arguments is not JSON"):
+        reader.encode({"messages": broken})
 
 
-def test_texts_that_the_template_drops_are_warned_of(models, tmp_path):
-    template = (
-        "{% for m in messages if m.role != 'tool' %}"
-        "{{ m.tool_calls[0].function.name if m.tool_calls else m.content }};{% endfor %}"
-    )
+@pytest.mark.parametrize(
+    ("declared", "required", "want"),
+    [(True, True, '"level": null'), (False, False, "{}"), (True, False, None)],
+)
+def test_a_null_argument_in_parquet(chat_readers, tmp_path, declared, required, want):
+    """It is real if the tool requires it, and comes from another row if the tool lacks it."""
+    schema = {"properties": {"level" if declared else "hue": {"type": "integer"}}}
+    tool = {"name": "dim", "parameters": schema | {"required": ["level"] * required}}
+    calling = turn("assistant", None, tool_calls=[call({"level": None})])
+    record = {"messages": [HELLO[0], calling], "tools": [tool]}
+    pq.write_table(pa.Table.from_pylist([record]), file := tmp_path / "c.parquet")
+    if want is None:
+        with pytest.raises(InputError, match=r"'level' of a tool call is null.*--allow-dropped"):
+            chat_readers["reasoning"].read(file)
+    [[_, text]] = chat_readers["reasoning"].read(file, allow_dropped=want is None)
+    assert (want or "{}") in text.partition("<tool_call>")[2]
+
+
+def test_a_turn_of_which_nothing_is_left_still_ends(models, tmp_path):
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
+    template += "{{ '<assistant>' if add_generation_prompt }}"
     reader = Reader(teacher_of(with_template(models["llama"], tmp_path / "m", template)))
-    calling = turn("assistant", "done", tool_calls=[call("{}")])
-    reader.encode({"messages": [turn("user", "done"), calling, WITH_CALL[2]]}, warnings := {})
-    assert [kind.split("leaves out ")[1] for kind in warnings] == [
-        "text beside a tool call",
-        "messages of some roles",
-    ]
+    example = reader.encode({"messages": WITH_CALL}, allow_dropped=True, **ONLY)
+    assert reader.shown(example)[1] == "<eos>It is dim.<eos>"
+
+
+def test_a_shortage_of_memory_stops_the_run_and_rejects_nothing(reader, monkeypatch):
+    options = {"windows": Windows(8, 8)}
+    monkeypatch.setattr(encoder, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(encoder, "available_bytes", lambda: 10)
+    with pytest.raises(InputError, match=r"short of memory.*resumes"):
+        reader.encode({"text": "abc"}, **options)
+    monkeypatch.setattr(encoder, "total_bytes", lambda: 20)
+    with pytest.raises(BadRecord, match="memory cannot hold"):
+        reader.encode({"text": "abc"}, **options)
 
 
 def test_a_record_that_is_nested_too_deeply_is_a_bad_one(reader):
@@ -246,7 +333,10 @@ def test_a_record_that_is_nested_too_deeply_is_a_bad_one(reader):
 def test_a_completion_whose_reasoning_the_template_strips(chat_readers):
     reply = turn("assistant", "<think>\nA greeting.\n</think>\n\nHello")
     reader = chat_readers["forced"]
-    example = reader.encode({"prompt": HELLO[:1], "completion": [reply]}, warnings := {})
+    record = {"prompt": HELLO[:1], "completion": [reply]}
+    with pytest.raises(BadRecord, match="leaves out reasoning"):
+        reader.encode(record)
+    example = reader.encode(record, warnings := {}, allow_dropped=True)
     assert reader.shown(example)[1] == "\n\nHello<image>"
     assert list(warnings) == ["The chat template leaves out reasoning"]
 

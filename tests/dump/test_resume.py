@@ -9,16 +9,18 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.chats import HELLO, TOOL
+from support.chats import HELLO, TOOL, turn, with_template
 from support.commands import at_commit, fails, forked, kill, succeeds
 from support.corpora import ENGINE, FLAGS, RECORDS, assert_same_records, write_jsonl
 from support.docs import ROOT
+from support.models import tokenizer
 
 from vllm_logits import View, open_store
 from vllm_logits.dump import resume
 from vllm_logits.dump.blocks import Block, Cutter
 from vllm_logits.dump.encoder import Encoder
 from vllm_logits.dump.task import Task
+from vllm_logits.dump.teacher import revision_of
 from vllm_logits.dump.writer import Writer
 from vllm_logits.store import manifest
 
@@ -143,36 +145,84 @@ def test_generated_answers_are_the_same_after_a_kill(models, oracle, corpus, tmp
     assert min(map(len, answers)) < max(map(len, answers)) == 9
 
 
-@pytest.mark.parametrize("same_tokens", [True, False])
-def test_a_dump_begun_in_format_version_1(models, chatty, oracle, tmp_path, same_tokens):
-    """It holds the first three records, and stopped at a fourth that was too long."""
-    folder = shutil.copytree(ROOT / "tests/data/store-v1-unfinished", tmp_path / "s")
+def as_if_begun_here(name, model, tmp_path, flags):
+    """A copy of a released store, which names this test's copy of the tiny model."""
+    folder = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "s")
+    stored = manifest.read(folder) | {"complete": False, "stopped_at_bad_input": True}
+    stored["settings"] |= {"model": model, "revision": revision_of(model, None)}
+    manifest.write(folder, stored)
+    return stored, lambda corpus: forked("dump", model, corpus, folder, *ENGINE, *flags)
+
+
+def test_a_dump_begun_in_format_version_1(models, oracle, tmp_path):
+    """Its second record's prompt ends with a space, which that release gave no row."""
+    flags = ["--top-k=32", "--max-model-len=512", "--allow-dropped"]
+    stored, dump = as_if_begun_here("store-v1-unfinished", models["llama"], tmp_path, flags)
     records = [{"text": "Once"}, {"prompt": "Two, ", "completion": "three"}]
     records += [{"messages": HELLO, "tools": [TOOL]}, {"text": "mended"}]
-    model = models["llama"] if same_tokens else chatty["reasoning"]  # which renders the tools
-    succeeds(
-        forked(
-            "dump", model, write_jsonl(tmp_path / "x.jsonl", records[:1]), tmp_path / "x", *ENGINE
-        )
-    )
-    stored, here = manifest.read(folder), manifest.read(tmp_path / "x")["settings"]
-    stored["settings"] |= {name: here[name] for name in ("model", "revision")}
-    manifest.write(folder, stored)
+    fails(dump(write_jsonl(tmp_path / "c.jsonl", records)), "its record 1 would now have other")
+    assert manifest.read(tmp_path / "s") == stored
 
-    corpus = write_jsonl(tmp_path / "c.jsonl", records)
-    done = forked("dump", model, corpus, folder, "--top-k=32", *ENGINE, "--max-model-len=512")
-    if not same_tokens:
-        fails(done, "its record 2 would now have other tokens")
-        assert manifest.read(folder) == stored
-        return
-    assert "4 records" in succeeds(done)
-    (store := open_store(folder)).verify()
+    ids = {name: tokenizer().encode(text) for name, text in records[1].items()}
+    assert "4 records" in succeeds(
+        dump(write_jsonl(tmp_path / "c.jsonl", [records[0], ids, *records[2:]]))
+    )
+    (store := open_store(tmp_path / "s")).verify()
     assert store.manifest["shards"][:3] == stored["shards"]
     for record in (store[0], store[2], store[3]):
         oracle.check_prompt(record.logits, record.token_ids.tolist(), {"top_k": 32})
 
 
-def test_a_version_1_dump_may_lose_only_files_that_are_left_out(tmp_path):
+def test_sparse_vectors_whose_tokens_are_unknown_are_not_continued(models, tmp_path):
+    released = open_store(ROOT / "tests/data/store-v2-sparse")
+    flags = [f"--sparse={released.manifest['settings']['sparse']}"]
+    _, dump = as_if_begun_here("store-v2-sparse", models["llama"], tmp_path, flags)
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"id": x.id, "text": "a"} for x in released])
+    fails(dump(corpus), f"its records from {released[0].id!r} on would now have other tokens")
+
+
+@pytest.mark.parametrize("view", ["--assistant-only", "--sparse=4", "--generate=2"])
+def test_a_chat_template_that_has_changed_is_noticed(models, tmp_path, view):
+    """The first records stay the same, and the template's date must not count as a change."""
+    template = "{{ strftime_now('%Y-%m-%d') }}" + tokenizer().chat_template
+    model = with_template(models["llama"], tmp_path / "m", template)
+    records = [{"messages": [turn("system", "S")] * (i == 2) + HELLO} for i in range(9)]
+    flags = [view, "--shard-mib=0.001", "--top-k=99"][: 2 if "sparse" in view else 3]
+    command = [
+        "dump",
+        model,
+        write_jsonl(tmp_path / "c.jsonl", records),
+        tmp_path / "s",
+        *flags,
+        *ENGINE,
+    ]
+
+    def begin_years_ago():
+        at_commit(3 if "sparse" not in view else 1, kill, after=True)()
+        begin = Writer.begin
+        Writer.begin = lambda self, *x: begin(self, *x) or self.manifest.update(date="2020-02-03")
+
+    assert forked(*command, before=begin_years_ago).returncode == -signal.SIGKILL
+    (file := Path(model, "chat_template.jinja")).write_text(
+        template.replace("m.role", "m.role | replace('sys', 'x')")
+    )
+    fails(forked(*command), "would now have other tokens or rows")
+    file.write_text(template)
+    assert "9 records" in succeeds(forked(*command))
+    if "sparse" not in view:
+        assert tokenizer().decode(open_store(tmp_path / "s")[8].token_ids).startswith("2020-02-03")
+
+
+def test_a_dump_that_has_rejected_every_record_starts_again(models, tmp_path):
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": "a" * 300}] * 2)
+    command = ["dump", models["llama"], corpus, tmp_path / "s", "--on-error=skip", *ENGINE]
+    fails(forked(*command), "no usable record, and 2 bad ones")
+    summary = succeeds(forked(*command, "--truncate"))
+    assert ("2 records" in summary, "Skipped" in summary) == (True, False)
+    assert not (tmp_path / "s/rejects.jsonl").read_text()
+
+
+def test_an_unfinished_dump_may_lose_only_files_that_are_left_out(tmp_path):
     folder = shutil.copytree(ROOT / "tests/data/store-v1-unfinished", tmp_path / "s")
     inputs = [{"name": name, "bytes": 1, "sha256": ""} for name in ("a.txt", "b.txt")]
     stored = manifest.read(folder) | {"inputs": inputs, "stopped_at_bad_input": False}

@@ -41,7 +41,7 @@ def server(models, tmp_path_factory):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_ids_are_those_of_the_servers_routes(server, chatty, tmp_path, name):
     corpus, kwargs = write_jsonl(tmp_path / "c.jsonl", CONVERSATIONS), {"on": "~"}
-    flags = ["--template-kwargs", '{"on": "~"}', *ENGINE, *LONG]
+    flags = ["--template-kwargs", '{"on": "~"}', "--allow-dropped", *ENGINE, *LONG]
     succeeds(forked("dump", chatty[name], corpus, tmp_path / "s", *flags))
     for record, stored in zip(CONVERSATIONS, open_store(tmp_path / "s"), strict=True):
         body = record | {"chat_template": TEMPLATES[name], "add_generation_prompt": False}
@@ -77,10 +77,27 @@ def test_a_record_that_the_engine_refuses_is_a_bad_record(server, models, tmp_pa
     assert [record.id for record in open_store(tmp_path / "s")] == [0, 2, 4]
 
 
-def with_little_memory():
+def with_little_memory(is_for_a_moment=False):
     from vllm_logits.request import cost
 
     cost._ALWAYS_FITS, cost.available_bytes = 0, lambda: 200_000
+    if not is_for_a_moment:
+        cost.total_bytes = cost.available_bytes
+
+
+def test_a_record_that_memory_cannot_hold_for_a_moment_is_not_rejected(models, tmp_path):
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": "a"}, {"text": "b" * 250}])
+    command = [
+        "dump",
+        models["llama"],
+        corpus,
+        tmp_path / "s",
+        "--dense",
+        "--on-error=skip",
+        *ENGINE,
+    ]
+    fails(forked(*command, before=lambda: with_little_memory(True)), "short of memory for")
+    assert "2 records" in succeeds(forked(*command))
 
 
 def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):

@@ -59,7 +59,7 @@ def wanted_positions(teacher, record):
 @given(st.integers().map(random.Random).map(conversation) | st.sampled_from(CONVERSATIONS))
 def test_the_rows_are_those_that_the_template_marks(chat_readers, name, record):
     reader = Reader(chat_readers[name].teacher)
-    example = reader.encode(record, assistant_only=True, truncate=True)
+    example = reader.encode(record, assistant_only=True, truncate=True, allow_dropped=True)
     want = [p for p in wanted_positions(reader.teacher, record) if p + 1 < len(example.token_ids)]
     assert example.positions.tolist() == want, reader.shown(example)
 
@@ -99,7 +99,7 @@ def test_the_rows_equal_those_positions_of_a_full_dump(chatty, chat_readers, ora
 def test_turns_that_cannot_be_found_are_refused(models, tmp_path, template):
     reader = Reader(teacher_of(with_template(models["llama"], tmp_path / "m", template)))
     with pytest.raises(BadRecord, match=r"'s message '.*' cannot be found"):
-        reader.encode({"messages": HELLO * 2}, assistant_only=True)
+        reader.encode({"messages": HELLO * 2}, assistant_only=True, allow_dropped=True)
 
 
 @pytest.mark.parametrize(

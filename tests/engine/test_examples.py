@@ -89,6 +89,12 @@ def test_the_scoring_recipes():
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
         close(got, torch.stack([likelihood(ids, reply) for reply in ("Yes", "No")]))
     assert names["relevance"][0] > names["relevance"][1]
+    ids = tokenizer.apply_chat_template(names["prefilled"], continue_final_message=True)["input_ids"]
+    close(names["paris"].target_logprobs.sum(), likelihood(ids, " Paris"))
+    assert names["paris"].target_logprobs.sum() > -0.5
+    ids = tokenizer.apply_chat_template(names["pair"]["prompt"], add_generation_prompt=True)
+    close(names["chosen_logp"], likelihood(ids["input_ids"], "Two and two is four.<|im_end|>"))
+    assert names["chosen_logp"] > names["rejected_logp"]
     ids = tokenizer.encode(names["text"])
     assert len(ids) > 96
     loss = torch.nn.functional.cross_entropy(

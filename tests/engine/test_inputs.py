@@ -12,7 +12,7 @@ from support.models import COMMON, tokenizer, tokens
 from support.oracle import Oracle, check_rows
 from vllm.lora.request import LoRARequest
 
-from vllm_logits import Head
+from vllm_logits import Head, score
 
 VIEW = {"dense": True}
 ASK = {"prompt": VIEW, "output": VIEW}
@@ -41,6 +41,8 @@ def test_an_adapter_gives_the_adapted_models_logits(models, oracle, tmp_path):
     options = {"lora_target_modules": ["qkv_proj", "down_proj"]} if VLLM < (0, 35) else {}
     with engine(models["llama"], enable_lora=True, max_lora_rank=8, **options) as llm:
         changed, base = generate(llm, [tokens(20)] * 2, asking(ASK), lora_request=[lora, None])
+        [rows] = score(llm, tokens(20), lora=lora, **VIEW)
+    adapted.check_prompt(rows, tokens(20), VIEW)
     adapted.check(changed, ASK)
     oracle.check(base, ASK)
     assert (changed.prompt_logits.dense - base.prompt_logits.dense).abs().max() > 1
@@ -118,6 +120,13 @@ def test_an_image_has_rows_but_no_targets(tmp_path):
         with pytest.raises(ValueError, match="top_k is 999"):
             generate(llm, [prompt], asking({"prompt": {"top_k": 999}}))
         [output] = generate(llm, [prompt], asking(ASK))
+        # Those ids alone would be scored as if the image were there.
+        for without_image in (
+            lambda: score(llm, output.prompt_token_ids),
+            lambda: generate(llm, [output.prompt_token_ids], asking(ASK)),
+        ):
+            with pytest.raises(ValueError, match=r"is a placeholder.*LLM\.chat"):
+                without_image()
 
     ids = output.prompt_token_ids
     assert ids.count(image_id) == 16

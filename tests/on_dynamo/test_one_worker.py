@@ -107,6 +107,10 @@ def test_score_takes_all_that_it_takes_on_an_engine(client, oracle):
         check_rows(rows, oracle.generated(context, ids), ids, {"dense": True})
     for rows, text in zip(client.score(["One", "Café"], top_k=2), ["One", "Café"], strict=True):
         oracle.check_prompt(rows, encode(text), {"top_k": 2})
+    [rows] = client.score(QUESTION, [{"role": "assistant", "content": "Ten"}], assistant_only=True)
+    check_rows(rows, oracle.generated(chat, encode("Ten")), encode("Ten"), {})
+    with pytest.raises(ValueError, match="leaves out the variable 'style'"):
+        client.score(QUESTION, template_kwargs={"style": "terse"})
     [rows], ids = client.score(text := "A long text. " * 30, window=64), encode(text)
     check_rows(rows, oracle.windowed(ids, 64, 32), [*ids[1:], -100], {})
 
@@ -163,7 +167,7 @@ def test_pieces_of_a_reply_that_is_not_streamed_are_missed(cluster, client, max_
         ({"nvext": nvext({"in_prompt_logprobs": True})}, "not available through Dynamo"),
         ({"nvext": nvext({"route": []})}, "one of tokenize"),
         ({"nvext": nvext({"route": "tokenize", "pairs": 1})}, "a list of 1 to"),
-        ({"nvext": nvext({"route": "tokenize", "pairs": [[QUESTION, None]] * 2})}, "them alone"),
+        ({"nvext": nvext({"route": "tokenize", "pairs": [[QUESTION, ""]]})}, "has no tokens"),
         ({"nvext": nvext({"route": "model", "more": 1})}, "is not an option"),
         ({"nvext": nvext({"route": "head", "question": "rows"})}, "first, stop"),
         ({"stop": ["a"], "min_tokens": 1}, "both stop strings and min_tokens"),

@@ -173,3 +173,10 @@ def test_what_cannot_be_honoured_is_refused_or_reported(connect, teacher, tmp_pa
     for continuation, cause in (("", "no tokens"), ("x" * 256, "256 tokens")):
         with pytest.raises(ValueError, match=cause):
             backend.loglikelihood(requests(("Hi", continuation)))
+
+
+def test_a_chosen_tokenizers_template_must_be_the_servers(connect, tmp_path):
+    (other := tokenizer()).chat_template = "Q: {{ messages[0].content }}"
+    other.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="renders chats in another way"):
+        connect(tokenizer=str(tmp_path)).apply_chat_template([{"role": "user", "content": "Hi"}])

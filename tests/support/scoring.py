@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.chats import TOOL
 from support.models import VOCAB, tokenizer, tokens
 from support.oracle import assert_same, check_rows, prompt_positions
 from vllm_logits import View
@@ -48,6 +49,29 @@ def test_a_completion_has_one_row_for_each_token(score, oracle, view):
     results = score(contexts, completions, **view)
     for rows, context, completion in zip(results, contexts, completions, strict=True):
         check_pair(oracle, rows, RENDERED if context is CHAT else context, completion, view)
+
+
+def test_chats_and_completions_of_messages(score, oracle):
+    answer, again = {"role": "assistant", "content": "It is"}, {"role": "user", "content": "Ok?"}
+    finished, ids = [*CHAT, answer], encode(f"{RENDERED}It is<user>Ok?<assistant>It is")
+    oracle.check_prompt(*score(finished), encode(f"{RENDERED}It is"), {})
+    check_pair(oracle, *score(finished, " so"), f"{RENDERED}It is", " so", {})
+    check_pair(oracle, *score(CHAT, [answer]), RENDERED, "It is", {})
+    check_pair(oracle, *score(CHAT, [answer, again, answer]), RENDERED, ids[11:], {})
+    positions = [*range(10, 16), *range(20, 25)]
+    for call in (([*finished, again, answer],), (CHAT, [answer, again, answer])):
+        [rows] = score(*call, assistant_only=True, top_k=2)
+        assert rows.positions.tolist() == positions
+        check_rows(
+            rows, oracle.logits(ids)[positions], [ids[p + 1] for p in positions], {"top_k": 2}
+        )
+
+
+def test_what_the_template_drops_is_refused_unless_allowed(score, oracle):
+    for options in ({"tools": [TOOL]}, {"template_kwargs": {"style": "terse"}}):
+        with pytest.raises(ValueError, match=r"(?s)leaves out.*allow_dropped=True.*was prompt 0"):
+            score(CHAT, "Yes", **options)
+        check_pair(oracle, *score(CHAT, "Yes", **options, allow_dropped=True), RENDERED, "Yes", {})
 
 
 def test_the_sum_is_the_log_likelihood(score, oracle):
@@ -185,6 +209,10 @@ def test_a_bad_prompt_is_named(score, call, message):
         ({"views": [View()], "temperature": 2}, "is a View, which sets every option"),
         ({"views": [{}], "topk": 2}, "^view.topk is not an option"),
         ({"next_ids": [1], "window": 8}, "cannot go with window"),
+        ({"tools": [TOOL]}, "tools needs a chat template"),
+        ({"tools": TOOL}, "Expected `array`.*tools"),
+        ({"assistant_only": True}, "assistant_only needs messages"),
+        ({"lora": "adapter"}, "LoRARequest|the client's model"),
         ({"stride": 2}, "Give window too"),
         ({"window": 2, "stride": 3}, "would leave tokens out"),
         ({"window": 0}, "window must be an integer of 1 or more"),

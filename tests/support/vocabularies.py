@@ -11,6 +11,7 @@ import re
 import shutil
 from pathlib import Path
 
+import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
@@ -94,7 +95,7 @@ def harmony(folder):
     )
 
 
-def save_model(folder, tokenizer, family="llama", stops=(), **options):
+def save_model(folder, tokenizer, family="llama", stops=(), has_weights=False, **options):
     """`tokenizer` may also be the name of one of Mistral's own files."""
     folder.mkdir(exist_ok=True)
     if isinstance(tokenizer, str):
@@ -108,6 +109,9 @@ def save_model(folder, tokenizer, family="llama", stops=(), **options):
     config = transformers.AutoConfig.for_model(family, **COMMON | ends | options)
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     config.save_pretrained(folder)
+    if has_weights:
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     if stops:
         ids = [eos, *tokenizer.convert_tokens_to_ids(list(stops))]
         transformers.GenerationConfig(eos_token_id=ids).save_pretrained(folder)

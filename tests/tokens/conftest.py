@@ -30,11 +30,6 @@ def sentencepiece(folder):
 
 
 @pytest.fixture(scope="package")
-def tekken_model(folder):
-    return make.save_model(folder / "tekken", "tekken_240911.json", "mistral")
-
-
-@pytest.fixture(scope="package")
 def gpt_oss(folder):
     tokenizer = make.harmony(folder / "gpt_oss")
     return tokenizer, make.encoder_of(make.save_model(folder / "gpt_oss", tokenizer, "gpt_oss"))

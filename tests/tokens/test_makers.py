@@ -125,12 +125,7 @@ def by_harmony(messages, tools):
             write("assistant<|channel|>analysis", message["reasoning_content"], "<|end|>")
         for call in message.get("tool_calls", ()):
             arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-            write(
-                "assistant to=functions.weather<|channel|>commentary json",
-                arguments,
-                "<|call|>",
-                True,
-            )
+            write("assistant to=functions.weather<|channel|>commentary json", arguments, "<|call|>")
         if "tool_calls" not in message:
             write("assistant<|channel|>final", text, "<|return|>" if is_last else "<|end|>")
     return ids, mask

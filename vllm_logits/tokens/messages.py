@@ -172,7 +172,7 @@ def _tool_call(given: Any) -> Message:
         raise TokenError(f"A tool call has {reprlib.repr(unknown)}. Put these under arguments.")
     arguments = call["function"].get("arguments") or {}
     text = arguments if isinstance(arguments, str) else _as_json(arguments)
-    as_object(text, "arguments of a tool call")  # vLLM would render anything else as {}.
+    as_object(text, "text of a tool call's arguments")  # vLLM would render anything else as {}.
     return call | {"function": call["function"] | {"arguments": text}}
 
 
