@@ -1,5 +1,6 @@
 """What each token id stands for, under byte-level BPE, SentencePiece and tekken alike."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ class Vocabulary:
     """Reads single tokens. `tokenizer.decode` would drop spaces and garble parts of characters."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._size = tokenizer, len(tokenizer)
         sample = tokenizer.encode("a b", add_special_tokens=False)
         entries = "".join(map(str, tokenizer.convert_ids_to_tokens(sample)))
         self._is_byte_level, self._is_sentencepiece = "Ġ" in entries, "▁" in entries
@@ -30,8 +31,7 @@ class Vocabulary:
 
     def label(self, token_id: int) -> str:
         """Returns a token's text, or its vocabulary entry if it is only a part of a character."""
-        # A model's head may have more rows than its tokenizer has tokens.
-        if token_id >= len(self._tokenizer):
+        if token_id >= self._size:
             return f"<id {token_id}>"
         try:
             return self.bytes_of(token_id).decode()
@@ -40,7 +40,15 @@ class Vocabulary:
             return entry if isinstance(entry, str) else "".join(f"<0x{x:02X}>" for x in entry)
 
     def _entry(self, token_id: int) -> str | bytes:
-        return self._tokenizer.convert_ids_to_tokens([token_id])[0] or ""
+        # A model's head may have more rows than its tokenizer has tokens.
+        entries = self._tokenizer.convert_ids_to_tokens([token_id]) if token_id < self._size else []
+        entry = next(filter(None, entries), "")
+        # transformers' wrapper of tekken gives U+FFFD for any part of a character.
+        if "\ufffd" in str(entry):
+            with contextlib.suppress(AttributeError):
+                tekken = self._tokenizer.tokenizer.instruct_tokenizer.tokenizer
+                return tekken.id_to_byte_piece(token_id)
+        return entry
 
     def _bytes_of(self, token_id: int) -> bytes:
         if isinstance(entry := self._entry(token_id), bytes):

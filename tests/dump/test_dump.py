@@ -75,7 +75,7 @@ def test_top_128_in_bfloat16_takes_at_most_820_bytes_a_token(models, corpus, tmp
         (["--sparse=2", "--top-k=2"], "cannot go with --top-k"),
         (["--generate=2", "--add-eos"], "cannot go with --add-eos"),
         (["--chat-template", "none.jinja"], "none.jinja cannot be read"),
-        (["--split", "train"], "--split chooses among the files of a folder"),
+        (["--split", "train"], "has no split 'train' in a folder"),
         (["--encoding", "rot13"], "--encoding rot13 is unknown"),
     ],
 )

@@ -313,13 +313,18 @@ def test_messages_in_a_csv_are_read_as_in_json_lines(reader, tmp_path):
 
 
 @pytest.mark.parametrize("order", ["id,text,source", "id,source,text", "text,id,source"])
-def test_an_unquoted_line_break_neither_cuts_a_record_nor_makes_one(reader, tmp_path, order):
-    rows = [{"id": str(i), "text": x, "source": "s"} for i, x in enumerate(["a", "b\nc", "d", "e"])]
+@pytest.mark.parametrize("broken", ["b\nc", "b, and\nc", "b\nc, too"])
+def test_an_unquoted_line_break_neither_cuts_a_record_nor_makes_one(
+    reader, tmp_path, order, broken
+):
+    rows = [{"id": str(i), "text": x, "source": "s"} for i, x in enumerate(["a", broken, "d", "e"])]
     lines = [",".join(row[name] for name in order.split(",")) for row in rows]
     (file := tmp_path / "c.csv").write_text("\n".join([order, *lines]))
-    with pytest.raises(InputError, match=r"line 3: .*line break"):
+    with pytest.raises(InputError, match=r"line [23]: .*line break"):
         reader.read(file)
-    assert reader.read(file, skip=True) == [["0", "a"], ["2", "d"], ["3", "e"]]
+    kept, whole = reader.read(file, skip=True), [["0", "a"], ["2", "d"], ["3", "e"]]
+    # Where the short line could belong to either neighbour, both are set aside.
+    assert kept == whole or ("," in broken and kept in (whole[1:], whole[::2]))
 
 
 def test_any_table_that_a_program_writes_is_read_as_it_was_or_refused(tmp_path):
@@ -378,11 +383,21 @@ def test_splits_are_not_mixed_unasked(reader, tmp_path, layout):
         splits = {name: datasets.Dataset.from_dict({"text": [x]}) for name, x in texts.items()}
         datasets.DatasetDict(splits).save_to_disk(tmp_path)
     else:
-        write(tmp_path, {f"data/{name}-00000.jsonl": line(x) for name, x in texts.items()})
+        write(tmp_path, {f"code_eval/{name}ing.jsonl": line(x) for name, x in texts.items()})
     with pytest.raises(InputError, match=r"has the splits .*test, train.*--split train"):
         reader.read(tmp_path)
     for name, text in texts.items():
         assert reader.read(tmp_path, wanted_splits=[name]) == [[0, text]]
     assert reader.read(tmp_path, wanted_splits=["train", "test"]) == [[0, "b"], [1, "a"]]
+    assert len(reader.read(tmp_path, wanted_splits=["all"])) == len(texts)
+    with pytest.raises(InputError, match="has the splits"):
+        reader.read(tmp_path / "*")
     with pytest.raises(InputError, match="has no split 'dev'"):
         reader.read(tmp_path, wanted_splits=["dev"])
+
+
+def test_a_shard_from_the_hub_names_its_whole_split(reader, tmp_path):
+    write(tmp_path, {f"train_{x}-00000-of-00001.jsonl": line(x) for x in ("sft", "gen")})
+    with pytest.raises(InputError, match="train_gen, train_sft"):
+        reader.read(tmp_path)
+    assert reader.read(tmp_path, wanted_splits=["train_sft"]) == [[0, "sft"]]

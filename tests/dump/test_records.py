@@ -24,6 +24,7 @@ SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
 ALPACA = {"instruction": "Add", "input": "1+1", "output": "2"}
 SUM = "<user>Add\n\n1+1<assistant>2"
 ONLY = {"assistant_only": True}
+MONEY = '{"from":"USD","value":3}'
 PAIR = {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "Go"}
 
 
@@ -98,6 +99,9 @@ PAIR = {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "Go"}
             CHAT,
             range(9),
         ),
+        (ALPACA, {"generate": 1, "columns": ["instruction", "input"]}, SUM[:-1], [9]),
+        ({"prompt": "a", "completion": MONEY}, {}, f"a{MONEY}", range(len(MONEY))),
+        ({"messages": [*HELLO, HELLO[0], HELLO[1] | {"loss": False}]}, ONLY, CHAT * 2, range(3, 9)),
         (PAIR, {"generate": 1}, "<user>Hi<assistant>", [3]),
         ({"instruction": "Hi"}, {"generate": 1}, "<user>Hi<assistant>", [3]),
     ],
@@ -143,7 +147,11 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
         ({"messages": [turn("user", "dim")], "tools": [TOOL]}, {}, "leaves out tools"),
         ({"messages": WITH_CALL[:2]}, ONLY, "tool calls.*--chat-template.*--allow-dropped"),
         ({"messages": [HELLO[0], HELLO[1] | {"thinking": "So."}]}, {}, "leaves out reasoning"),
-        ({"messages": [HELLO[0], HELLO[1] | {"weight": 0}]}, {}, "Give --assistant-only"),
+        (
+            {"messages": [HELLO[0], HELLO[1] | {"weight": 0}]},
+            {},
+            "--ignore weight.*--assistant-only",
+        ),
         ({"messages": HELLO}, {"template_kwargs": {"think": 1}}, "the variable 'think'"),
         ({"text": "a", "system": "b"}, {"columns": ["text"]}, "--ignore system"),
         (ALPACA | {"text": "x"}, {}, "--column text or --column instruction,input,output"),
@@ -160,6 +168,14 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
         ({"messages": HELLO, "image_path": "a.png"}, {}, "--ignore image_path"),
         ({"text": "a"}, {"id_column": "key"}, "it has no key"),
         ({"prompt": "<thi", "completion": "nk>b"}, {}, "begins in the first token"),
+        ({"text": "Q?", "answer": "A"}, {}, "--column text,answer or --column text"),
+        ({"input_ids": [A], "completion": [B]}, {}, "--column input_ids,completion"),
+        ({"prompt": "P", "input": "I", "completion": "A"}, {}, r"prompt\+input,completion"),
+        ({"messages": HELLO, "context": "C"}, {}, "--ignore context"),
+        ({"messages": HELLO, "loss_mask": [0, 1]}, {}, "--ignore loss_mask"),
+        ({"messages": [HELLO[0], None], "completion": "a"}, {}, "must be an object"),
+        ({"title": "T", "text": "x"}, {"columns": ["title+txt"]}, "it has no field txt"),
+        ({"ask": "Q?", "chosen": "a", "rejected": "b"}, {}, "--column PROMPT,chosen"),
         ({"text": "a"}, ONLY, "this is only a text"),
         ({"messages": HELLO[:1]}, ONLY, "no turn of the assistant"),
         ({"prompt": "a" * 41}, {"generate": 3}, "its prompt has 41 tokens"),
@@ -178,6 +194,7 @@ def test_what_cannot_be_honoured_is_refused(reader, record, options, cause):
         ({"messages": HELLO[:1], "chosen": HELLO[1:], "rejected": []}, CHAT),
         ({"prompt": "Hi", "chosen": HELLO, "rejected": HELLO, "messages": HELLO}, CHAT),
         ({"prompt": "Hi", "chosen": " Hello", "rejected": " Go"}, "Hi Hello"),
+        ({"input": "Hi", "chosen": " Hello", "rejected": " Go", "text": ""}, "Hi Hello"),
         ({"instruction": "Hi", "chosen": "Hello", "rejected": "Go"}, CHAT),
     ],
 )

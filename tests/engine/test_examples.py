@@ -89,7 +89,9 @@ def test_the_scoring_recipes():
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
         close(got, torch.stack([likelihood(ids, reply) for reply in ("Yes", "No")]))
     assert names["relevance"][0] > names["relevance"][1]
-    ids = tokenizer.apply_chat_template(names["prefilled"], continue_final_message=True)["input_ids"]
+    ids = tokenizer.apply_chat_template(names["prefilled"], continue_final_message=True)[
+        "input_ids"
+    ]
     close(names["paris"].target_logprobs.sum(), likelihood(ids, " Paris"))
     assert names["paris"].target_logprobs.sum() > -0.5
     ids = tokenizer.apply_chat_template(names["pair"]["prompt"], add_generation_prompt=True)

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import datetime
 import http
 import inspect
 import logging
@@ -14,6 +15,7 @@ import re
 import shutil
 from pathlib import Path
 
+import jinja2
 import numpy as np
 import prometheus_client
 import pydantic
@@ -116,9 +118,20 @@ def test_all_that_is_read_is_listed():
     libraries += [np.ndarray, np.empty(0).flags, logging.Logger, contextlib.ExitStack, argparse]
     libraries += [asyncio.Task, asyncio.Queue, asyncio.AbstractEventLoop, contextvars.ContextVar]
     libraries += [concurrent.futures.Executor, inspect.Signature, inspect.BoundArguments]
-    libraries += [pydantic.BaseModel, prometheus_client.Gauge, FastAPI, Request]
+    libraries += [
+        datetime.date,
+        jinja2.Environment,
+        pydantic.BaseModel,
+        prometheus_client.Gauge,
+        FastAPI,
+        Request,
+    ]
     known |= {name for each in libraries for name in dir(each)}
-    known |= {"prompt_logits", "response_token_ids"}  # which we add to vLLM's objects
+    known |= {
+        "prompt_logits",
+        "response_token_ids",
+        "logits_encoder",
+    }  # which we add to vLLM's objects
     known |= {"scope", "message", "model_type"}
     unknown = set()
     for file in PLUGIN.rglob("*.py"):

@@ -77,12 +77,18 @@ def sentencepiece(folder, template=None, **options):
     return tokenizer
 
 
+@functools.cache
+def harmony_encoding():
+    from openai_harmony import load_harmony_encoding
+
+    return load_harmony_encoding("HarmonyGptOss")
+
+
 def harmony(folder):
     """gpt-oss's vocabulary, as transformers converts it."""
-    from openai_harmony import load_harmony_encoding
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    encoding, first_special = load_harmony_encoding("HarmonyGptOss"), 199_998
+    encoding, first_special = harmony_encoding(), 199_998
     pieces = (bytes(encoding._inner.decode_bytes([i])) for i in range(first_special))
     folder.mkdir(exist_ok=True)
     lines = (f"{base64.b64encode(piece).decode()} {i}\n" for i, piece in enumerate(pieces))

@@ -139,6 +139,8 @@ def test_eval_on_tekken(folder):
     harness, oracle = backend(pretrained=model, **DEFAULTS), Oracle(model)
     context = harness.apply_chat_template([turn("user", "Hi")])
     assert harness.tok_encode(context) == (ids := [1, 3, 37133, 4])
+    assert harness.apply_chat_template([turn("user", "😀晴")]) == "<s>[INST]😀晴[/INST]"
+    assert harness.tok_encode("Hi") == [1, 37133]
     [yes] = harness.tokenizer.encode("Yes", add_special_tokens=False)
     [(got, _)] = harness.loglikelihood(request(context, "Yes"))
     assert got == pytest.approx(oracle.logits(ids)[-1].log_softmax(0)[yes].item(), abs=1e-3)

@@ -2,11 +2,13 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 from support import vocabularies as make
 from support.conversations import ASK, WEATHER, YES, calls, exchange, result, turn
 
 from vllm_logits.tokens import Input, Options, TokenError
+from vllm_logits.tokens.inputs import read_content
 
 THOUGHT = "<think>\nAdd them.\n</think>\n\n5"
 
@@ -93,6 +95,9 @@ def test_ids_follow_the_generation_prompt_unless_that_is_unclear(with_trl_templa
         ("gemma4", exchange("2 + 3?", "<|channel>thought\nAdd.<channel|>5"), {}, "reasoning"),
         ("smollm2", exchange("2 + 3?", "5", reasoning="Add."), {}, "reasoning"),
         ("smollm2", [ASK, calls("Oslo")], {}, "tool calls"),
+        ("qwen2_5", [ASK, calls("Oslo", reasoning="So."), result("Hot")], {}, "reasoning"),
+        ("qwen3", [ASK, YES | {"channel": "analysis"}], {}, "the field 'channel'"),
+        ("qwen3", [ASK, YES], {"template_kwargs": {"think": False}}, "the variable 'think'"),
         ("smollm2", [ASK, YES], {"tools": [WEATHER]}, "tools"),
         ("smollm2", [ASK, YES], {"documents": [{"text": "It is hot."}]}, "documents"),
         ("phi3", [ASK, YES, result("Hot"), YES], {}, "tool messages"),
@@ -207,3 +212,44 @@ def test_the_work_grows_in_step_with_a_chats_length(with_trl_template, monkeypat
 
     messages_rendered(2)
     assert messages_rendered(200) <= 10 * messages_rendered(20)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen2_5"])
+def test_reasoning_that_is_left_open_is_continued_in_one_block(with_trl_template, template):
+    setup, prefilled = with_trl_template(template), [ASK, turn("assistant", "<think>\nLet me")]
+    opening = "assistant\n<think>\nLet me"
+    assert shown(setup, prefilled, " see").endswith(f"{opening}⟦ see⟧")
+    assert shown(setup, prefilled, " see\n</think>\n\nNo").endswith(
+        f"{opening}⟦ see\n</think>\n\nNo⟧"
+    )
+    assert shown(setup, prefilled, continue_final_message=True).endswith(opening)
+    assert shown(setup, [ASK], "<think>\nLet me").replace("⟦", "").endswith(f"{opening}⟧")
+
+
+def test_a_last_target_loses_no_reasoning_because_thanks_follow_it(with_trl_template):
+    chat = [*exchange("2 + 3?", THOUGHT), turn("user", "Thanks")]
+    assert "Add them" not in shown(with_trl_template("deepseek_r1_distill"), chat)
+    assert "⟦5<|im_end|>⟧" in shown(with_trl_template("qwen3"), chat, assistant_only=True)
+    with pytest.raises(TokenError, match="leaves out reasoning"):
+        shown(with_trl_template("deepseek_r1_distill"), chat, assistant_only=True)
+
+
+@pytest.mark.parametrize("texts", [["Hi"], ["Hi", "there"]])
+def test_one_content_of_parts_leaves_the_others_as_they_are(with_trl_template, texts):
+    chat = [turn("system", "Be brief."), turn("user", [{"type": "text", "text": x} for x in texts])]
+    assert "system\nBe brief.<turn|>" in shown(with_trl_template("gemma4_v2"), chat)
+
+
+def test_gpt_oss_takes_empty_parts_and_its_default_effort(gpt_oss):
+    empty = shown(gpt_oss, exchange("Hi", [{"type": "text", "text": ""}]))
+    assert empty.endswith("Hi<|end|><|start|>assistant<|channel|>final<|message|><|return|>")
+    assert (
+        shown(gpt_oss, exchange("Hi", ""), template_kwargs={"reasoning_effort": "medium"}) == empty
+    )
+
+
+def test_messages_as_pandas_reads_them(with_trl_template):
+    setup, [call] = with_trl_template("qwen3"), calls("Oslo")["tool_calls"]
+    calling = turn("assistant", None, tool_calls=np.array([call | {"id": 1}]))
+    messages = read_content(np.array([ASK, calling, result("Hot") | {"tool_call_id": 1}]), "It")
+    assert shown(setup, messages) == shown(setup, [ASK, calls("Oslo"), result("Hot")])

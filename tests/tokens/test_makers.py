@@ -69,6 +69,8 @@ def test_mistrals_own_encoder(mistral, record_property):
             continue
         ours = encode(given)
         assert (ours.ids.tolist(), ours.is_target.tolist()) == want, case
+    want = theirs.instruct_tokenizer.tokenizer.encode("The kettle is", bos=True, eos=False)
+    assert encode(Input("<s>The kettle is")).ids.tolist() == want
     for case, (prompt, reply) in REPLIES.items():
         tools = tools_of(case, prompt)
         ids, _ = by_mistral(theirs, finished(prompt, reply), tools)
@@ -83,7 +85,7 @@ def test_mistrals_own_encoder(mistral, record_property):
 
 def by_harmony(messages, tools):
     """The assistant's turns are written out here, as gpt-oss's own template has them."""
-    encoding, ids, mask = harmony.load_harmony_encoding("HarmonyGptOss"), [], []
+    encoding, ids, mask = make.harmony_encoding(), [], []
     system = harmony.SystemContent.new().with_conversation_start_date(str(datetime.date.today()))
     preamble, developer = (
         [harmony.Message.from_role_and_content("system", system)],

@@ -106,8 +106,10 @@ def _dumps_of(models: list[str], corpus: str, flags: list[str]) -> Iterator[list
     if Path(models[0]).resolve() == Path(models[1]).resolve():
         fail(f"A and B are the same model, and all flags go to both. {_DUMP_EACH}")
     with engine_log("--verbose" in flags):
+        from transformers import AutoTokenizer
+
         trusts = "--trust-remote-code" in flags
-        tokenizers = [engine.tokenizer_of(model, None, trusts) for model in models]
+        tokenizers = [AutoTokenizer.from_pretrained(x, trust_remote_code=trusts) for x in models]
         comparing.check_same_tokenizer(*map(fingerprint, tokenizers))
     with tempfile.TemporaryDirectory(prefix="vllm-logits-") as name:
         folders = [Path(name, side) for side in "AB"]

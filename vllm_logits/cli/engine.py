@@ -48,18 +48,6 @@ def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
     return EngineArgs.from_cli_args(parser.parse_args(arguments))
 
 
-def tokenizer(args: Any) -> Any:
-    revision = args.tokenizer_revision or args.revision
-    return tokenizer_of(args.tokenizer or args.model, revision, args.trust_remote_code)
-
-
-def tokenizer_of(model: str, revision: str | None, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
-    return AutoTokenizer.from_pretrained(model, **options)
-
-
 def keep_in_process() -> None:
     """An engine in this process starts sooner, and cannot outlive a command that is killed."""
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")

@@ -12,6 +12,7 @@ from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine, report
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, reporting, say
 from vllm_logits.logits import Logits
+from vllm_logits.plugin import chat_renderer
 from vllm_logits.scoring.engine import score as score_on
 from vllm_logits.scoring.inputs import Windows, read_windows
 from vllm_logits.tokens import Encoder, Input
@@ -94,7 +95,7 @@ def _run(
 ) -> tuple[Any, list[int], Logits]:
     args = engine.engine_args(model, flags, enforce_eager=True, max_num_seqs=1)
     # The tokenizer comes first, so that the engine reserves a cache for this text alone.
-    tokenizer = engine.tokenizer(args)
+    tokenizer = chat_renderer.tokenizer_of(args.create_model_config())
     token_ids = Encoder(lambda: tokenizer)(Input(text)).ids.tolist()
     size, stride = windows or (len(token_ids), len(token_ids))
     if args.max_model_len is None:

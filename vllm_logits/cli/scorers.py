@@ -60,7 +60,7 @@ def on_engines(
     model: str, flags: list[str], task: Task, ray: bool, replicas: int | None
 ) -> tuple[Teacher, Run]:
     args = engine.engine_args(model, flags)
-    teacher = _teacher(model, args)
+    teacher = _teacher(model, args, task)
 
     def run_here(*work: Any) -> None:
         with engine.running(args) as llm:
@@ -86,8 +86,10 @@ def on_llm(llm: Any, teacher: Teacher, task: Task) -> Run:
     return run
 
 
-def _teacher(model: str, args: Any) -> Teacher:
-    encoder = chat_renderer.encoder_of_model(config := args.create_model_config())
+def _teacher(model: str, args: Any, task: Task) -> Teacher:
+    encoder = chat_renderer.encoder_of_model(
+        config := args.create_model_config(), task.chat_template
+    )
     settings = {"dtype": dtype_name(config.dtype), "quantization": config.quantization}
     settings |= {"kv_cache_dtype": args.kv_cache_dtype, "hf_overrides": args.hf_overrides or None}
     return Teacher(

@@ -6,7 +6,7 @@ from typing import Any
 from vllm_logits.dump.items import BadRecord, parsed_field, without
 from vllm_logits.tokens import Input, Options, TokenError
 from vllm_logits.tokens.inputs import Message, is_messages
-from vllm_logits.tokens.messages import WEIGHT_KEYS, role_of
+from vllm_logits.tokens.messages import WEIGHT_KEYS, role_of, untrained_by
 
 # These are also fields of a chat request, and can change its tokens.
 _REQUEST_FIELDS = (
@@ -69,12 +69,11 @@ def _without_weights(messages: list[Any], ignored: list[str]) -> list[Any]:
 
 def _check_all_are_trained(messages: Any) -> None:
     for message in messages if is_messages(messages) else ():
-        for key in WEIGHT_KEYS if isinstance(message, dict) else ():
-            if message.get(key) == 0 and role_of(message) == "assistant":
-                raise BadRecord(
-                    f"its {key} marks a turn of the assistant as not to be learnt. Give "
-                    f"--assistant-only to leave such turns out, or --ignore {key} to keep them"
-                )
+        if role_of(message) == "assistant" and (key := untrained_by(message)):
+            raise BadRecord(
+                f"its {key} marks a turn of the assistant as not to be learnt. Give --ignore {key} "
+                "to keep such turns, or begin a new store with --assistant-only to leave them out"
+            )
 
 
 def _options(usual: Options, fields: dict[str, Any]) -> Options:

@@ -16,17 +16,11 @@ CHATS = ("messages", "conversations", "conversation")
 _USUAL = [("text",), *((name,) for name in CHATS), ("input_ids",), ("prompt", "completion"), ALPACA]
 _UNANSWERED = [("prompt",), ALPACA[:2]]
 _ANSWERS = ("completion", "response", "answer", "output")
+_PARTS_OF_A_TEXT = (("title", "text"), ("input", "prompt"))
+_QUESTIONS = ("question", "query", "problem", "input", "context")
+_PROMPTS = (*CHATS, "prompt", "instruction", *_QUESTIONS, "text")
 # Fields that are read only to be used beside a content, or to be refused.
-OTHERS = (
-    "input",
-    *_ANSWERS,
-    "chosen",
-    "rejected",
-    "title",
-    "context",
-    "chat_template",
-    *MEDIA_KEYS,
-)
+OTHERS = (*_QUESTIONS, *_ANSWERS, "chosen", "rejected", "title", "chat_template", *MEDIA_KEYS)
 
 
 def candidates(chosen: list[str], generates: bool) -> list[str]:
@@ -43,6 +37,8 @@ def with_joined(fields: dict[str, Any], chosen: list[str]) -> dict[str, Any]:
     """Adds a field for each name such as title+text, whose texts a blank line joins."""
     joined = {}
     for name in (name for name in chosen if "+" in name and name not in fields):
+        if missing := [part for part in name.split("+") if part not in fields]:
+            raise BadRecord(f"it has no field {missing[0]}, which --column {name} names")
         texts = [fields[part] for part in name.split("+") if is_filled(fields.get(part))]
         if not all(isinstance(text, str) for text in texts):
             raise BadRecord(f"--column {name} joins only texts")
@@ -87,21 +83,30 @@ def check_nothing_is_lost(columns: Columns, fields: dict[str, Any], is_text: boo
             raise BadRecord(
                 f"--column would drop its input. Give {_flags(ALPACA[:2] + columns[1:])}"
             )
-        if is_text and (name == "context" or (name == "title" and columns[0] == "text")):
-            joined = _flags((f"{name}+{columns[0]}", *columns[1:]))
-            raise BadRecord(f"it has a {name}. To read that too, give {joined}. {without(name)}")
+        if is_text and (name == "context" or (name, columns[0]) in _PARTS_OF_A_TEXT):
+            first = f"{columns[0]}+{name}" if name == "input" else f"{name}+{columns[0]}"
+            joined = _flags((first, *columns[1:]))
+            raise BadRecord(f"it has {name}. To read that too, give {joined}. {without(name)}")
+        if name == "context" and columns[0] in CHATS:
+            raise BadRecord(f"it has {name}. Put that into a message. {without(name)}")
 
 
 def _with_answer(columns: Columns, fields: dict[str, Any]) -> Columns:
     """Looks for an answer beside a text or a chat."""
     [name] = columns
-    answers = [each for each in _ANSWERS if is_filled(fields.get(each))]
-    messages = parsed_cell(fields[name]) if name in CHATS else None
-    is_open = is_messages(messages) and role_of(messages[-1]) != "assistant"
-    if is_open and answers[:1] == ["completion"]:
-        return name, "completion"
-    # After the assistant's turn, a completion may continue it or may be a copy of it.
-    if (is_open and answers) or (answers[:1] == ["completion"] and name != "input_ids"):
+    if not (answers := [each for each in _ANSWERS if is_filled(fields.get(each))]):
+        return columns
+    answer = parsed_cell(fields[answers[0]])
+    if name in CHATS:
+        messages = parsed_cell(fields[name])
+        is_open = is_messages(messages) and role_of(messages[-1]) != "assistant"
+        if is_open and answers[0] == "completion":
+            return name, "completion"
+        # After the assistant's turn, a completion may continue it or may be a copy of it.
+        is_unclear = is_open or answers[0] == "completion"
+    else:  # Ids often come with the texts that they were made from.
+        is_unclear = isinstance(answer, list) or name == "text"
+    if is_unclear:
         flags = _flags((name, answers[0]), columns)
         raise BadRecord(f"it has {answers[0]} beside {name}. Choose with {flags}")
     return columns
@@ -112,12 +117,16 @@ def _check_is_no_pair(fields: dict[str, Any]) -> None:
     answer = parsed_cell(fields[sides[0]]) if sides else None
     if not isinstance(answer, str | list | dict):  # A flag or a score may have such a name too.
         return
-    prompts = [(name,) for name in (*CHATS, "prompt", "question", "text")] + [ALPACA[:2]]
-    prompt = next((each for each in prompts if is_filled(fields.get(each[0]))), ())
+    name = next((name for name in _PROMPTS if is_filled(fields.get(name))), "PROMPT")
+    prompt: Columns = ALPACA[:2] if name == "instruction" else (name,)
     if is_messages(answer) and role_of(answer[0]) != "assistant":
         prompt = ()  # Each side is a whole chat.
-    flags = _flags(*((*prompt, side) for side in sides))
-    raise BadRecord(f"it is a preference pair. Dump each side into its own store, with {flags}")
+    advice = _flags(*((*prompt, side) for side in sides))
+    if prompt == ("PROMPT",):
+        advice += (
+            f", where PROMPT is its prompt's field. If a side holds that too, {_flags((sides[0],))}"
+        )
+    raise BadRecord(f"it is a preference pair. Dump each side into its own store, with {advice}")
 
 
 def _flags(*choices: Columns) -> str:

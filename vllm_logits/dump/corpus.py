@@ -43,12 +43,13 @@ class Corpus:
         excluded: Sequence[str] = (),
     ) -> None:
         self._kind, self._reading, self._store = kind, reading, store.resolve()
-        self._splits, self._excluded = list(wanted_splits), excluded
+        self._excluded = excluded
+        self._folder_of: dict[Path, Path] = {}  # for each file that was found in one
         self.left_out: dict[str, str] = {}
-        if self._splits and not any(Path(pattern).is_dir() for pattern in patterns):
-            raise InputError("--split chooses among the files of a folder. Give the folder.")
         found = [file for pattern in self._data_among(patterns) for file in self._expand(pattern)]
-        if not found:
+        others = dict.fromkeys(splits.other_splits(self._folder_of, list(wanted_splits)))
+        self.left_out |= {str(file): "it is not in the split" for file in others}
+        if not (found := [file for file in found if file not in others]):
             raise InputError("--exclude leaves no input file.")
         distinct = {file.resolve(): file for file in found}
         self.files = list(distinct.values())
@@ -112,10 +113,9 @@ class Corpus:
                 continue
             _check_leads_somewhere(match)
             if match.is_dir():
-                inside = list(self._walk(match, ()))
-                others = splits.other_splits(inside, match, self._splits)
-                self.left_out |= {str(file): why for file, why in others.items()}
-                files += [file for file in inside if file not in others]
+                inside = dict.fromkeys(self._walk(match, ()), match)
+                self._folder_of |= inside
+                files += inside
             elif _ABOUT_THE_DATA.fullmatch(match.name):
                 self.left_out[str(match)] = _DESCRIBES
             else:

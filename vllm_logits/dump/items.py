@@ -84,7 +84,7 @@ def without(name: str) -> str:
     return f"To do without that, give --ignore {name}"
 
 
-def parsed_field(name: str, value: Any) -> Any:
+def parsed_field(name: str, value: Any, can_be_ignored: bool = True) -> Any:
     """A table holds a list or an object as JSON."""
     if not isinstance(value, str):
         return value
@@ -92,7 +92,7 @@ def parsed_field(name: str, value: Any) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
         cause = f"its {name} is not JSON ({error}). Write it with json.dumps"
-        raise BadRecord(f"{cause}. {without(name)}") from None
+        raise BadRecord(f"{cause}. {without(name)}" if can_be_ignored else cause) from None
 
 
 def parsed_cell(value: Any) -> Any:

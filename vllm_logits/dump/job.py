@@ -47,9 +47,6 @@ def dump(
 ) -> list[str]:
     """Returns the summary's lines. `run` is called only if there is work left."""
     writer.begin(_settings(teacher, options), corpus.describe(), corpus.left_out)
-    if writer.manifest["complete"]:
-        ending = "It was already complete."
-        return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
     encoder = Encoder(teacher, options.task, writer.manifest["date"])
     cutter = Cutter(corpus, encoder, teacher.threads)
     if writer.manifest["shards"]:
@@ -58,6 +55,9 @@ def dump(
         passed = cutter.take(store.manifest["read"]["items"])
         first_example = resume.check_records(store, passed, writer.changed_flags)
         resume.check_server(store, teacher, first_example)
+    if writer.manifest["complete"]:
+        ending = "It was already complete."
+        return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
     writer.resume(corpus.left_out, teacher.observed)
     _save_tokenizer(teacher.tokenizer, writer.folder)
     for line in summary.left_out_lines(corpus.left_out):

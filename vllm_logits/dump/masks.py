@@ -11,8 +11,8 @@ from vllm_logits.logits import NO_TARGET
 from vllm_logits.tokens import Tokens, Warnings
 from vllm_logits.tokens.messages import is_filled
 
-_TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-FIELDS = ("attention_mask", "labels", *_TARGET_MASKS, "position_ids", "seq_lengths")
+TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+FIELDS = ("attention_mask", "labels", *TARGET_MASKS, "position_ids", "seq_lengths")
 
 
 def read(prompt: Any, completion: Any, fields: dict[str, Any]) -> Tokens:
@@ -49,7 +49,7 @@ def read(prompt: Any, completion: Any, fields: dict[str, Any]) -> Tokens:
         isinstance(lengths, list) and len(lengths) > 1
     ):
         raise BadRecord("it packs several sequences. Give each its own record")
-    masks += [own for name in _TARGET_MASKS if (own := mask(name)) is not None]
+    masks += [own for name in TARGET_MASKS if (own := mask(name)) is not None]
     if (labels := beside("labels")) is not None:
         masks.append(labels != NO_TARGET)
         if (labels != ids)[masks[-1] & kept].any():

@@ -27,8 +27,8 @@ Commit = Callable[[Block, dict[str, Any] | None], None]
 Advance = Callable[[Example, int], None]  # with the number of its tokens
 
 NOT_FINITE = (
-    "its rows hold NaN or infinity. If float16 overflowed, use bfloat16 as --dtype and "
-    "--store-dtype"
+    "its rows hold NaN or infinity. If float16 overflowed, begin a new store with bfloat16 as "
+    "--dtype and --store-dtype"
 )
 _CUT_OFF = "An answer was cut off by --generate or by the model's length"
 _UNWRITTEN_BYTES = 64 << 20  # past this, a slow disk holds back the engine

@@ -18,11 +18,12 @@ from vllm_logits.dump.items import (
 )
 from vllm_logits.dump.task import Task
 from vllm_logits.tokens import Input, Options, Tokens
-from vllm_logits.tokens.messages import is_filled
+from vllm_logits.tokens.messages import is_filled, role_of
 
 _ID_FIELDS = ("id", "_id")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*\\?["']""")
 _MESSAGE_KEYS = re.compile(r"""["'](role|content|tool_calls|from|value)["']\s*:""")
+_SPEAKER = re.compile(r"""["']from["']\s*:\s*["'](\w+)""")
 _MAX_ID_CHARS = 1000
 
 
@@ -56,7 +57,7 @@ def read(value: Any, task: Task, options: Options) -> tuple[str | int | None, In
 def _content(
     chosen: Columns, fields: dict[str, Any], task: Task, options: Options
 ) -> Input | Tokens:
-    if chosen[:2] == ALPACA[:2] and (len(chosen) == 3 or not task.columns):
+    if chosen[:2] == ALPACA[:2]:
         prompt, completion = _alpaca(chosen, fields), None
     else:
         prompt, completion = _cells(chosen, fields)
@@ -66,18 +67,23 @@ def _content(
     beside = {name: field for name, field in beside.items() if name not in chosen}
     if completion is not None and not (isinstance(completion, str | list) and completion):
         raise BadRecord(f"its {chosen[-1]} must be a text, messages or token ids, and not empty")
+    is_tokenized = not (given.is_chat() or isinstance(prompt, str))
+    for name in () if is_tokenized or "input_ids" in fields else masks.TARGET_MASKS:
+        if is_filled(fields.get(name)):
+            raise BadRecord(f"it has {name}, which goes only with token ids. {without(name)}")
     if given.is_chat():
         given = chat_fields.with_fields(given, beside, task.ignored)
         _check_can_be_sent(given)
         return given
-    if not isinstance(prompt, str):
+    if is_tokenized:
         return masks.read(prompt, completion, fields)
     if beside:
         raise BadRecord(
             f"it has {', '.join(beside)}, which only messages can carry. Write its {chosen[0]} as "
-            f"messages. {without(','.join(beside))}"
+            f"messages, or join texts, as in --column {next(iter(beside))}+{','.join(chosen)}. "
+            + without(",".join(beside))
         )
-    checked_text(prompt + completion if isinstance(completion, str) else prompt)
+    checked_text("".join(text for text in (prompt, completion) if isinstance(text, str)))
     return given
 
 
@@ -99,13 +105,18 @@ def _cells(chosen: Columns, fields: dict[str, Any]) -> tuple[Any, Any]:
     cells: list[Any] = []
     for name in chosen:
         cell = fields[name]
-        if name in (*CHATS, "input_ids") or (name != "text" and _spells_messages(cell)):
-            cell = parsed_field(name, cell)
+        # A lone object is a message only after a chat. After a text, it may be a task's answer.
+        may_be_messages = name != "text" and (
+            (isinstance(cell, str) and cell.lstrip().startswith("["))
+            or (cells and isinstance(cells[0], list))
+        )
+        if name in (*CHATS, "input_ids") or (may_be_messages and _spells_messages(cell)):
+            cell = parsed_field(name, cell, can_be_ignored=False)
         if isinstance(cell, dict) and cell.keys() & {"role", "from"}:
             cell = [cell]
         # `datasets` saves messages of mixed types as a JSON text each.
         if isinstance(cell, list) and cell and (name in CHATS or _spells_messages(cell[0])):
-            cell = [parsed_field("message", each) for each in cell]
+            cell = [parsed_field("message", each, can_be_ignored=False) for each in cell]
         cells.append(cell)
     return cells[0], cells[1] if len(cells) > 1 else None
 
@@ -114,7 +125,10 @@ def _spells_messages(value: Any) -> bool:
     if not (isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)):
         return False
     keys = set(_MESSAGE_KEYS.findall(value))
-    return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls"}))
+    has_speaker = any(role_of({"from": name}) for name in _SPEAKER.findall(value))
+    return (has_speaker and "value" in keys) or (
+        "role" in keys and bool(keys & {"content", "tool_calls"})
+    )
 
 
 def _check_can_be_sent(chat: Input) -> None:

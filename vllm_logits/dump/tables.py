@@ -27,9 +27,11 @@ def read(lines: Iterator[str], kind: str, columns: list[str]) -> Records:
         warnings["Lines above a table's header were left out"] = repr(header.title[:80])
     rows = _with_neighbours(_rows(lines, header, kind))
     for before, (number, cells, is_header), after in rows:
-        # A line break in an unquoted first or last cell leaves one line of full width.
-        is_cut = (after < len(names) and names[-1] in columns) or (
-            before < len(names) and names[0] in columns
+        # A line break in an unquoted cell leaves one line of full width if that cell is the first
+        # or the last, or if its text also holds the delimiter, which a space then follows.
+        has_prose = any(cell.startswith(" ") for cell in cells[1:])
+        is_cut = (after < len(names) and (has_prose or names[-1] in columns)) or (
+            before < len(names) and (has_prose or names[0] in columns)
         )
         fields = {name: cell or None for name, cell in zip(names, cells, strict=False)}
         problem = None

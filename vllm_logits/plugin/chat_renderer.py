@@ -12,6 +12,7 @@ import json
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVarTuple
 
 from vllm_logits.tokens import Encoder, Options, TokenError, media
@@ -22,14 +23,18 @@ _ASKS_FOR_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THREAD = ThreadPoolExecutor(1)
 
 
-def encoder_of_model(model_config: Any) -> Encoder:
+def encoder_of_model(model_config: Any, chat_template: str | None = None) -> Encoder:
     """Needs no engine. The tokenizer is vLLM's choice, which need not be that of transformers."""
-    from vllm.config import VllmConfig
-    from vllm.renderers import renderer_from_config
+    return encoder_of(_new_renderer(model_config), chat_template)
 
-    model_config = copy.copy(model_config)
-    model_config.quantization = None  # It would be checked against this machine's GPU.
-    return encoder_of(renderer_from_config(VllmConfig(model_config=model_config)))
+
+def tokenizer_of(model_config: Any) -> Any:
+    """Returns the tokenizer of that encoder. It loads far sooner, and an engine then reuses it."""
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    if _is_converted_tekken(tokenizer := cached_tokenizer_from_config(model_config)):
+        return encoder_of_model(model_config).texts.tokenizer
+    return tokenizer
 
 
 def encoder_of(
@@ -49,17 +54,35 @@ def encoder_of(
             trust_request_chat_template=trusts_requests,
         )
 
-    return _encoder(renderer, new_route)
+    return _encoder(renderer, new_route, chat_template)
 
 
 def encoder_of_server(route: Any) -> Encoder:
     """Uses a copy of a server's `OnlineRenderer`, and so its template and default variables."""
-    return _encoder(route.renderer, functools.partial(copy.copy, route))
+    return _encoder(route.renderer, functools.partial(copy.copy, route), route.chat_template)
 
 
-def _encoder(renderer: Any, new_route: Callable[[], Any]) -> Encoder:
+def _encoder(renderer: Any, new_route: Callable[[], Any], chat_template: str | None) -> Encoder:
+    if not chat_template and _is_converted_tekken(renderer.tokenizer):
+        renderer = _new_renderer(renderer.model_config, tokenizer_mode="mistral")
     placeholders = media.placeholder_ids(renderer.model_config.hf_config)
     return Encoder(renderer.get_tokenizer, ChatRenderer(renderer, new_route), placeholders)
+
+
+def _is_converted_tekken(tokenizer: Any) -> bool:
+    """Beside weights in transformers' format, vLLM converts tekken, and so loses BOS and chats."""
+    has_tekken = Path(getattr(tokenizer, "name_or_path", ""), "tekken.json").is_file()
+    return has_tekken and not getattr(tokenizer, "chat_template", True)
+
+
+def _new_renderer(model_config: Any, **changes: Any) -> Any:
+    from vllm.config import VllmConfig
+    from vllm.renderers import renderer_from_config
+
+    model_config = copy.copy(model_config)
+    # The quantization would be checked against this machine's GPU.
+    vars(model_config).update(changes, quantization=None)
+    return renderer_from_config(VllmConfig(model_config=model_config))
 
 
 class _ThreadlessLoop(asyncio.SelectorEventLoop):
@@ -81,7 +104,7 @@ class ChatRenderer:
         self._renderer, self._new_route = renderer, new_route
         self._is_gpt_oss = renderer.model_config.hf_config.model_type == "gpt_oss"
         self._template = functools.lru_cache(maxsize=8)(self._resolve_template)
-        self._takes_texts = functools.lru_cache(maxsize=8)(self._try_texts)
+        self._takes = functools.lru_cache(maxsize=8)(self._try_contents)
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -89,16 +112,18 @@ class ChatRenderer:
         ids = {self._tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
         return frozenset(ids - {None})
 
-    def template(self, options: Options) -> str:
-        return self._template(options.chat_template, bool(options.tools))
+    def variables(self, options: Options) -> frozenset[str] | None:
+        if source := self._template(options.chat_template, bool(options.tools)):
+            return _names_in(source)
+        # The code of these two takes no others. That of other models takes its own.
+        return frozenset(["reasoning_effort"]) if self._is_gpt_oss or self._is_mistral else None
 
     def render(self, messages: list[Message], options: Options, opens_turn: bool) -> list[int]:
         if self._is_gpt_oss and options.chat_template is None:
             return self._render_harmony(messages, options, opens_turn)
-        is_mistral = getattr(self._tokenizer, "IS_MISTRAL_TOKENIZER", False)
-        if is_mistral:
+        if self._is_mistral:
             options = _without_variables(options)
-        if not is_mistral or messages[-1]["role"] != "assistant" or opens_turn:
+        if not self._is_mistral or messages[-1]["role"] != "assistant" or opens_turn:
             return self._run(messages, options, add_generation_prompt=opens_turn)
         # Mistral's encoder takes a last turn of the assistant only as one to continue.
         ids = self._run(messages, options, add_generation_prompt=False, continue_final_message=True)
@@ -150,7 +175,7 @@ class ChatRenderer:
         }
         body = {"messages": messages} | {name: x for name, x in fields.items() if x} | switches
         try:
-            source = self.template(options)
+            source = self._template(options.chat_template, bool(options.tools))
             dated = _with_fixed_date(source, options.date)
             route.use_harmony = self._is_gpt_oss and options.chat_template is None
             route.chat_template = self._defaults[0] if dated == source else dated
@@ -173,11 +198,15 @@ class ChatRenderer:
     def _tokenizer(self) -> Any:
         return self._renderer.get_tokenizer()
 
+    @property
+    def _is_mistral(self) -> bool:
+        return getattr(self._tokenizer, "IS_MISTRAL_TOKENIZER", False)
+
     @functools.cached_property
     def _route(self) -> Any:
         route = self._new_route()
         # No answer is parsed here, so tools need no parser.
-        route.parser, route.enable_auto_tools = None, True
+        route.renderer, route.parser, route.enable_auto_tools = self._renderer, None, True
         return route
 
     @functools.cached_property
@@ -190,26 +219,25 @@ class ChatRenderer:
         return _ThreadlessLoop()
 
     def _content_format(self, messages: list[Message], template: str) -> str:
-        """Keeps texts as texts. vLLM would make lists of them for any template that loops over one.
+        """Keeps texts as texts. vLLM would make parts of them for any template that loops over one.
 
         Gemma 4's template then adds spaces, or prints a system message as a Python list.
         """
         has_parts = any(isinstance(message.get("content"), list) for message in messages)
-        keeps = (
-            self._defaults[1] == "auto"
-            and bool(template)
-            and not has_parts
-            and self._takes_texts(template)
-        )
-        return "string" if keeps else self._defaults[1]
+        if self._defaults[1] != "auto" or not template or not self._takes(template, False):
+            return self._defaults[1]
+        return "auto" if has_parts and self._takes(template, True) else "string"
 
-    def _try_texts(self, template: str) -> bool:
-        chat = [{"role": role, "content": f"zqx{role}"} for role in ("user", "assistant")]
+    def _try_contents(self, template: str, as_parts: bool) -> bool:
+        """Whether the template renders contents that are all texts, or all lists of parts."""
+        roles = ["system"] * ("system" in template and as_parts) + ["user", "assistant"]
+        contents = ([{"type": "text", "text": f"zqx{x}"}] if as_parts else f"zqx{x}" for x in roles)
+        chat = [{"role": role, "content": x} for role, x in zip(roles, contents, strict=True)]
         try:
             text = self._tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
         except Exception:
             return False
-        return all(message["content"] in text for message in chat)
+        return "zqxuser" in text and "zqxassistant" in text and "'zqx" not in text
 
     def _resolve_template(self, given: str | None, has_tools: bool) -> str:
         from vllm.renderers.hf import HfRenderer, resolve_chat_template
@@ -249,6 +277,13 @@ def _without_variables(options: Options) -> Options:
     """Code that renders chats has no variables, but takes the effort as a field of the request."""
     effort = options.reasoning_effort or options.template_kwargs.get("reasoning_effort")
     return options.replace(template_kwargs={}, reasoning_effort=effort)
+
+
+@functools.lru_cache(maxsize=8)
+def _names_in(template: str) -> frozenset[str]:
+    import jinja2
+
+    return frozenset(text for _, kind, text in jinja2.Environment().lex(template) if kind == "name")
 
 
 @functools.lru_cache(maxsize=8)

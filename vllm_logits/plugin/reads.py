@@ -133,5 +133,6 @@ READS = (
         uses="render_chat renderer chat_template chat_template_content_format use_harmony parser "
         "enable_auto_tools",
     ),
+    Seam("vllm.tokenizers.registry", "", uses="cached_tokenizer_from_config"),
     Seam("vllm.tokenizers.mistral", "MistralTokenizer", uses="IS_MISTRAL_TOKENIZER"),
 )

@@ -54,7 +54,7 @@ class Ending(NamedTuple):
 
 
 class Boundaries:
-    """Those of one template, with one set of options."""
+    """The openings and endings of turns under one template, with one set of options."""
 
     def __init__(self, template: Template, options: Options) -> None:
         self._template, self._options = template, options
@@ -77,32 +77,39 @@ class Boundaries:
         return Opening(cue, rest, whole[len(_joined(opened)) :], header)
 
     def _ending(self, has_calls: bool) -> Ending:
+        """Compares what follows a turn that ends the chat with what follows one that does not."""
         turn, following = ("call", "tool") if has_calls else ("assistant", "user")
         last, inner = self._after(["user", turn], 1), self._after(["user", turn, following], 1)
         shared = _shared(last, inner)
-        closers, only_last, only_inner = (
-            [piece for piece in pieces if piece.special_id is not None]
-            for pieces in (shared, last[len(shared) :], inner[len(shared) :])
-        )
-        stop_ids = self._template.renderer.stop_ids
-        of_text = self.ending(False) if has_calls else ()
-        for piece in closers:
-            if piece.special_id in stop_ids or piece in of_text:
-                return Ending(piece, piece)
-        if closers and not of_text:
-            # A template that always opens a new turn shares the start of that, too.
-            opens_next = len(closers) > 1 and any(x.text.isalpha() for x in last[len(shared) :])
-            return Ending(closers[-1 - opens_next], closers[-1 - opens_next])
-        # The special token that closes a tool call need not be the one that ends the turn.
-        if closers and of_text and of_text[1] and not only_last:
-            return Ending(closers[-1], closers[-1])
+        last, inner = last[len(shared) :], inner[len(shared) :]
+        choose = self._closer_of_calls if has_calls else self._closer_of_text
+        if closer := choose(_special(shared), last):
+            return Ending(closer, closer)
         # gpt-oss ends its last turn with another token than the earlier ones. GLM closes no turn,
         # and its model ends one by generating the token that opens the next.
-        if only_inner:
-            return Ending(only_inner[0], only_last[0] if only_last else None)
-        # The template is plain text. After a call, its first piece closes the stub's arguments.
-        closing = _joined(shared[has_calls:])
+        if _special(inner):
+            return Ending(_special(inner)[0], next(iter(_special(last)), None))
+        # The template is plain text. After a call, the first piece closes the stub's arguments.
+        closing = _joined(shared[1:] if has_calls else shared)
         return Ending(Piece(closing.lstrip() or closing), None)
+
+    def _closer_of_text(self, candidates: list[Piece], rest_of_chat: list[Piece]) -> Piece | None:
+        """Chooses among the special tokens that follow every turn."""
+        # A template that always opens a new turn ends with a role's name, after a token of its own.
+        if len(candidates) > 1 and any(piece.text.isalpha() for piece in rest_of_chat):
+            candidates = candidates[:-1]
+        return self._first_stop(candidates) or next(reversed(candidates), None)
+
+    def _closer_of_calls(self, candidates: list[Piece], rest_of_chat: list[Piece]) -> Piece | None:
+        """The special token that closes a tool call need not be the one that ends the turn."""
+        of_text = self.ending(False)
+        known = self._first_stop(candidates) or next((x for x in candidates if x in of_text), None)
+        if known or of_text.last is None or _special(rest_of_chat):
+            return known
+        return next(reversed(candidates), None)
+
+    def _first_stop(self, pieces: list[Piece]) -> Piece | None:
+        return next((x for x in pieces if x.special_id in self._template.renderer.stop_ids), None)
 
     def _after(self, roles: list[str], index: int, opens_turn: bool = False) -> list[Piece]:
         """Returns what the template writes between message `index` and the next marker."""
@@ -136,6 +143,10 @@ def _stub(role: str, index: int, marking: Marking) -> Message:
 
 def _words(text: bytes) -> list[Piece]:
     return [Piece(word) for word in _PIECE.findall(text)]
+
+
+def _special(pieces: list[Piece]) -> list[Piece]:
+    return [piece for piece in pieces if piece.special_id is not None]
 
 
 def _shared(first: list[Piece], second: list[Piece]) -> list[Piece]:

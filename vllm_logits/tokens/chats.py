@@ -7,15 +7,13 @@ gpt-oss, and a closed thinking block on Qwen3.5.
 
 import dataclasses
 import datetime
-import functools
 
-import msgspec
 import numpy as np
 
 from vllm_logits.tokens.dropped import DropCheck
 from vllm_logits.tokens.inputs import (
+    NO_TOKENS,
     Input,
-    Message,
     Options,
     Renderer,
     TokenError,
@@ -24,29 +22,22 @@ from vllm_logits.tokens.inputs import (
     is_ids,
     is_messages,
 )
-from vllm_logits.tokens.markers import (
-    CLOSES_REASONING,
-    MARKER,
-    opens_reasoning,
-    texts_of,
-    with_texts,
-)
+from vllm_logits.tokens.markers import CLOSES_REASONING, missing_closer, opens_reasoning
 from vllm_logits.tokens.messages import Chat, read_chat, read_tools
-from vllm_logits.tokens.rendering import Rendering, Template
-from vllm_logits.tokens.texts import SPACES, TextEncoder
+from vllm_logits.tokens.rendering import Template
+from vllm_logits.tokens.replies import ReplyFinder, with_reply
+from vllm_logits.tokens.texts import TextEncoder
 from vllm_logits.tokens.turns import Span, TurnFinder
 
 ANSWER_REPLACED = "--generate replaced an answer that the record had"
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
-_REPLY = MARKER.format(0)
 
 
 class ChatEncoder:
     def __init__(self, renderer: Renderer, texts: TextEncoder) -> None:
         self._template = template = Template(renderer, texts)
         self._check, self._turns = DropCheck(template), TurnFinder(template)
-        # The choices of one question usually follow each other.
-        self._frames = functools.lru_cache(maxsize=16)(self._render_frame)
+        self._replies = ReplyFinder(template)
 
     def __call__(self, given: Input) -> Tokens:
         warnings: Warnings = {}
@@ -78,31 +69,31 @@ class ChatEncoder:
                 "continue_final_message needs a last message of the assistant, and no "
                 "add_generation_prompt. Remove one of them."
             )
-        rendering = self._template.rendering(_with_reply(chat.messages, ""), options)
-        self._check(chat, options, False, warnings)
-        return Tokens.of(self._open_ended(chat.messages, options, rendering))
+        finished = dataclasses.replace(chat, messages=with_reply(chat.messages, ""))
+        rendering = self._template.rendering(finished.messages, options)
+        self._check(finished, options, False, warnings)
+        return Tokens.of(self._replies.open_ended(chat.messages, "", options, rendering))
 
     def _with_text(self, chat: Chat, text: str, options: Options, warnings: Warnings) -> Tokens:
         if not text:
-            return Tokens.of([], [])
-        finished = dataclasses.replace(chat, messages=_with_reply(chat.messages, text))
+            raise TokenError(NO_TOKENS.format("completion"))
+        finished = dataclasses.replace(chat, messages=with_reply(chat.messages, text))
         rendering = self._template.rendering(finished.messages, options)
         look_empty = self._check(finished, options, False, warnings)
-        before, _ = self._frame(chat.messages, options)
         # Reasoning moves what the template writes before the content, so the whole turn is scored.
-        has_reasoning = CLOSES_REASONING.search(text) and chat.messages[-1]["role"] != "assistant"
+        has_reasoning = chat.messages[-1]["role"] != "assistant" and (
+            CLOSES_REASONING.search(text) or missing_closer(text)
+        )
         if has_reasoning or options.add_eos:
             turn = [len(finished.messages) - 1]
             ids, spans = self._turns.find(finished.messages, options, rendering, turn, look_empty)
         if has_reasoning:
             first = spans[0][0]
-        elif rendering.text.startswith(context := before.rstrip(SPACES.encode())):
-            first = rendering.token_at(len(context))
         else:
-            raise _no_place_for_a_reply()
+            first = self._replies.first_token(chat.messages, options, rendering)
         if options.add_eos:
             return _with_targets(ids, [(first, spans[-1][1])])
-        ids = self._open_ended(chat.messages, options, rendering)
+        ids = self._replies.open_ended(chat.messages, text, options, rendering)
         return Tokens.of(ids[:first], ids[first:])
 
     def _with_ids(self, chat: Chat, ids: list[int], options: Options, warnings: Warnings) -> Tokens:
@@ -113,7 +104,7 @@ class ChatEncoder:
         tokens, spell = Tokens.of(prompt, ids), self._template.vocabulary.spell
         if continues:
             return tokens
-        opened, (before, _) = spell(prompt), self._frame(chat.messages, options)
+        opened, before = spell(prompt), self._replies.context(chat.messages, options)
         gap = before[len(opened) :].strip() if before.startswith(opened) else b""
         if gap or opens_reasoning(opened):
             reply = spell(ids).decode(errors="replace")
@@ -140,33 +131,17 @@ class ChatEncoder:
             warnings["A chat opens with the assistant; that turn has no rows"] = ""
             del turns[0]
         if not turns:
-            raise TokenError("The chat has no turn of the assistant, so it has no rows to keep.")
+            raise TokenError("The chat has no turn of the assistant to learn from, and so no rows.")
         rendering = self._template.rendering(messages, options)
         look_empty = self._check(chat, options, False, warnings)
+        if turns[-1] < len(messages) - 1:
+            # The last target's reasoning counts as an earlier turn's only if the template has any.
+            up_to_it = dataclasses.replace(chat, messages=messages[: turns[-1] + 1])
+            self._check(up_to_it, options, False, warnings)
         ids, spans = self._turns.find(messages, options, rendering, turns, look_empty)
         if not options.assistant_only:
             spans = [(spans[0][0], spans[-1][1] if turns[-1] == len(messages) - 1 else len(ids))]
         return _with_targets(ids, spans)
-
-    def _open_ended(
-        self, prompt: list[Message], options: Options, finished: Rendering
-    ) -> list[int]:
-        """Returns the finished chat's ids, without what closes the reply to this prompt."""
-        _, after = self._frame(prompt, options)
-        if not finished.text.endswith(after):
-            raise _no_place_for_a_reply()
-        return self._template.ids_before(finished, len(finished.text) - len(after))
-
-    def _frame(self, prompt: list[Message], options: Options) -> tuple[bytes, bytes]:
-        """Returns all that the template writes before a reply's content, and all after it."""
-        return self._frames(msgspec.json.encode((_with_reply(prompt, _REPLY), options)))
-
-    def _render_frame(self, request: bytes) -> tuple[bytes, bytes]:
-        messages, options = msgspec.json.decode(request, type=tuple[list[Message], Options])
-        before, found, after = self._template.text(messages, options).rpartition(_REPLY.encode())
-        if not found:
-            raise _no_place_for_a_reply()
-        return before, after
 
 
 def _completed(options: Options) -> Options:
@@ -176,17 +151,6 @@ def _completed(options: Options) -> Options:
     date = options.date or datetime.date.today().isoformat()
     tools = read_tools(options.tools)
     return options.replace(date=date, tools=tools, template_kwargs=variables, **switches)
-
-
-def _with_reply(messages: list[Message], text: str) -> list[Message]:
-    """Adds the text to the assistant's last message, or else as a new one."""
-    *earlier, last = messages
-    if last["role"] != "assistant":
-        return [*messages, {"role": "assistant", "content": text}]
-    if "tool_calls" in last:
-        raise TokenError("A turn with tool calls cannot be continued. Add the tools' results.")
-    *texts, prefill = texts_of(last)
-    return [*earlier, with_texts(last, [*texts, prefill + text])]
 
 
 def _unanswered(
@@ -210,13 +174,5 @@ def _with_targets(ids: list[int], spans: list[Span]) -> Tokens:
     is_target = np.zeros(len(ids), bool)
     for first, stop in spans:
         is_target[first:stop] = True
-    if is_target[0] or not is_target.any():  # Both are refused, each with its own message.
-        return Tokens.of([], ids if is_target.any() else [])
-    return Tokens(Tokens.of(ids).ids, is_target)
-
-
-def _no_place_for_a_reply() -> TokenError:
-    return TokenError(
-        "The chat template has no fixed place for this text in the assistant's turn. Give the "
-        "completion as messages, or render the chat yourself and give texts."
-    )
+    first = int(is_target.argmax()) if is_target.any() else len(ids)
+    return dataclasses.replace(Tokens.of(ids[:first], ids[first:]), is_target=is_target)

@@ -21,6 +21,7 @@ _NAMES = {
 # Fields of a message that hold a part of the conversation, and not just a note about it.
 _CONTENT_KEYS = re.compile(
     r"tool_\w+|function\w*|reasoning\w*|thoughts?|analysis|context|documents?|value|text|refusal"
+    r"|channel|recipient"
 )
 
 
@@ -41,9 +42,11 @@ class DropCheck:
         text = self._rendered((*outline, opens_turn))
         shown = set(map(int, MARKERS.findall(text)))
         lost = [part for number, part in enumerate(marking.parts) if number not in shown]
+        # A tool's result is a part of the turn that has called the tool.
+        last_turn = max((i for i, x in enumerate(chat.messages) if x["role"] != "tool"), default=0)
         names = []
         for part in lost:
-            if part.kind == "reasoning" and part.message < len(chat.messages) - 1:
+            if part.kind == "reasoning" and part.message < last_turn:
                 warnings["The chat template leaves out the reasoning of earlier turns"] = ""
             else:
                 names.append(_name(part, chat.messages))
@@ -69,11 +72,13 @@ class DropCheck:
         return {part.message for part in lost} - kept
 
     def _unknown_variables(self, request: _Request, text: bytes) -> list[str]:
-        """Returns those that the template does not name, and that make no difference."""
+        """Returns the variables that the template does not name, and that make no difference."""
         messages, options, opens_turn = request
-        unknown = []
+        if not options.template_kwargs:
+            return []
+        known, unknown = self._template.renderer.variables(options), []
         for name, value in options.template_kwargs.items():
-            if is_filled(value) and name not in _words(self._template.renderer.template(options)):
+            if is_filled(value) and known is not None and name not in known:
                 others = {key: x for key, x in options.template_kwargs.items() if key != name}
                 without = options.replace(template_kwargs=others)
                 if self._rendered((messages, without, opens_turn)) == text:
@@ -85,11 +90,6 @@ class DropCheck:
 
     def _render_outline(self, request: bytes) -> bytes:
         return self._template.text(*msgspec.json.decode(request, type=_Request))
-
-
-@functools.lru_cache(maxsize=8)
-def _words(source: str) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", source))
 
 
 def _name(part: Part, messages: list[Message]) -> str:

@@ -16,6 +16,7 @@ Message = dict[str, Any]
 Content = str | list[int] | list[Message]
 # What is odd about an input but harmless: each kind, with a detail or "".
 Warnings = dict[str, str]
+NO_TOKENS = "The {} has no tokens, so there is nothing to score."
 
 
 class TokenError(ValueError):
@@ -145,8 +146,8 @@ class Renderer(Protocol):
     def render(self, messages: list[Message], options: Options, opens_turn: bool) -> list[int]:
         """Returns the chat's ids, with the generation prompt if `opens_turn`."""
 
-    def template(self, options: Options) -> str:
-        """Returns the Jinja source, or "" for a model whose chats are rendered by code."""
+    def variables(self, options: Options) -> frozenset[str] | None:
+        """Returns the names that the template may read, or None if they are unknown."""
 
 
 def is_messages(content: Any) -> TypeGuard[list[Message]]:
@@ -159,7 +160,8 @@ def is_ids(content: Any) -> TypeGuard[list[int]]:
 
 def read_content(given: Any, name: str) -> Content:
     """Checks a prompt or a completion as far as is possible without a tokenizer."""
-    if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+    is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim)
+    if is_list and len(given) and isinstance(given[0], Mapping):
         return as_plain_data(given, name)
     return read_text(given, name, "a text, a list of one or more token ids, or messages")
 
@@ -180,15 +182,19 @@ def read_text(given: Any, name: str, expected: str) -> str | list[int]:
 
 def as_plain_data(given: Any, name: str) -> Any:
     """Returns a copy that has been through JSON, as it would on its way to a server."""
+
+    def converted(value: Any) -> Any:  # pandas reads a list in Parquet as an array.
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else dict(value)
+
     try:
-        return msgspec.json.decode(msgspec.json.encode(given, enc_hook=dict))
+        return msgspec.json.decode(msgspec.json.encode(given, enc_hook=converted))
     except (TypeError, ValueError) as error:
         raise OptionError(name, f"holds what JSON cannot ({error}).") from None
 
 
 def _checked_ids(ids: Any, name: str) -> NDArray[np.int32]:
     if not len(ids):
-        raise TokenError(f"The {name} has no tokens, so there is nothing to score.")
+        raise TokenError(NO_TOKENS.format(name))
     try:
         return read_id_list(ids)
     except OptionError as error:

@@ -13,8 +13,9 @@ from vllm_logits.tokens.inputs import Message, Options
 MARKER = "zqx{}xqz"
 MARKERS = re.compile(rb"zqx(\d+)xqz")
 # The tags around reasoning that is written inside a message's content.
-_OPENING_TAGS = r"<think>|\[THINK\]|<\|channel>thought"
-CLOSES_REASONING = re.compile(r"</think>|\[/THINK\]|<channel\|>")
+_CLOSER_OF = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+_OPENING_TAGS = "|".join(map(re.escape, _CLOSER_OF))
+CLOSES_REASONING = re.compile("|".join(map(re.escape, _CLOSER_OF.values())))
 REASONING_TAG = re.compile(f"({_OPENING_TAGS}|{CLOSES_REASONING.pattern})")
 # A marker before an ordinary word leaves JSON valid, and tags and commands whole.
 _WORD = re.compile(r'(?<![^\s"])(?!true|false|null)[^\W\d_]')
@@ -189,6 +190,12 @@ def _skip(text: bytes, at: int, piece: bytes) -> int | None:
 def opens_reasoning(prompt: bytes) -> bool:
     """Whether a prompt ends where the model is to begin its reasoning."""
     return bool(re.search(rf"({_OPENING_TAGS})\s*$".encode(), prompt[-32:]))
+
+
+def missing_closer(content: str) -> str:
+    """Returns the tag that would close the reasoning with which a content begins, if it is open."""
+    opener = re.match(rf"\s*({_OPENING_TAGS})", content)
+    return _CLOSER_OF[opener[1]] if opener and not CLOSES_REASONING.search(content) else ""
 
 
 def after_space(text: bytes, at: int) -> int:

@@ -20,7 +20,7 @@ _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _RENDERED_KEYS = ("name", "tool_call_id", "task", "tools")
-WEIGHT_KEYS = ("weight", "train", "training")
+WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 MEDIA_KEYS = (
     "pixel_values",
     "pixel_values_videos",
@@ -70,7 +70,7 @@ def read_chat(prompt: Content, completion: Content | None) -> Chat:
             )
         given, messages = given + more[first:], messages + reply[first:]
     _link_tool_calls(messages)
-    untrained = (i for i, rest in enumerate(given) if 0 in map(rest.get, WEIGHT_KEYS))
+    untrained = (i for i, rest in enumerate(given) if untrained_by(rest))
     unused = {key for rest in given for key, value in rest.items() if is_filled(value)}
     return Chat(messages, len(prompt), frozenset(untrained), frozenset(unused - {*WEIGHT_KEYS}))
 
@@ -79,7 +79,15 @@ def read_tools(tools: list[Any]) -> list[Message]:
     return [_with_function(tool, "tool", _SCHEMA_KEYS) for tool in tools]
 
 
-def role_of(message: Message) -> str | None:
+def untrained_by(message: Message) -> str | None:
+    """Returns the field that marks a message as not to be learnt from, if there is one."""
+    zeros = ("0", "0.0", "false")
+    return next((key for key in WEIGHT_KEYS if str(message.get(key)).lower() in zeros), None)
+
+
+def role_of(message: Any) -> str | None:
+    if not isinstance(message, dict):
+        return None
     return _ROLES.get(str(message.get("role") or message.get("from")).strip().lower())
 
 
@@ -118,13 +126,17 @@ def _take_message(given: Message) -> Message:
         raise TokenError(f"The message {reprlib.repr(shown)} needs a role and a content.")
     if media := [key for key in MEDIA_KEYS if is_filled(given.get(key))]:
         raise TokenError(f"A message has {media[0]}, which is not text. {USE_CHAT}")
-    message = {"role": role} | {key: given.pop(key) for key in _RENDERED_KEYS if given.get(key)}
+    message = {"role": role} | {
+        key: given.pop(key) for key in _RENDERED_KEYS if is_filled(given.get(key))
+    }
+    if "tool_call_id" in message:
+        message["tool_call_id"] = str(message["tool_call_id"])
     calls = _as_list(parsed("tool_calls", _take(given, "tool_calls", "function_call") or []))
     if str(speaker).lower() == "function_call" and not calls:
         calls, content = _as_list(parsed("tool_calls", content)), None
     thoughts = [text for key in _REASONING_KEYS if (text := given.pop(key, None))]
-    if content is not None and (content or not calls):
-        message["content"] = _content(content, role, thoughts)
+    if content is not None and (content := _content(content, role, thoughts)):
+        message["content"] = content
     if not all(isinstance(text, str) for text in thoughts):
         raise TokenError(f"The reasoning {reprlib.repr(thoughts)} must be a text.")
     if (thoughts or calls) and role != "assistant":
@@ -162,7 +174,9 @@ def _content(content: Any, role: str, thoughts: list[Any]) -> str | list[Message
             raise TokenError(f"The part {reprlib.repr(part)} is not text. {USE_CHAT}")
     if not isinstance(content, list):
         raise TokenError(f"The content {reprlib.repr(content)} must be a text or a list of parts.")
-    return texts or ""
+    # With one part or none, it is a plain text, which every template takes.
+    texts = [part for part in texts if part["text"]]
+    return texts if len(texts) > 1 else "".join(part["text"] for part in texts)
 
 
 def _tool_call(given: Any) -> Message:
@@ -183,7 +197,8 @@ def _link_tool_calls(messages: list[Message]) -> None:
     for message in messages:
         if "tool_calls" in message:
             for call in message["tool_calls"]:
-                call["id"] = call.get("id") or f"call{(count := count + 1):05d}"
+                given = call.get("id")
+                call["id"] = str(given) if is_filled(given) else f"call{(count := count + 1):05d}"
             unanswered = [call["id"] for call in message["tool_calls"]]
         elif message["role"] == "tool" and unanswered:
             answered = message.setdefault("tool_call_id", unanswered[0])

@@ -6,7 +6,7 @@ from typing import Any
 from vllm_logits.tokens.inputs import Options, TokenError, Tokens
 from vllm_logits.vocabulary import Vocabulary
 
-# Those that end a prompt belong to its completion. Most tokenizers join a space to the word after
+# Spaces that end a prompt belong to its completion. Most tokenizers join a space to the word after
 # it but not to a digit, so otherwise only some choices would pay for the space.
 SPACES = " \t"
 _LOOK_BACK = 8  # tokens; enough to begin decoding before the character at the boundary
@@ -17,9 +17,12 @@ class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.vocabulary = tokenizer, Vocabulary(tokenizer)
         # The special tokens that the tokenizer puts before a text, and those that it puts after.
-        plain, whole = self.plain("a"), self._encode("a", special_tokens=True)
+        plain, whole = (self._encode("a", special_tokens) for special_tokens in (False, True))
         first = whole.index(plain[0])
         self._before, self._after = whole[:first], whole[first + len(plain) :]
+        # Mistral's own tokenizers read no special token in a text, and would spell BOS out.
+        bos = self.vocabulary.spell(self._before).decode()
+        self._unread_bos = bos if self._encode(bos, False)[:1] != self._before[:1] else ""
         # The choices of one question usually follow each other.
         self._context = functools.lru_cache(maxsize=16)(self.plain)
 
@@ -53,6 +56,9 @@ class TextEncoder:
         return context, targets
 
     def plain(self, text: str) -> list[int]:
+        """Returns a text's ids, with no special token but those that it spells."""
+        if self._unread_bos and text.startswith(self._unread_bos):
+            return [*self._before, *self._encode(text.removeprefix(self._unread_bos), False)]
         return self._encode(text, special_tokens=False)
 
     def continuation(self, text: str) -> list[int]:

@@ -2,7 +2,7 @@
 
 The chat is rendered once more, with markers around all that the assistant wrote. A turn begins
 after the last generation prompt before its first marker, and ends with the first end of a turn
-after its last marker. So the work grows in step with the chat's length.
+after its last marker. So the work grows in step with the chat's length, if the template's own does.
 """
 
 import functools

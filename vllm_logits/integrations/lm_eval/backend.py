@@ -84,7 +84,11 @@ class Backend(TemplateLM):
             template_kwargs=self._template_args,
             allow_dropped=allow_dropped,
         )
-        self._tokens = Tokenizing(self.tokenizer, self._runner.tokenize, rules, prefix_token_id)
+        # `score` uses the engine's tokenizer. Only the one that was loaded here can force BOS.
+        for_texts = self.tokenizer
+        if isinstance(self._runner, OnEngine) and not add_bos_token:
+            for_texts = self._runner.tokenizer
+        self._tokens = Tokenizing(for_texts, self._runner.tokenize, rules, prefix_token_id)
 
     @property
     def eot_token_id(self) -> int:

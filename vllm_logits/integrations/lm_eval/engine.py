@@ -42,6 +42,7 @@ class OnEngine:
         options["max_model_len"] = length + 1 if adds_room and length else length
         with _keeping_random_states(), _allowing_long(adds_room and length == limit):
             self._llm = LLM(model, **options)
+        self.tokenizer = encoder_of(self._llm).texts.tokenizer
         room = self._llm.model_config.max_model_len - 1
         self.max_length: int = min(max_length or room, room)
 

@@ -12,7 +12,8 @@ from vllm_logits.tokens.texts import TextEncoder
 
 logger = logging.getLogger(__name__)
 
-Pair = tuple[list[int], list[int]]
+# The ids of a context, and those of its continuation.
+Split = tuple[list[int], list[int]]
 
 
 class RenderedChat(str):
@@ -64,7 +65,7 @@ class Tokenizing:
         text.messages = messages
         return text
 
-    def pairs(self, requests: list[tuple[str, str]]) -> list[Pair]:
+    def pairs(self, requests: list[tuple[str, str]]) -> list[Split]:
         """Returns the ids of each context and of its continuation."""
         chats = [
             Input(x.messages, y, self._options) for x, y in requests if isinstance(x, RenderedChat)
@@ -93,7 +94,7 @@ class Tokenizing:
         ids = self._texts(text, None, self._options).ids.tolist() if text else []
         return ids[1:] if ids[:1] == [self.prefix_id] else ids
 
-    def _pair(self, context: str, continuation: str) -> Pair:
+    def _pair(self, context: str, continuation: str) -> Split:
         # The prefix token stands in for an empty context, in place of any BOS.
         special = self._options.special_tokens and bool(context)
         before, targets = self._texts.split(context, continuation, special)
@@ -107,6 +108,6 @@ class Tokenizing:
         return Input(messages, None, options)
 
 
-def _split(tokens: Tokens) -> Pair:
+def _split(tokens: Tokens) -> Split:
     assert tokens.is_target is not None
     return tokens.ids[~tokens.is_target].tolist(), tokens.ids[tokens.is_target].tolist()
