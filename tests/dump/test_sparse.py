@@ -3,8 +3,10 @@
 The questions of data/questions.tsv are model-written, and took no part in choosing the method.
 """
 
+import collections
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -44,16 +46,27 @@ def test_questions_find_their_answers_in_the_exported_vectors(tmp_path):
     passages = (ROOT / "examples/passages.txt").read_text().splitlines()
     index, queries = vectors("index", [*passages, *new.values()]), vectors("q", [*EXAMPLE, *new])
 
-    def is_found(question, answer):
+    def is_found(question, answer, among=3):
         def score(text):
             return sum(w * index[text].get(term, 0) for term, w in queries[question].items())
 
-        return any(answer in text for text in sorted(index, key=score)[-3:])
+        return any(answer in text for text in sorted(index, key=score)[-among:])
 
     found = [sum(is_found(*pair) for pair in pairs.items()) for pairs in (EXAMPLE, new)]
     print(f"in the top 3 of {len(index)}: {found[0]} of 6, and {found[1]} of {len(new)}")
     assert found[0] >= 5
     assert found[1] >= 10  # chance would find one
+
+    # Each passage's longest word that no other has.
+    words = [re.findall(r"[A-Za-z]+", text) for text in index]
+    counts = collections.Counter(word.lower() for own in words for word in set(own))
+    rare = [
+        max((x for x in own if counts[x.lower()] == 1), key=len) for own in words[: len(passages)]
+    ]
+    queries = vectors("words", rare)
+    firsts = sum(is_found(*pair, among=1) for pair in zip(rare, passages, strict=True))
+    print(f"first, for one word: {firsts} of {len(rare)}")
+    assert firsts >= 33
 
 
 @pytest.mark.parametrize("view", [{"dense": True}, {"top_k": 3}])
