@@ -34,7 +34,7 @@ test-vllm-%: | $(BIN)/uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/vllm-$*
 	echo 'vllm$(if $(filter newest,$*),,==$*.*)' > .venv/vllm-$*/override.txt
 	$(INSTALL) .venv/vllm-$* --override .venv/vllm-$*/override.txt --reinstall-package vllm-logits --group dev .
-	$(call run-tests,vllm-$*,engine served dump test_cli.py test_doctor.py)
+	$(call run-tests,vllm-$*,engine served dump tokens test_cli.py test_doctor.py)
 
 # Dynamo's workers listen on every interface, so they get a network with only loopback. Nothing
 # here needs aisimulate, whose build downloads from elsewhere.

@@ -63,7 +63,7 @@ class ChatEncoder:
         if not options.continue_final_message:
             ids = self._template.ids(chat.messages, options, opens_turn)
             self._check(chat, options, opens_turn, warnings)
-            return Tokens.of(ids)
+            return Tokens.of(np.array(ids))
         if opens_turn or chat.messages[-1]["role"] != "assistant":
             raise TokenError(
                 "continue_final_message needs a last message of the assistant, and no "
@@ -175,4 +175,5 @@ def _with_targets(ids: list[int], spans: list[Span]) -> Tokens:
     for first, stop in spans:
         is_target[first:stop] = True
     first = int(is_target.argmax()) if is_target.any() else len(ids)
-    return dataclasses.replace(Tokens.of(ids[:first], ids[first:]), is_target=is_target)
+    context, rest = np.split(np.array(ids), [first])
+    return dataclasses.replace(Tokens.of(context, rest), is_target=is_target)
