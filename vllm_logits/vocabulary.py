@@ -43,10 +43,12 @@ class Vocabulary:
         # A model's head may have more rows than its tokenizer has tokens.
         entries = self._tokenizer.convert_ids_to_tokens([token_id]) if token_id < self._size else []
         entry = next(filter(None, entries), "")
-        # transformers' wrapper of tekken gives U+FFFD for any part of a character.
+        # transformers and vLLM 0.31 both wrap tekken, and give U+FFFD for a part of a character.
         if "\ufffd" in str(entry):
             with contextlib.suppress(AttributeError):
-                tekken = self._tokenizer.tokenizer.instruct_tokenizer.tokenizer
+                tekken = self._tokenizer.tokenizer
+                if hasattr(tekken, "instruct_tokenizer"):
+                    tekken = tekken.instruct_tokenizer.tokenizer
                 return tekken.id_to_byte_piece(token_id)
         return entry
 

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 
 from vllm_logits.tokens import Encoder, Input, Options
+from vllm_logits.vocabulary import Vocabulary
 
 CONTEXTS = ["The capital is", "Answer: ", "Q\n\n", "walk", "a  ", "日本", "ok 😀", "x<|endoftext|>"]
 COMPLETIONS = [" Paris", "Paris", "ing fast", "\nYes", "語", "😀 a", "  b", "2"]
@@ -99,3 +100,11 @@ def test_a_text_for_retrieval_begins_as_it_would_inside_a_document(sentencepiece
     assert spelled(without_bos, "Yes", for_retrieval=True) == ["<s>", "ĠYes"]
     assert spelled(without_bos, " Yes", for_retrieval=True) == ["<s>", "ĠYes"]
     assert spelled(sentencepiece[0], "Yes", for_retrieval=True) == ["<s>", "▁Yes"]
+
+
+def test_a_vocabulary_gives_back_the_bytes_of_any_text(sentencepiece, tmp_path):
+    tekken = make.save_model(tmp_path, "tekken_240911.json", "mistral")
+    others = transformers.AutoTokenizer.from_pretrained(tekken), make.byte_level()
+    for tokenizer in (sentencepiece[0], *others):
+        ids = tokenizer.encode(text := " a\n\t😀晴 é\ufffd", add_special_tokens=False)
+        assert Vocabulary(tokenizer).spell(ids).decode() == text
