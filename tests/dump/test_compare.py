@@ -134,7 +134,7 @@ def test_rows_that_overflowed_are_never_a_small_number(models, tmp_path, view):
     shown = compare(tmp_path / "a", tmp_path / "b", "--plot", tmp_path / "kl.svg")
     assert shown.stdout.startswith("7 of 18 rows of B are NaN")
     assert shown.exit_code == 0
-    assert re.search(r"\nA: .*, float32\)\nB: .*, float16\)\n", shown.stdout)
+    assert re.search(r"\nA: .*, float32\nB: .*, float16\n", shown.stdout)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,16 @@ def test_the_command_on_an_engine_fills_the_models_whole_length(models, tasks, t
     ],
 )
 @pytest.mark.usefixtures("real_models")
-def test_the_command_on_real_models(tasks, tmp_path, model, options, more):
+def test_the_command_on_real_models(tasks, tmp_path, monkeypatch, model, options, more):
+    from lm_eval.models.huggingface import HFLM
+
+    def split_at_the_reply(self, context, continuation):
+        """`hf` would score the line break that ends the generation prompt with each choice."""
+        before = self.tok_encode(context)
+        return before, self.tok_encode(context + continuation)[len(before) :]
+
+    if "apply_chat_template" in options:
+        monkeypatch.setattr(HFLM, "_encode_pair", split_at_the_reply)
     more = [*more, "--num_fewshot", options["num_fewshot"], "--dtype", "float32"]
     got = check_command(model, tasks, tmp_path, *more)
     # torch's own softmax in float32 is 5e-6 off for each token, which adds up over a long text.

@@ -74,7 +74,9 @@ def compare(
                 )
             result = comparing.compare(stores[0], stores[1], watch)
         for side, given, store in zip("ab", (a, b), stores, strict=True):
-            result.report[side] = _label(given, store)
+            model = store.manifest["settings"]["model"]
+            result.report[side] = given if corpus is not None else f"{given} ({model})"
+            result.report[f"{side}_precision"] = _precision(store)
         if as_json:
             print(compare_output.as_json(result.report))
         else:
@@ -83,15 +85,14 @@ def compare(
             compare_output.plot(result, plot)
 
 
-def _label(given: str, store: Store) -> str:
-    """Names the model and how it ran, which may be all that the two sides differ in."""
-    settings = store.manifest["settings"]
-    run = settings["engine"] | (store.manifest.get("observed") or {})  # A server's dtype is there.
-    facts = [settings["model"]] * (settings["model"] != given)
-    facts += [run.get("dtype"), run.get("quantization")]
+def _precision(store: Store) -> str:
+    """Names the dtypes and the quantisation, which may be all that the two sides differ in."""
+    # Of a server, only the dtype that it was seen to have is known.
+    run = store.manifest["settings"]["engine"] | (store.manifest.get("observed") or {})
+    facts = [run.get("dtype"), run.get("quantization")]
     if run.get("kv_cache_dtype") not in (None, "auto"):
         facts.append(f"KV cache in {run['kv_cache_dtype']}")
-    return f"{given} ({', '.join(filter(None, facts))})" if any(facts) else given
+    return ", ".join(filter(None, facts)) or "unknown dtype"
 
 
 @contextlib.contextmanager

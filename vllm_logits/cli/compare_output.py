@@ -46,7 +46,7 @@ def show(facts: dict[str, Any], store: Path) -> None:
                 "as when float16 overflows. Their KL counts as infinite.\n",
                 style="bold red",
             )
-    console.print(f"A: {printable(facts['a'])}\nB: {printable(facts['b'])}")
+    console.print(f"A: {_label(facts, 'a')}\nB: {_label(facts, 'b')}")
     console.print(f"{facts['records']:,} records, {facts['positions']:,} positions\n")
     console.print(f"{_kl_title(facts)}:")
     table = report.table(*(Column(name, justify="right") for name in facts["kl"]))
@@ -83,7 +83,7 @@ def figure_of(result: Comparison) -> Any:
     notes = "".join(f"; {count:,} {what}" for what, count in hidden.items() if count)
     axes.set(xscale="log", xlim=(low, high), xlabel=_kl_title(facts), ylabel="positions")
     figure.suptitle(f"How far B is from A, at {facts['positions']:,} positions{notes}")
-    names = (f"{side.upper()}: {printable(facts[side])[-_MOST_NAME_CHARS:]}" for side in "ab")
+    names = (f"{side.upper()}: {_label(facts, side)[-_MOST_NAME_CHARS:]}" for side in "ab")
     axes.set_title("\n".join(names), loc="left", fontsize="small", parse_math=False)
     return figure
 
@@ -91,6 +91,12 @@ def figure_of(result: Comparison) -> Any:
 def plot(result: Comparison, file: Path) -> None:
     with files.replacing(file) as partial:
         figure_of(result).savefig(partial, format=file.suffix[1:] or "png")
+
+
+def _label(facts: dict[str, Any], side: str) -> str:
+    return printable(
+        ", ".join(facts[name] for name in (side, f"{side}_precision") if name in facts)
+    )
 
 
 def _strict(value: Any) -> Any:
