@@ -71,9 +71,11 @@ def test_windows_are_pooled_as_they_arrive(score, monkeypatch):
     vectors, most, receive = weakref.WeakValueDictionary(), [], Plan.receive
 
     def watched(plan, request, rows):
-        vectors[len(most)] = rows.pooled
-        most.append(len(vectors))
+        vectors[len(most), "given"] = rows.pooled
         receive(plan, request, rows)
+        if rows.pooled is not None:
+            vectors[len(most), "kept"] = rows.pooled
+        most.append(len(vectors))
 
     monkeypatch.setattr(Plan, "receive", watched)
     [rows] = score(tokens(2000), window=8, stride=8, max_pool=True)
