@@ -7,6 +7,7 @@ import pytest
 from support import vocabularies as make
 from support.conversations import ASK, WEATHER, YES, calls, exchange, result, turn
 
+from vllm_logits.plugin import chat_renderer
 from vllm_logits.tokens import Input, Options, TokenError
 from vllm_logits.tokens.inputs import read_content
 
@@ -253,3 +254,14 @@ def test_messages_as_pandas_reads_them(with_trl_template):
     calling = turn("assistant", None, tool_calls=np.array([call | {"id": 1}]))
     messages = read_content(np.array([ASK, calling, result("Hot") | {"tool_call_id": 1}]), "It")
     assert shown(setup, messages) == shown(setup, [ASK, calls("Oslo"), result("Hot")])
+
+
+def test_a_template_from_a_request_is_not_run_unless_it_is_trusted(with_trl_template, monkeypatch):
+    renderer, ran = with_trl_template("qwen3")[1]._renderer._renderer, []
+    monkeypatch.setattr(
+        "transformers.utils.chat_template_utils._compile_jinja_template", ran.append
+    )
+    encode = chat_renderer.encoder_of(renderer, trusts_requests=False)
+    with pytest.raises(TokenError, match="--trust-request-chat-template"):
+        encode(Input([ASK], "Yes", Options(chat_template="{{ messages }}")))
+    assert ran == []

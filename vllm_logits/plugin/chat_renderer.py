@@ -166,6 +166,12 @@ class ChatRenderer:
 
     def _run(self, messages: list[Message], options: Options, **switches: bool) -> list[int]:
         route, loop = self._route, self._loop
+        # The route checks this too, but choosing the content format would run the template first.
+        if options.chat_template is not None and not route.trust_request_chat_template:
+            raise TokenError(
+                "This server takes no chat template with a request. Start it with that template, "
+                "or give vllm serve --trust-request-chat-template."
+            )
         fields = {
             "tools": options.tools,
             "documents": options.documents,
@@ -180,7 +186,7 @@ class ChatRenderer:
             route.use_harmony = self._is_gpt_oss and options.chat_template is None
             route.chat_template = self._defaults[0] if dated == source else dated
             route.chat_template_content_format = self._content_format(messages, source)
-            if options.chat_template is not None:  # The route checks that it may use this one.
+            if options.chat_template is not None:
                 body["chat_template"] = dated or options.chat_template
             # The route changes its request, so it gets a copy.
             request = _request_type().model_validate(json.loads(json.dumps(body)))

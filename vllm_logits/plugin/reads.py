@@ -131,7 +131,7 @@ READS = (
         "vllm.renderers.online_renderer",
         "OnlineRenderer",
         uses="render_chat renderer chat_template chat_template_content_format use_harmony parser "
-        "enable_auto_tools",
+        "enable_auto_tools trust_request_chat_template",
     ),
     Seam("vllm.tokenizers.registry", "", uses="cached_tokenizer_from_config"),
     Seam("vllm.tokenizers.mistral", "MistralTokenizer", uses="IS_MISTRAL_TOKENIZER"),

@@ -11,6 +11,7 @@ from vllm_logits.tokens.messages import Chat, is_filled
 from vllm_logits.tokens.rendering import Template
 
 _Request = tuple[list[Message], Options, bool]
+_MOST_CACHED_BYTES = 64 << 10  # for one outline, so that a server's cache stays small
 _NAMES = {
     "tool": "tools",
     "document": "documents",
@@ -86,7 +87,8 @@ class DropCheck:
         return unknown
 
     def _rendered(self, request: _Request) -> bytes:
-        return self._render(msgspec.json.encode(request))
+        key = msgspec.json.encode(request)
+        return self._render(key) if len(key) <= _MOST_CACHED_BYTES else self._render_outline(key)
 
     def _render_outline(self, request: bytes) -> bytes:
         return self._template.text(*msgspec.json.decode(request, type=_Request))
