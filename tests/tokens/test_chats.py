@@ -8,6 +8,7 @@ from support import vocabularies as make
 from support.conversations import ASK, WEATHER, YES, calls, exchange, result, turn
 
 from vllm_logits.plugin import chat_renderer
+from vllm_logits.plugin.http import tokenize
 from vllm_logits.tokens import Input, Options, TokenError
 from vllm_logits.tokens.inputs import read_content
 
@@ -265,3 +266,15 @@ def test_a_template_from_a_request_is_not_run_unless_it_is_trusted(with_trl_temp
     with pytest.raises(TokenError, match="--trust-request-chat-template"):
         encode(Input([ASK], "Yes", Options(chat_template="{{ messages }}")))
     assert ran == []
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_text_past_a_servers_limit_is_refused_before_it_is_tokenized(
+    with_trl_template, monkeypatch, as_chat
+):
+    _, encode = with_trl_template("qwen3")
+    text = "a" * 11 * encode.texts.tokenizer.max_chars_per_token
+    monkeypatch.setattr(type(encode), "__call__", lambda *_: pytest.fail("It was tokenized."))
+    pair = [[turn("user", text)] if as_chat else text, None]
+    with pytest.raises(ValueError, match="max_tokenize_tokens, which is 10"):
+        asyncio.run(tokenize.encode_pairs(encode, [pair], 10))

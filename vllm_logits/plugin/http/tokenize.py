@@ -7,7 +7,6 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -15,6 +14,7 @@ from vllm_logits.checks import OptionError, refuse
 from vllm_logits.plugin import chat_renderer, versions
 from vllm_logits.plugin.http import own_routes
 from vllm_logits.tokens import Encoder, Input
+from vllm_logits.tokens.inputs import is_messages
 
 PATH = "/v1/logits/tokenize"
 _MAX_PAIRS = 1024
@@ -51,13 +51,19 @@ async def encode_pairs(encoder: Encoder, pairs: Any, limit: int | None = None) -
 
     def encode(pair: list[Any]) -> dict[str, Any]:
         given = Input.read(*pair)
-        if limit is not None and given.needs_tokenizer():  # This is checked before the work.
-            most_bytes = 6 * encoder.texts.tokenizer.max_chars_per_token  # as JSON escapes them
-            _check_limit(len(orjson.dumps(pair[:2])) // most_bytes, limit)
+        if limit is not None and (length := _num_characters(given)):  # before the work
+            _check_limit(length // encoder.texts.tokenizer.max_chars_per_token, limit)
         _check_limit(len((tokens := encoder(given)).ids), limit)
         return tokens.to_json()
 
     return {"pairs": await asyncio.wrap_future(_THREAD.submit(list, map(encode, pairs)))}
+
+
+def _num_characters(given: Input) -> int:
+    contents: list[Any] = [given.prompt, given.completion]
+    for messages in filter(is_messages, contents[:2]):
+        contents += [each.get("content") for each in messages if isinstance(each, dict)]
+    return sum(len(each) for each in contents if isinstance(each, str))
 
 
 def _naming(model: Any) -> Any:
