@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_logits.tokens import Warnings
+from vllm_logits.tokens import TokenError, Warnings
+from vllm_logits.tokens.messages import parsed
 
 MAX_RECORD_CHARS = 16 << 20
 TOO_LONG = f"the record has more than {MAX_RECORD_CHARS:,} characters. Split it"
@@ -86,13 +87,10 @@ def without(name: str) -> str:
 
 def parsed_field(name: str, value: Any, can_be_ignored: bool = True) -> Any:
     """A table holds a list or an object as JSON."""
-    if not isinstance(value, str):
-        return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        cause = f"its {name} is not JSON ({error}). Write it with json.dumps"
-        raise BadRecord(f"{cause}. {without(name)}" if can_be_ignored else cause) from None
+        return parsed(f"its {name}", value)
+    except TokenError as error:
+        raise BadRecord(f"{error} {without(name)}" if can_be_ignored else str(error)) from None
 
 
 def parsed_cell(value: Any) -> Any:

@@ -100,7 +100,8 @@ def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[s
             block.reject(example.item, BadRecord(NOT_FINITE))
         else:
             records.append(result.record)
-            add_to_checksum(checksum, example)
+            if result.record.sparse is not None:
+                add_to_checksum(checksum, example)
             tally.add(block.warnings, example.item, {_CUT_OFF: ""} if result.was_cut else {})
     if not records:
         return None

@@ -48,7 +48,9 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
     for entry in store.manifest["shards"]:
         checksum, shard = hashlib.sha256(), Shard(store.path, entry)
         for stored in shard.outlines():
-            add_to_checksum(checksum, example := find(stored))
+            example = find(stored)
+            if settings.get("sparse"):
+                add_to_checksum(checksum, example)
             first = first or example
         # Sparse vectors are stored without their tokens, so only a checksum of those is left.
         if settings.get("sparse") and checksum.hexdigest() != entry.get("tokens_sha256"):

@@ -92,19 +92,19 @@ def role_of(message: Any) -> str | None:
 
 
 def as_object(given: Any, name: str) -> Message:
-    if not isinstance(value := parsed(name, given), dict):
+    if not isinstance(value := parsed(f"The {name}", given), dict):
         raise TokenError(f"The {name} {reprlib.repr(given)} must be an object.")
     return value
 
 
-def parsed(name: str, value: Any) -> Any:
+def parsed(subject: str, value: Any) -> Any:
     """Tables and some data sets hold a list or an object as JSON text."""
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
-        raise TokenError(f"The {name} is not JSON ({error}). Write it with json.dumps.") from None
+        raise TokenError(f"{subject} is not JSON ({error}). Write it with json.dumps.") from None
 
 
 def is_filled(value: Any) -> bool:
@@ -131,9 +131,9 @@ def _take_message(given: Message) -> Message:
     }
     if "tool_call_id" in message:
         message["tool_call_id"] = str(message["tool_call_id"])
-    calls = _as_list(parsed("tool_calls", _take(given, "tool_calls", "function_call") or []))
+    calls = _as_list(parsed("The tool_calls", _take(given, "tool_calls", "function_call") or []))
     if str(speaker).lower() == "function_call" and not calls:
-        calls, content = _as_list(parsed("tool_calls", content)), None
+        calls, content = _as_list(parsed("The tool_calls", content)), None
     thoughts = [text for key in _REASONING_KEYS if (text := given.pop(key, None))]
     if content is not None and (content := _content(content, role, thoughts)):
         message["content"] = content

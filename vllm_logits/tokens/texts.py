@@ -20,6 +20,7 @@ class TextEncoder:
         plain, whole = (self._encode("a", special_tokens) for special_tokens in (False, True))
         first = whole.index(plain[0])
         self._before, self._after = whole[:first], whole[first + len(plain) :]
+        self._adds_space = self.vocabulary.spell(plain).startswith(b" ")
         # Mistral's own tokenizers read no special token in a text, and would spell BOS out.
         bos = self.vocabulary.spell(self._before).decode()
         self._unread_bos = bos if self._encode(bos, False)[:1] != self._before[:1] else ""
@@ -42,18 +43,20 @@ class TextEncoder:
     ) -> tuple[list[int], list[int]]:
         """Returns the ids of the context and those of the targets. Either may be empty."""
         if isinstance(prompt, list):
-            return prompt, self.continuation(completion) if isinstance(
-                completion, str
-            ) else completion
+            ids = self.continuation(completion) if isinstance(completion, str) else completion
+            return prompt, ids
         if isinstance(completion, list) or not completion:
             context, targets = self._context(prompt), list(completion or ())
         else:
             joined = self.plain(prompt + completion)
             start = self._completion_start(self._context(prompt.rstrip(SPACES)), joined)
             context, targets = joined[:start], joined[start:]
-        if special_tokens:
-            context, targets = self._with_bos(context, targets)
-        return context, targets
+        if not special_tokens:
+            return context, targets
+        if context:
+            return self.with_bos(context), targets
+        # After an empty prompt, it may be the completion that spells BOS.
+        return self._before, self.with_bos(targets)[len(self._before) :]
 
     def plain(self, text: str) -> list[int]:
         """Returns a text's ids, with no special token but those that it spells."""
@@ -70,17 +73,9 @@ class TextEncoder:
         """Adds what the tokenizer puts before a text, unless the text has spelled that itself."""
         return ids if ids[: len(self._before)] == self._before else [*self._before, *ids]
 
-    def _with_bos(self, context: list[int], targets: list[int]) -> tuple[list[int], list[int]]:
-        """After an empty prompt, it may be the completion that spells BOS."""
-        if context:
-            return self.with_bos(context), targets
-        return self._before, self.with_bos(targets)[len(self._before) :]
-
     def _alone(self, text: str, options: Options) -> list[int]:
-        if options.for_retrieval and text[:1].isalnum():
-            # A first word should have the same token as it has inside a document.
-            has_space = self.vocabulary.spell(self.plain("a")).startswith(b" ")
-            text = text if has_space else f" {text}"
+        if options.for_retrieval and text[:1].isalnum() and not self._adds_space:
+            text = f" {text}"  # A first word then has the same token as it has inside a document.
         ids = self.plain(text)
         if options.special_tokens:
             if options.for_retrieval and not self._before and ids[:1] != [self.start_id]:

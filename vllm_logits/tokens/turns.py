@@ -91,24 +91,20 @@ class _Search:
     ) -> None:
         self._roles, self._text, self._places = roles, text, places
         self._boundaries = boundaries
-        self._by_message: dict[int, list[tuple[int, str]]] = defaultdict(list)
-        self._index_of_first: dict[int, int] = {}
-        self._index_of_last: dict[int, int] = {}
-        for index, (offset, part) in enumerate(places):
-            self._by_message[part.message].append((offset, part.kind))
-            self._index_of_first.setdefault(part.message, index)
-            self._index_of_last[part.message] = index
+        self._indexes: dict[int, list[int]] = defaultdict(list)  # of each message's places
+        for index, (_, part) in enumerate(places):
+            self._indexes[part.message].append(index)
 
     def has_calls(self, turn: int) -> bool:
-        return any(kind == "call" for _, kind in self._by_message[turn])
+        return any(self._places[index][1].kind == "call" for index in self._indexes[turn])
 
     def spans(self, turn: int) -> list[Span]:
-        if not (own := self._by_message[turn]):
+        if not (own := [self._places[index] for index in self._indexes[turn]]):
             raise LookupError("the template leaves it out")
         start, (last, _) = self._start(turn, own[0][0]), own[-1]
         if not self.has_calls(turn):
             return [(start, self._end(turn, last, has_calls=False))]
-        last_call = max(offset for offset, kind in own if kind in ("call", "arguments"))
+        last_call = max(offset for offset, part in own if part.kind in ("call", "arguments"))
         # Gemma 4 writes a turn's text after its tools' results, which are not the assistant's.
         if last > last_call and turn < len(self._roles) - 1:
             closer = self._boundaries.ending(True).inner.text
@@ -119,7 +115,7 @@ class _Search:
         return [(start, self._end(turn, last, has_calls=True))]
 
     def _start(self, turn: int, first_marker: int) -> int:
-        before = self._index_of_first[turn] - 1
+        before = self._indexes[turn][0] - 1
         floor, part = self._places[before] if before >= 0 else (0, None)
         earlier = (self._roles[i] for i in reversed(range(turn)))
         opening = self._boundaries.opening(next(filter(None, earlier), "user"))
@@ -140,9 +136,8 @@ class _Search:
             raise LookupError("the generation prompt does not stand before it")
         if not opening.header:  # The finished turn may still have one.
             start = after(self._boundaries.opening("user").header, start)
-        if (reasoned := after(opening.reasoning, start)) > start and opening.reasoning[
-            -1:
-        ].isspace():
+        reasoned = after(opening.reasoning, start)
+        if reasoned > start and opening.reasoning[-1:].isspace():
             # After "<think>\n", the second line break of an empty block is still the template's.
             padded = after_space(self._text, reasoned)
             return padded if padded < first_marker else reasoned
@@ -153,7 +148,7 @@ class _Search:
         closer = last if turn == len(self._roles) - 1 else inner
         if closer is None:
             return len(self._text)
-        following = self._index_of_last[turn] + 1
+        following = self._indexes[turn][-1] + 1
         ceiling, part = self._places[following] if following < len(self._places) else (None, None)
         found = self._text.find(closer.text, last_marker, ceiling)
         if found >= 0 and (closer.text or not has_calls):
