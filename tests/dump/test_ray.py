@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -92,3 +93,22 @@ def test_replicas_give_the_store_of_one_engine(chatty, env, tmp_path, flags):
     succeeds(subprocess.run(on_ray, env=env, capture_output=True, text=True, timeout=600))
     assert len(open_store(tmp_path / "b").manifest["shards"]) > 2
     assert_same_records(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.wide
+def test_a_shard_may_take_longer_than_ray_waits_for_progress(env, tmp_path):
+    script = """
+import pathlib, time
+from vllm_logits.dump import cluster
+from vllm_logits.dump.blocks import Block
+
+def slowly(examples):
+    time.sleep(8)
+    return []
+
+blocks, commit = [Block(0, [], [], {}, {})], lambda block, _: print("committed", block.number)
+cluster.run(iter(blocks), lambda: slowly, pathlib.Path(), commit, None, 1, 0)
+"""
+    env |= {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "2"}
+    options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
+    assert "committed 0" in succeeds(subprocess.run([sys.executable, "-c", script], **options))

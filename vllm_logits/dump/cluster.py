@@ -63,6 +63,8 @@ def run(
         items = ray.data.from_items(
             [{"number": n} for n in numbers], override_num_blocks=len(numbers)
         )
+        # Ray would end the run after 30 minutes without a result, and a shard can take longer.
+        items.context.execution_no_progress_timeout_s = -1
         results = items.map_batches(
             Replica,
             batch_size=1,
