@@ -8,7 +8,7 @@ from typing import Annotated, Any, TextIO
 import torch
 import typer
 
-from vllm_logits.cli.terminal import fail, say
+from vllm_logits.cli.terminal import fail, say, without_secrets
 from vllm_logits.scoring.running import check_finished
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
@@ -17,9 +17,8 @@ Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
 
 def check_not_a_flag(argument: str) -> None:
     if argument.startswith("-"):
-        fail(
-            f"{argument} is out of place. Put the command's arguments first, and vLLM's flags last."
-        )
+        flag = without_secrets(argument)
+        fail(f"{flag} is out of place. Put the command's arguments first, and vLLM's flags last.")
 
 
 def announce(model: str, terminal: TextIO | None = None) -> None:
@@ -40,7 +39,7 @@ def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def reject(message: str) -> None:
-        raise typer.BadParameter(f"{message} (quote a text that has spaces)")
+        raise typer.BadParameter(f"{without_secrets(message)} (quote a text that has spaces)")
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False))
     parser.set_defaults(model=model, **defaults)

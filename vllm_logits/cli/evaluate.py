@@ -8,7 +8,8 @@ import typer
 from typer import Option
 
 from vllm_logits.cli import engine
-from vllm_logits.cli.terminal import fail
+from vllm_logits.cli.terminal import fail, without_secrets
+from vllm_logits.client.address import withhold_login
 
 
 def evaluate(
@@ -29,7 +30,7 @@ def evaluate(
         from vllm_logits.integrations.lm_eval import command
 
         flags, others = command.parse(context.args)
-        # Keys stay out of the model's arguments, which the harness writes into its results.
+        # Secrets stay out of the model's arguments, which the harness logs and saves.
         if server is None:
             engine.announce(model)
             engine.keep_in_process()
@@ -37,10 +38,11 @@ def evaluate(
             if isinstance(token := model_args.pop("hf_token", None), str):
                 os.environ["HF_TOKEN"] = token
         elif others:
-            raise ValueError(f"{others[0]} is no flag of the harness, and --server takes no other.")
+            flag = without_secrets(others[0])
+            raise ValueError(f"{flag} is no flag of the harness, and --server takes no other.")
         else:
             os.environ.update({"VLLM_API_KEY": api_key} if api_key else {})
-            model_args = {"base_url": server}
+            model_args = {"base_url": withhold_login(server)}
         command.run(flags, {"pretrained": model} | model_args)
     except (typer.Exit, typer.BadParameter):
         raise

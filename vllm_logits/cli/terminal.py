@@ -13,11 +13,17 @@ import typer
 
 # The last line of a traceback, after whatever prefix vLLM's logger gave it.
 _EXCEPTION_LINE = re.compile(r"\b\w+(?:Error|Exception): .+")
+_SECRET = re.compile(r"(?<=://)[^\s/]*:\S*(?=@)|(--api.?key[= ])\S+")
 
 
 def printable(text: str) -> str:
     """Spells out control and direction characters, which a terminal would obey."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def without_secrets(text: str) -> str:
+    """Hides keys, and logins in URLs, in a message that repeats words of the command line."""
+    return _SECRET.sub(r"\1***", text)
 
 
 def say(line: str, terminal: TextIO | None = None) -> None:

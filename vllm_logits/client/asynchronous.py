@@ -10,7 +10,7 @@ from vllm_logits.checks import OptionError, check_count, is_integer, refuse
 from vllm_logits.client import batches, replies, served
 from vllm_logits.client.calls import Entry, ListCall
 from vllm_logits.client.dynamo import DynamoTransport
-from vllm_logits.client.errors import NO_PLUGIN, ServerError, require_list
+from vllm_logits.client.errors import NO_PLUGIN, ServerError, decoding, require_list
 from vllm_logits.client.replies import Reply
 from vllm_logits.client.scorer import ServerScoring
 from vllm_logits.client.transport import Transport
@@ -42,11 +42,12 @@ class AsyncClient:
     """Gets `Logits` from `vllm serve`, or through NVIDIA Dynamo.
 
     Args:
-        base_url: Such as "http://localhost:8000", with or without "/v1".
-        api_key: The server's `--api-key`.
+        base_url: Such as "http://localhost:8000", with or without "/v1". A user and a password
+            in it are sent as basic authentication, in place of the key.
+        api_key: The server's `--api-key`. White space around it is dropped.
         model: A served name or a LoRA adapter; by default, the server's own model.
         timeout: Seconds that the server may stay silent; `None` waits for ever.
-        max_retries: Further tries after a 429, a 503 or a broken connection.
+        max_retries: Further tries after a 429, a 503, a 529 or a broken connection.
         max_concurrency: The most requests in flight at once. One with k prompts takes min(k, 4)
             of these slots.
         max_prompts_per_request: How many prompts `score` and `generate` may send together.
@@ -220,7 +221,8 @@ class AsyncClient:
         async with contextlib.aclosing(self._transport.replies(path, body)) as responses:
             async for response in responses:
                 require_list(response, "choices")
-                reply = Reply.read(response)
+                with decoding():
+                    reply = Reply.read(response)
                 awaited -= reply.parts()
                 # Every part has begun by the first choice's first token: no need to read on.
                 if awaited and any(c.index == 0 and c.token_ids for c in reply.outputs):
@@ -243,9 +245,10 @@ class AsyncClient:
             several = body | own_fields | {"logits": body["logits"] | batches.several_prompts()}
             response = await self._transport.post(path, several, can_halve=True)
             require_list(response, "choices")
-            _check_none_missing(_parts(body) - Reply.read(response).parts())
-            own = replies.split(response, len(batch), body.get("n") or 1)
-            completed.update((e.indexes[0], Reply.read(r)) for e, r in zip(batch, own, strict=True))
+            with decoding():
+                _check_none_missing(_parts(body) - Reply.read(response).parts())
+                own = list(map(Reply.read, replies.split(response, len(batch), body.get("n") or 1)))
+            completed.update(zip((entry.indexes[0] for entry in batch), own, strict=True))
 
         with self._call(completed, sum(map(len, packed))) as call:
             await call.run(packed, send)

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from vllm_logits.client.errors import BadRequest, ServerError, Silent, blames_a_prompt
+from vllm_logits.client.errors import OVERLOADED, BadRequest, ServerError, Silent, blames_a_prompt
 from vllm_logits.scoring.inputs import MIN_PROMPTS_FOR_BAR
 
 _MOST_SLOTS = 4  # of `max_concurrency`, which one request takes for its prompts
@@ -126,9 +126,8 @@ class ListCall(Generic[_R]):
                 self._most_entries = 1  # halving would wait as long again at each step
                 return error
             # A proxy may turn a refusal into a 500, and a server with a short queue answers 503.
-            if (len(batch) > 1 and (error.status or 0) >= 500) or (
-                others and blames_a_prompt(error)
-            ):
+            may_be_size = (error.status or 0) >= 500 and error.status not in OVERLOADED
+            if (len(batch) > 1 and may_be_size) or (others and blames_a_prompt(error)):
                 return error
             if not blames_a_prompt(error):
                 more = f" and {len(others):,} more" if others else ""

@@ -3,8 +3,6 @@
 import contextlib
 from typing import Any
 
-import httpx2
-
 from vllm_logits.client import errors, served
 from vllm_logits.client.blocking import Client
 from vllm_logits.client.errors import ServerError
@@ -34,10 +32,7 @@ def client_options(url: str, api_key: str | None, model: str | None) -> dict[str
 def _list_models(url: str, api_key: str | None) -> list[Card]:
     """Tried once, so that a wrong address is reported at once."""
     with Client(url, api_key, max_retries=0) as client:
-        try:
-            return errors.require_list(client._get("models"), "data")
-        except httpx2.HTTPError as error:
-            raise ServerError(f"The connection to {url} failed: {error!r}.") from error
+        return errors.require_list(client._get("models"), "data")
 
 
 def _are_dynamos(cards: list[Card]) -> bool:

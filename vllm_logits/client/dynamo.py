@@ -11,7 +11,7 @@ from typing import Any
 from vllm_logits import nvext, wire
 from vllm_logits.client import errors, served, unpacker
 from vllm_logits.client.errors import ServerError
-from vllm_logits.client.transport import Transport, decoding, to_json
+from vllm_logits.client.transport import Transport, to_json
 
 _NOT_DYNAMOS = ("logits", "return_token_ids")
 
@@ -33,7 +33,7 @@ class DynamoTransport(Transport):
         reader, request = unpacker.Unpacker(), _request(body)
         async with contextlib.aclosing(super().replies(path, request, can_halve)) as replies:
             async for reply in replies:
-                with decoding(request):
+                with errors.decoding():
                     reply = wire.decode_json(reader.unpack(reply))
                 if not body.get("stream"):
                     reader.finish()  # before the caller has the reply

@@ -1,5 +1,7 @@
 """What a client raises."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from vllm_logits import nvext
@@ -18,6 +20,11 @@ OLD_SERVER = (
     "runs, check that VLLM_PLUGINS does not leave it out, and let any proxy pass that route. "
     'For NVIDIA Dynamo, make the client with frontend="dynamo".'
 )
+DAMAGED = (
+    "The reply cannot be decompressed ({cause}). Check any proxy on the way: its Content-Encoding "
+    "does not match the body that it sends."
+)
+OVERLOADED = (429, 529)  # The second is Dynamo's.
 
 
 class ServerError(RuntimeError):
@@ -50,9 +57,10 @@ class Silent(ServerError):
 def from_reply(status: int | None, reply: Any, sent: dict[str, Any] | None = None) -> ServerError:
     """`reply` is the parsed body or stream chunk, or else its text. `sent` is the request."""
     error = reply.get("error", reply) if isinstance(reply, dict) else reply
-    is_vllms = isinstance(error, dict) and error.keys() >= {"message", "type", "code"}
+    is_vllms = isinstance(error, dict) and "type" in error and error.get("code") == status
     if isinstance(error, dict):
-        status, details = status or error.get("code"), error.get("details")
+        code, details = error.get("code"), error.get("details")
+        status = status or (code if isinstance(code, int) else None)
         error = f"{error.get('message', error)}" + (f" {details}" if details else "")
         status = nvext.status_in(error) or status
     message = f"The server answered {status}: {str(error)[:2000]}"
@@ -63,8 +71,10 @@ def from_reply(status: int | None, reply: Any, sent: dict[str, Any] | None = Non
     elif "max_tokens must be at least 1, got 0" in message:
         # Stock vLLM gives this answer before it would ignore the field.
         message += " " + NO_PLUGIN.format(field="logits")
-    elif status not in (403, 404, 413, 429, 503) and not (is_vllms and status == 400):
-        message += proxy_hint(sent) if FAILED_IN_ENGINE not in message else ""
+    elif status in (502, 504):
+        message += " Check that the server behind the proxy is up, and the proxy's own timeout."
+    elif status in (400, 500) and not is_vllms and FAILED_IN_ENGINE not in message:
+        message += proxy_hint(sent)
     return (BadRequest if status == 400 else ServerError)(message, status)
 
 
@@ -76,6 +86,20 @@ def proxy_hint(sent: dict[str, Any] | None) -> str:
         " If a proxy reads the server's replies as JSON, as those for prefill do, make the client "
         'with encoding="base64".'
     )
+
+
+@contextlib.contextmanager
+def decoding(hint: str = "") -> Iterator[None]:
+    """Turns a failure to read a reply, such as a missing field, into a `ServerError`."""
+    try:
+        yield
+    except ServerError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as cause:
+        raise ServerError(
+            f"The server's reply cannot be read ({cause!r}). Check that base_url is a vLLM server."
+            + hint
+        ) from cause
 
 
 def blames_a_prompt(error: ServerError) -> bool:

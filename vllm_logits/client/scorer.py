@@ -29,7 +29,8 @@ async def tokenize(transport: Transport, model: str | None, inputs: list[Input])
         if errors.lacks_route(error):
             error.add_note(errors.NO_ROUTE.format(path=f"/v1/{_TOKENIZE}"))
         raise
-    return list(map(Tokens.read, errors.require_list(reply, "pairs", len(inputs))))
+    with errors.decoding():
+        return list(map(Tokens.read, errors.require_list(reply, "pairs", len(inputs))))
 
 
 def size_to_tokenize(given: Input) -> batches.Size:
@@ -101,7 +102,9 @@ class ServerScoring:
         for request, choice in zip(
             batch, errors.require_list(reply, "choices", len(batch)), strict=True
         ):
-            if (rows := choice.get("prompt_logits")) is None:
+            with errors.decoding():
+                rows = choice.get("prompt_logits")
+            if rows is None:
                 raise ServerError(errors.NO_PLUGIN.format(field="prompt_logits"))
             errors.check_not_aborted(choice)
             self.plan.receive(request, rows)

@@ -38,7 +38,8 @@ async def head(transport: Transport, holder: Any) -> Head:
             raise asyncio.CancelledError
         asking = ask(transport, "head", {"question": question, "arguments": arguments})
         reply = asyncio.run_coroutine_threadsafe(asking, loop).result()
-        return _as_bytes(errors.require_list(reply, "answers"))
+        with errors.decoding():
+            return _as_bytes(errors.require_list(reply, "answers"))
 
     try:
         return await asyncio.to_thread(fetched, ask_workers, holder)

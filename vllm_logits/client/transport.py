@@ -4,20 +4,22 @@ import asyncio
 import contextlib
 import random
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import httpx2
 import orjson
 
 from vllm_logits import wire
-from vllm_logits.checks import refuse
 from vllm_logits.client import errors
-from vllm_logits.client.errors import ServerError
+from vllm_logits.client.address import Address, without_login
+from vllm_logits.client.address import api_url as api_url
+from vllm_logits.client.errors import ServerError, decoding
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 _READ_BYTES = 1 << 20
-_BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ConnectTimeout)
+# httpcore2 lets some errors of TLS through as they are, and those are an `OSError`.
+_FAILURES = (httpx2.HTTPError, httpx2.StreamError, OSError)
 
 
 class Transport:
@@ -37,17 +39,11 @@ class Transport:
         max_retries: int,
         max_concurrency: int,
     ) -> None:
-        self._url = api_url(base_url)
+        self._address = Address(base_url, api_key)
         self._max_retries, self._timeout = max_retries, timeout
         self._slots = asyncio.Semaphore(max_concurrency)
         self._successes = 0
-        self._http = httpx2.AsyncClient(
-            base_url=self._url,
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-            timeout=timeout,
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=max_concurrency),
-        )
+        self._http = _connect(self._address, timeout, max_concurrency)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -74,10 +70,11 @@ class Transport:
     ) -> AsyncGenerator[dict[str, Any], None]:
         content = to_json(body) if method == "POST" else None
         read = _chunks if body.get("stream") else _whole
+        retried = errors.OVERLOADED if can_halve else (*errors.OVERLOADED, 503)
         async with self._slots:
             failures, delivered = 0, False
             while True:
-                successes, least_delay = self._successes, 0.0
+                successes, least_delay, response = self._successes, 0.0, None
                 try:
                     async with self._http.stream(method, path, content=content) as response:
                         if response.is_success:
@@ -86,30 +83,73 @@ class Transport:
                                 yield reply
                             self._successes += 1
                             return
-                        error = await _error(response, body)
+                        error = await self._refusal(response, body)
                     with contextlib.suppress(ValueError):  # it may also be a date
                         least_delay = float(response.headers.get("Retry-After", ""))
-                    raise error
                 except ServerError as refusal:  # which Dynamo sends inside a stream
-                    if (error := refusal).status not in ((429,) if can_halve else (429, 503)):
-                        raise
-                except _BROKEN as cause:
-                    is_cut = isinstance(cause, httpx2.RemoteProtocolError)
-                    hint = errors.proxy_hint(body) if is_cut else ""
-                    message = f"The connection to {self._url} failed: {cause!r}.{hint}"
-                    error = errors.Unreachable(message)
-                except httpx2.TimeoutException as cause:
-                    raise errors.Silent(
-                        f"{self._url} was silent for {self._timeout} seconds. Raise timeout, or "
-                        "lower max_concurrency."
-                    ) from cause
+                    error = refusal
+                except _FAILURES as cause:
+                    error = self._failure(cause, response, body)
+                may_pass = isinstance(error, errors.Unreachable) or error.status in retried
                 # A second try of a stream that has begun would repeat, or change, its tokens.
-                if delivered or failures == self._max_retries:
-                    raise error
-                delay = max(least_delay, _FIRST_DELAY * 2**failures) * random.uniform(1, 1.25)
+                if not may_pass or delivered or failures == self._max_retries:
+                    # The message has the cause. A chained exception would escape the redaction.
+                    error.args, error.__context__ = (self._address.redact(str(error)),), None
+                    raise error from None
+                delay = max(_FIRST_DELAY * 2**failures, least_delay) * random.uniform(1, 1.25)
                 await asyncio.sleep(min(delay, _LONGEST_DELAY))
                 # Waiting behind our own requests, while they get through, is no failure.
-                failures += error.status != 429 or self._successes == successes
+                failures += error.status not in errors.OVERLOADED or self._successes == successes
+
+    async def _refusal(self, response: httpx2.Response, sent: dict[str, Any]) -> ServerError:
+        """Returns the error for a reply whose status is no success."""
+        status = response.status_code
+        if response.has_redirect_location:
+            return ServerError(
+                f"The server answered {status}: it redirects to "
+                f"{without_login(response.headers['Location'])}. The client follows no redirect, "
+                "so give the address of the API itself as base_url.",
+                status,
+            )
+        try:
+            await response.aread()
+        except httpx2.DecodingError as cause:
+            return errors.from_reply(status, errors.DAMAGED.format(cause=cause))
+        text = self._address.redact(response.text)  # before it is cut short
+        try:
+            return errors.from_reply(status, orjson.loads(text), sent)
+        except ValueError:
+            return errors.from_reply(status, repr(text[:300]), sent)
+
+    def _failure(
+        self, cause: Exception, response: httpx2.Response | None, sent: dict[str, Any]
+    ) -> ServerError:
+        """Returns the error for an exception of httpx2's. `response` is None if none had begun."""
+        if isinstance(cause, httpx2.DecodingError):
+            return ServerError(errors.DAMAGED.format(cause=cause))
+        if isinstance(cause, httpx2.ReadTimeout | httpx2.WriteTimeout):
+            return errors.Silent(
+                f"{self._address} was silent for {self._timeout} seconds. Raise timeout, or lower "
+                "max_concurrency."
+            )
+        # A proxy that streams its reply has sent the status by the time that it fails to parse.
+        is_cut = isinstance(cause, httpx2.RemoteProtocolError) and response is not None
+        hint = errors.proxy_hint(sent) if is_cut else ""
+        return errors.Unreachable(f"The connection to {self._address} failed: {cause!r}.{hint}")
+
+
+def _connect(address: Address, timeout: float | None, kept_open: int) -> httpx2.AsyncClient:
+    with contextlib.suppress(httpx2.InvalidURL):  # whose message may hold a proxy's password
+        return httpx2.AsyncClient(
+            base_url=address.url,
+            headers={"Content-Type": "application/json"} | address.headers,
+            timeout=timeout,
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=kept_open),
+        )
+    raise ValueError(
+        "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY holds a malformed address. Correct it, or "
+        "unset it."
+    )
 
 
 def to_json(body: dict[str, Any]) -> bytes:
@@ -119,24 +159,19 @@ def to_json(body: dict[str, Any]) -> bytes:
         raise errors.BadRequest(f"The request cannot be sent as JSON: {cause}.", 400) from None
 
 
-def api_url(base_url: str) -> str:
-    if not isinstance(base_url, str) or not base_url.startswith(("http://", "https://")):
-        refuse("base_url", "a URL such as http://localhost:8000", base_url)
-    return base_url.rstrip("/").removesuffix("/v1") + "/v1/"
-
-
 async def _whole(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
     if response.headers.get("Content-Type") != "application/octet-stream":
         text = await response.aread()
-        with decoding(sent):
+        # A proxy may pass a binary reply on as JSON. Its header begins after 8 bytes of length.
+        with decoding(errors.proxy_hint(sent) if text[8:9] == b"{" else ""):
             reply = wire.decode_json(orjson.loads(text))
     else:
         _read_in_large_pieces(response)
         decoder = wire.BinaryDecoder()
         async for piece in response.aiter_bytes():
-            with decoding(sent):
+            with decoding():
                 decoder.feed(piece)
-        with decoding(sent):
+        with decoding():
             reply = decoder.finish()
     yield reply
 
@@ -155,32 +190,13 @@ async def _chunks(response: httpx2.Response, sent: dict[str, Any]) -> AsyncItera
         async for event in httpx2.EventSource(response, max_event_size=None):
             if event.data == "[DONE]":
                 return
-            with decoding(sent):
+            with decoding():
                 chunk = wire.decode_json(orjson.loads(event.data))
-            if "error" in chunk:
-                raise errors.from_reply(None, chunk)
+                if "error" in chunk:
+                    raise errors.from_reply(None, chunk)
             yield chunk
     except httpx2.SSEError as cause:
         raise ServerError(
             f"The server's reply is no stream ({cause}) Check that base_url is a vLLM server."
         ) from cause
     raise httpx2.RemoteProtocolError("the stream ended early")
-
-
-async def _error(response: httpx2.Response, sent: dict[str, Any]) -> ServerError:
-    text = await response.aread()
-    try:
-        return errors.from_reply(response.status_code, orjson.loads(text), sent)
-    except ValueError:
-        return errors.from_reply(response.status_code, repr(response.text[:300]), sent)
-
-
-@contextlib.contextmanager
-def decoding(sent: dict[str, Any]) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError) as cause:
-        raise ServerError(
-            f"The server's reply cannot be read ({cause!r}). Check that base_url is a vLLM server."
-            + errors.proxy_hint(sent)
-        ) from cause
