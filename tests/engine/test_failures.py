@@ -50,7 +50,7 @@ def test_any_allocation_may_fail(llm, oracle, where, part):
 
 @pytest.mark.parametrize("damage", ["header", "buffer"])
 def test_a_packet_that_the_front_cannot_read(llm, oracle, monkeypatch, damage):
-    def receive_damaged(output, receive=carrier.receive):
+    def receive_damaged(output, receive=carrier._open):
         if damage == "header":
             output.kv_transfer_params["header"] = b"?"
         else:
@@ -58,7 +58,7 @@ def test_a_packet_that_the_front_cannot_read(llm, oracle, monkeypatch, damage):
         return receive(output)
 
     with monkeypatch.context() as patch:
-        patch.setattr(carrier, "receive", receive_damaged)
+        patch.setattr(carrier, "_open", receive_damaged)
         failed, plain = generate(llm, [tokens(5)] * 2, [asking({"prompt": {}}), asking(None)])
     assert (failed.outputs[0].finish_reason, plain.outputs[0].finish_reason) == ("error", "length")
     oracle.check(generate(llm, [tokens(5)], asking(FINE))[0], FINE)

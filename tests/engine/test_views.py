@@ -29,9 +29,9 @@ def test_pooling_across_steps_and_across_chunks(llm, unchunked, oracle, view):
 
 
 def test_a_pooled_prompt_costs_one_row_of_traffic(unchunked, monkeypatch):
-    sizes, receive = [], carrier.receive
+    sizes, receive = [], carrier._open
     monkeypatch.setattr(
-        carrier, "receive", lambda each: sizes.append(each.routed_experts.size) or receive(each)
+        carrier, "_open", lambda each: sizes.append(each.routed_experts.size) or receive(each)
     )
     generate(unchunked, [tokens(200)], asking({"prompt": {"max_pool": True}}))
     statistics = 200 * 24

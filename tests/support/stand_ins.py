@@ -7,7 +7,7 @@ import torch
 from vllm_logits.cpu import stand_ins
 
 # Triton's interpreter cannot run these two originals. The first stand-in is vLLM's own torch code.
-NOT_INTERPRETABLE = ("apply_top_k_top_p_triton", "get_num_nans")
+NOT_INTERPRETABLE = ("apply_top_k_top_p", "get_num_nans")
 
 
 class Comparison:

@@ -92,7 +92,10 @@ def sampled_and_rejected(
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
     prefill_len: Tensor,
+    single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    if single_token:  # `num_sampled` then comes uninitialised.
+        num_sampled.fill_(1)
     count = len(idx_mapping)
     samples = seq_lens[:count] >= prefill_len[idx_mapping]
     num_sampled *= samples

@@ -42,17 +42,28 @@ def _step(
     strengths = b.float().sigmoid()
     count = batch.num_decodes + batch.num_prefills
     bounds = itertools.pairwise(batch.non_spec_query_start_loc[: count + 1].tolist())
-    for request, rows in enumerate(itertools.starmap(slice, bounds)):
-        slot = int(batch.non_spec_state_indices_tensor[request])
-        recent, matrix = recents[slot], matrices[slot]
-        if request >= batch.num_decodes and not batch.has_initial_state[request]:
-            recent.zero_()
-            matrix.zero_()
+
+    def advance(recent: torch.Tensor, matrix: torch.Tensor, rows: slice) -> None:
         history = torch.cat([recent.to(inputs.dtype), inputs[rows].T], dim=1)
         recent.copy_(history[:, -recent.shape[1] :])
         mixed = conv1d(history, layer.conv1d.weight, layer.conv1d.bias, groups=len(history))
         heads = _heads(layer, silu(mixed).T.float(), len(matrix))
         out[rows] = _recur(matrix, *heads, decays[rows], strengths[rows])
+
+    for request, (begin, end) in enumerate(bounds):
+        slot = int(batch.non_spec_state_indices_tensor[request])
+        recent, matrix = recents[slot], matrices[slot]
+        if request >= batch.num_decodes and not batch.has_initial_state[request]:
+            recent.zero_()
+            matrix.zero_()
+        # vLLM may want the states from within a prefill, for its prefix cache. Slot 0 is unused.
+        checkpoint = getattr(batch, "checkpoint", None)
+        if checkpoint is not None and (offset := checkpoint.offsets[request]):
+            advance(recent, matrix, slice(begin, begin := begin + offset))
+            if saved := int(checkpoint.state_indices[request]):
+                recents[saved], matrices[saved] = recent, matrix
+        if begin < end:
+            advance(recent, matrix, slice(begin, end))
 
 
 def _heads(layer: Any, mixed: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:

@@ -47,9 +47,9 @@ def _gated(inner: torch.Tensor, activation: str) -> torch.Tensor:
     if activation == "swigluoai":  # whose gates and values alternate
         gate, value = inner[:, 0::2].clamp(max=_LIMIT), inner[:, 1::2].clamp(-_LIMIT, _LIMIT)
         return gate * (gate * _SHARPNESS).sigmoid() * (value + 1)
+    if activation not in ("silu", "gelu", "gelu_tanh"):
+        refuse(f"experts with the activation {activation}")
     gate, value = inner.chunk(2, dim=1)
     if activation == "silu":
         return silu(gate) * value
-    if activation not in ("gelu", "gelu_tanh"):
-        refuse(f"experts with the activation {activation}")
     return gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * value

@@ -27,10 +27,12 @@ def min_p(logits: torch.Tensor, expanded_idx_mapping: torch.Tensor, min_p: torch
 
 
 def top_k_top_p(
-    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None, **hints: Any
+    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None, *hint: Any, **hints: Any
 ) -> torch.Tensor:
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
+    if k is None and p is None:
+        return logits
     # Row by row: with p = 1, that function would still mask whatever underflows in its softmax.
     for r, row in enumerate(logits[:, None]):
         own_k = None if k is None or k[r] >= row.shape[1] else k[r : r + 1]

@@ -29,7 +29,7 @@ _FASTER: dict[str, Callable[..., Any]] = {
     f"{_GPU}.sample.penalties:apply_penalties": sampling.penalties,
     f"{_GPU}.sample.prompt_logprob:get_prompt_logprobs_token_ids": bookkeeping.next_tokens,
     f"{_GPU}.structured_outputs:_apply_grammar_bitmask_kernel": sampling.grammar_mask,
-    "vllm.v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton": sampling.top_k_top_p,
+    "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p": sampling.top_k_top_p,
 }
 
 
@@ -62,19 +62,33 @@ def _only_matrices(prepare: Callable[..., None], layer: Any, *args: Any, **kwarg
         prepare(layer, *args, **kwargs)
 
 
-@functools.cache
-def install() -> dict[str, StandIn]:
-    # This replaces torch's streams and events, which the modules below bind when imported.
-    import vllm.v1.worker.cpu.shm  # noqa: F401
-    from vllm.model_executor.layers import utils
-
+def _avoid_compiled_products(utils: Any) -> None:
     # On a CPU with AMX, vLLM would hand 16-bit weights to a kernel that the wheel lacks.
     utils.check_cpu_sgl_kernel = lambda *shape_and_dtype: False
     wrap(utils, "dispatch_cpu_unquantized_gemm", _only_matrices)
 
-    when_imported(f"{_LAYERS}.fused_moe.experts.cpu_moe", experts.install)
-    when_imported(f"{_LAYERS}.mamba.ops.cpu.gdn_attention", delta_rule.install)
-    when_imported("vllm.lora.ops.torch_ops.lora_ops", lora.install)
+
+# These modules call compiled operators that the wheel lacks.
+_ADAPTED: dict[str, Callable[[Any], None]] = {
+    f"{_LAYERS}.utils": _avoid_compiled_products,
+    f"{_LAYERS}.fused_moe.experts.cpu_moe": experts.install,
+    f"{_LAYERS}.mamba.ops.cpu.gdn_attention": delta_rule.install,
+    "vllm.lora.ops.torch_ops.lora_ops": lora.install,
+}
+
+
+def replaced() -> list[str]:
+    """Names the kernels that we replace, and the modules that we adapt."""
+    return [*_FASTER, *_ADAPTED]
+
+
+@functools.cache
+def install() -> dict[str, StandIn]:
+    # This replaces torch's streams and events, which the modules below bind when imported.
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+
+    for module, adapt in _ADAPTED.items():
+        when_imported(module, adapt)
 
     stand_ins = {name: StandIn(new, pkgutil.resolve_name(name)) for name, new in _FASTER.items()}
     for name, stand_in in stand_ins.items():

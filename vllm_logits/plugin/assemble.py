@@ -10,7 +10,7 @@ from typing import Any
 from vllm_logits.outputs import FAILED_IN_ENGINE, GENERATED
 from vllm_logits.plugin import carrier, legacy, versions
 from vllm_logits.plugin.admit import asks
-from vllm_logits.plugin.carrier import CARRIER, Packet, Slice
+from vllm_logits.plugin.carrier import Packet, Slice
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.row_buffer import RowBuffer
 from vllm_logits.request.spec import Spec
@@ -113,24 +113,28 @@ def process_outputs(
     process: Callable[..., Any],
     processor: Any,
     engine_core_outputs: list[Any],
+    engine_core_timestamp: float | None = None,
+    iteration_stats: Any = None,
     *args: Any,
     **kw: Any,
 ) -> Any:
-    """Takes out our carriers. An exception here would end every request, so none is raised."""
-    states, stock = processor.request_states, []
+    """Files the step's rows first. An exception here would end every request, so none is raised."""
+    states, timing = processor.request_states, (engine_core_timestamp, iteration_stats)
     failures: dict[str, str] = {}
+    for packet, failed in carrier.receive():
+        failures |= failed if packet is None else _distribute(packet, states)
     for output in engine_core_outputs:
-        if output.request_id == CARRIER:
-            packet, failed = carrier.receive(output)
-            failures |= failed if packet is None else _distribute(packet, states)
-            continue
-        stock.append(output)
         rows = _rows_of(states.get(output.request_id))
         if rows and output.new_token_ids and (cause := rows.check_new_tokens(output.new_token_ids)):
             failures.setdefault(output.request_id, cause)
-    # vLLM ends a request at its first error, and ignores its later outputs.
+    if not failures:
+        return process(processor, engine_core_outputs, *timing, *args, **kw)
+    # Errors get a call of their own, since the other arguments are indexed by vLLM's list. vLLM
+    # ends a request at its first error, and ignores its later outputs.
     errors = [_error_output(states[id_], cause) for id_, cause in failures.items() if id_ in states]
-    result = process(processor, errors + stock, *args, **kw)
+    ended = process(processor, errors, *timing)
+    result = process(processor, engine_core_outputs, *timing, *args, **kw)
+    result.request_outputs += ended.request_outputs
     result.reqs_to_abort += failures
     return result
 

@@ -106,7 +106,7 @@ def sample_tokens(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **
     """The packets move to the step's own output, which may be read after the next step began."""
     output = sample_tokens(runner, *args, **kwargs)
     if (state := state_of(runner)) is not None and state.packets is not None:
-        output._logits, state.packets = state.packets, None
+        versions.async_output_in(output)._logits, state.packets = state.packets, None
     return output
 
 

@@ -1,12 +1,16 @@
 """Carries a step's rows from the worker, through the engine's core, to the front process.
 
 Packets travel inside vLLM's own outputs. The functions below are in the order of that journey.
+
+vLLM finds a request's logprobs by the index of its output in the step's list. So packets go at the
+end of that list, and are taken off before vLLM's front reads it.
 """
 
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,6 +95,8 @@ class StepPackets:
 
 
 _DECODER = columns.decoder(Header)
+# The step's carriers. The task that receives a step's outputs is the one that processes them.
+_arrived: ContextVar[Sequence[Any]] = ContextVar("arrived", default=())
 
 
 def attach(get_output: Callable[..., Any], pending: Any) -> Any:
@@ -110,7 +116,7 @@ def attach(get_output: Callable[..., Any], pending: Any) -> Any:
 def forward(
     update: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any
 ) -> Any:
-    """In the core. Sends each packet as an output of its own, ahead of its tokens.
+    """In the core. Sends each packet as an output of its own, in the message of its tokens.
 
     Stock outputs could not carry them: there is none for an unfinished prefill.
     """
@@ -131,7 +137,7 @@ def forward(
     def send(front: int, message: dict[str, Any], buffer: Any = None) -> None:
         # `routed_experts` is the one field whose array vLLM sends without a copy.
         carrier = EngineCoreOutput(CARRIER, [], routed_experts=buffer, kv_transfer_params=message)
-        outputs.setdefault(front, EngineCoreOutputs()).outputs.insert(0, carrier)
+        outputs.setdefault(front, EngineCoreOutputs()).outputs.append(carrier)
 
     for packet in step.packets:
         header, buffer = packet.header, packet.buffer
@@ -153,8 +159,31 @@ def forward(
     return outputs
 
 
-def receive(carrier: Any) -> tuple[Packet | None, dict[str, str]]:
-    """In the front. Returns the packet, if any, and the requests that failed, with the cause."""
+def take_off(get_output: Callable[..., Any], client: Any) -> Any:
+    """In the front, as a step's outputs arrive. vLLM may then process them in several slices."""
+    return _without_carriers(get_output(client))
+
+
+async def take_off_async(get_output: Callable[..., Any], client: Any) -> Any:
+    return _without_carriers(await get_output(client))
+
+
+def _without_carriers(step: Any) -> Any:
+    if carriers := [output for output in step.outputs if output.request_id == CARRIER]:
+        _arrived.set(carriers)
+        # vLLM would not process an empty list, so a step that has only rows keeps one carrier.
+        step.outputs = [x for x in step.outputs if x.request_id != CARRIER] or carriers[:1]
+    return step
+
+
+def receive() -> Iterator[tuple[Packet | None, dict[str, str]]]:
+    """Yields, once for each carrier of the step, its packet or its failed requests' causes."""
+    if carriers := _arrived.get():
+        _arrived.set(())
+        yield from map(_open, carriers)
+
+
+def _open(carrier: Any) -> tuple[Packet | None, dict[str, str]]:
     message, buffer = carrier.kv_transfer_params, carrier.routed_experts
     carrier.routed_experts = None  # vLLM holds its last outputs for as long as it is idle
     if "failures" in message:

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVarTuple
 
+from vllm_logits.plugin import versions
 from vllm_logits.tokens import Encoder, Options, TokenError, media
 from vllm_logits.tokens.inputs import Message
 
@@ -41,25 +42,19 @@ def encoder_of(
     renderer: Any, chat_template: str | None = None, trusts_requests: bool = True
 ) -> Encoder:
     """Uses an engine's renderer. `trusts_requests` lets an input bring a template of its own."""
-
-    def new_route() -> Any:
-        from vllm.renderers.online_renderer import OnlineRenderer
-
-        return OnlineRenderer(
-            renderer.model_config,
-            renderer,
-            request_logger=None,
-            chat_template=chat_template,
-            chat_template_content_format="auto",
-            trust_request_chat_template=trusts_requests,
-        )
-
+    new_route = functools.partial(
+        versions.new_chat_route,
+        renderer,
+        chat_template=chat_template,
+        chat_template_content_format="auto",
+        trust_request_chat_template=trusts_requests,
+    )
     return _encoder(renderer, new_route, chat_template)
 
 
 def encoder_of_server(route: Any) -> Encoder:
     """Uses a copy of a server's `OnlineRenderer`, and so its template and default variables."""
-    return _encoder(route.renderer, functools.partial(copy.copy, route), route.chat_template)
+    return _encoder(route.renderer, lambda: route, versions.template_settings(route).chat_template)
 
 
 def _encoder(renderer: Any, new_route: Callable[[], Any], chat_template: str | None) -> Encoder:
@@ -166,8 +161,9 @@ class ChatRenderer:
 
     def _run(self, messages: list[Message], options: Options, **switches: bool) -> list[int]:
         route, loop = self._route, self._loop
+        settings = versions.template_settings(route)
         # The route checks this too, but choosing the content format would run the template first.
-        if options.chat_template is not None and not route.trust_request_chat_template:
+        if options.chat_template is not None and not settings.trust_request_chat_template:
             raise TokenError(
                 "This server takes no chat template with a request. Start it with that template, "
                 "or give vllm serve --trust-request-chat-template."
@@ -184,8 +180,8 @@ class ChatRenderer:
             source = self._template(options.chat_template, bool(options.tools))
             dated = _with_fixed_date(source, options.date)
             route.use_harmony = self._is_gpt_oss and options.chat_template is None
-            route.chat_template = self._defaults[0] if dated == source else dated
-            route.chat_template_content_format = self._content_format(messages, source)
+            settings.chat_template = self._defaults[0] if dated == source else dated
+            settings.chat_template_content_format = self._content_format(messages, source)
             if options.chat_template is not None:
                 body["chat_template"] = dated or options.chat_template
             # The route changes its request, so it gets a copy.
@@ -210,15 +206,16 @@ class ChatRenderer:
 
     @functools.cached_property
     def _route(self) -> Any:
-        route = self._new_route()
+        route = versions.copy_chat_route(self._new_route(), self._renderer)
         # No answer is parsed here, so tools need no parser.
-        route.renderer, route.parser, route.enable_auto_tools = self._renderer, None, True
+        route.parser, route.enable_auto_tools = None, True
         return route
 
     @functools.cached_property
     def _defaults(self) -> tuple[str | None, str]:
         """The route's own template and content format, which `_run` writes over."""
-        return self._route.chat_template, self._route.chat_template_content_format
+        settings = versions.template_settings(self._route)
+        return settings.chat_template, settings.chat_template_content_format
 
     @functools.cached_property
     def _loop(self) -> _ThreadlessLoop:

@@ -57,7 +57,7 @@ READS = (
     ),
     Seam("vllm.v1.engine", "EngineCoreOutputs", uses="outputs"),
     Seam("vllm.v1.engine", "FinishReason", uses="ERROR"),
-    Seam("vllm.v1.engine.output_processor", "OutputProcessorOutput", uses="reqs_to_abort"),
+    Seam("vllm.v1.engine.output_processor", "OutputProcessorOutput", uses="request_outputs reqs_to_abort"),
     Seam("vllm.outputs", "RequestOutput", uses="outputs finished prompt_logprobs"),
     Seam(
         "vllm.outputs", "CompletionOutput", uses="text token_ids logprobs finish_reason stop_reason"
@@ -130,8 +130,7 @@ READS = (
     Seam(
         "vllm.renderers.online_renderer",
         "OnlineRenderer",
-        uses="render_chat renderer chat_template chat_template_content_format use_harmony parser "
-        "enable_auto_tools trust_request_chat_template",
+        uses="render_chat renderer use_harmony parser enable_auto_tools",
     ),
     Seam("vllm.tokenizers.registry", "", uses="cached_tokenizer_from_config"),
     Seam("vllm.tokenizers.mistral", "MistralTokenizer", uses="IS_MISTRAL_TOKENIZER"),

@@ -36,6 +36,7 @@ class Seam:
 
 
 RUNNER = ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner")
+_CLIENT = "vllm.v1.engine.core_client"
 _OPENAI = "vllm.entrypoints.openai"
 _TOKENS = "vllm.entrypoints.scale_out.token_in_token_out"
 TOKEN_REQUEST = (f"{_TOKENS}.protocol", "GenerateRequest")
@@ -143,12 +144,15 @@ SHARED = (
         uses="scale soft_cap org_vocab_size logits_as_input head_dtype",
     ),
     # Front: assembly
+    Seam(_CLIENT, "InprocClient", {"get_output": "carrier:take_off"}),
+    Seam(_CLIENT, "SyncMPClient", {"get_output": "carrier:take_off"}),
+    Seam(_CLIENT, "AsyncMPClient", {"async get_output_async": "carrier:take_off_async"}),
     Seam(
         "vllm.v1.engine.output_processor",
         "OutputProcessor",
         {
             "add_request request ...": "assemble:add_request",
-            "process_outputs engine_core_outputs ...": "assemble:process_outputs",
+            "process_outputs engine_core_outputs engine_core_timestamp iteration_stats ...": "assemble:process_outputs",
         },
         uses="request_states",
     ),

@@ -17,7 +17,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 def missing(seams: Iterable[Seam], package: Path) -> list[str]:
     """Names what the vLLM in the folder `package` lacks."""
-    source = functools.cache(functools.partial(_source, package))
+    source = functools.cache(functools.partial(source_of, package))
     parsed = functools.cache(lambda module: ast.parse(source(module)).body)
     lacking: list[str] = []
     for seam in seams:
@@ -68,7 +68,7 @@ def _has_signature(method: ast.FunctionDef | ast.AsyncFunctionDef, signature: st
     return words == expected and not (given.vararg or given.kwonlyargs or given.kwarg)
 
 
-def _source(package: Path, module: str) -> str:
+def source_of(package: Path, module: str) -> str:
     stem = package.joinpath(*module.split(".")[1:])
     for path in (stem.with_suffix(".py"), stem / "__init__.py"):
         if path.is_file():

@@ -1,6 +1,7 @@
 """All that differs between the supported releases of vLLM. Elsewhere, code is the same for all."""
 
 import contextlib
+import copy
 import functools
 import importlib.metadata
 import re
@@ -12,13 +13,14 @@ from vllm_logits.plugin.seams import RUNNER, SHARED, TOKEN_REQUEST, Seam
 from vllm_logits.plugin.selection import limit_cache_hit
 from vllm_logits.request.spec import extra_args
 
-OLDEST, NEWEST = (0, 31), (0, 35)
+OLDEST, NEWEST = (0, 31), (0, 36)
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 _CACHE = ("vllm.v1.core.kv_cache_manager", "KVCacheManager")
 _SAMPLER = ("vllm.v1.worker.gpu.sample.sampler", "Sampler")
 _RENDERER = ("vllm.renderers.base", "BaseRenderer")
 _SAMPLE = "_sample_random processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p"
+_TEMPLATE = "chat_template chat_template_content_format trust_request_chat_template"
 _NEW_WEIGHTS = "head_reader:note_new_weights"
 
 
@@ -57,6 +59,7 @@ _CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
         (0, 33): [
             Seam(*_SAMPLER, {f"{_SAMPLE} has_topp_only_rows use_fused_sampler": "taps:tap_sampler"})
         ],
+        (0, 36): [Seam(*_SAMPLER, {f"{_SAMPLE} use_fused_sampler": "taps:tap_sampler"})],
     },
     {
         OLDEST: [],
@@ -102,6 +105,17 @@ _CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
         (0, 33): [Seam(*TOKEN_REQUEST, uses="output_mode parse_context")],
     },
     {
+        OLDEST: [Seam("vllm.renderers.online_renderer", "OnlineRenderer", uses=_TEMPLATE)],
+        (0, 36): [
+            Seam(*_RENDERER, uses="chat_template_config"),
+            Seam("vllm.renderers.types", "ChatTemplateConfig", uses=_TEMPLATE),
+        ],
+    },
+    {
+        OLDEST: [],
+        (0, 36): [Seam("vllm.v1.worker.gpu.async_utils", "AsyncKVChecksumOutput", uses="output")],
+    },
+    {
         OLDEST: [],
         # The key of a model's own configuration by which it skips layers for prompt tokens.
         (0, 32): [
@@ -122,8 +136,9 @@ def is_tested() -> bool:
     return OLDEST <= installed() <= NEWEST
 
 
-def seams() -> list[Seam]:
-    release = max(installed(), OLDEST)
+def seams(release: tuple[int, ...] | None = None) -> list[Seam]:
+    """Returns the seams of this release, which is by default the installed one."""
+    release = max(release or installed(), OLDEST)
     own = (forms[max(since for since in forms if since <= release)] for forms in _CHANGES)
     return [*(seam for each in own for seam in each), *SHARED, *READS]
 
@@ -215,6 +230,11 @@ def sample_logits_method(runner: Any) -> tuple[Any, str]:
     return runner.model_state, "compute_sample_logits"
 
 
+def async_output_in(output: Any) -> Any:
+    """From 0.36, `enable_kv_checksum` puts a wrapper around the step's `AsyncOutput`."""
+    return getattr(output, "output", output)
+
+
 def uses_older_runner(config: Any) -> bool:
     """Before 0.34, vLLM still has its first model runner, which we do not wrap."""
     return not getattr(config, "use_v2_model_runner", True)
@@ -238,3 +258,30 @@ def chosen_tokenize_limit(args: Any) -> int | None:
     flag = getattr(args, "max_tokenize_tokens", None)
     limit = getattr(envs, "VLLM_MAX_TOKENIZE_TOKENS", None) if flag is None else flag
     return limit if limit is not None and limit > 0 else None
+
+
+def template_settings(route: Any) -> Any:
+    """Returns what holds a chat route's template. From 0.36 that belongs to its renderer."""
+    return route if installed() < (0, 36) else route.renderer.chat_template_config
+
+
+def copy_chat_route(route: Any, renderer: Any) -> Any:
+    """Returns a route that uses this renderer, and whose `template_settings` are its own."""
+    if installed() >= (0, 36):
+        renderer = copy.copy(renderer)
+        renderer.chat_template_config = copy.copy(template_settings(route))
+    route = copy.copy(route)
+    route.renderer = renderer
+    return route
+
+
+def new_chat_route(renderer: Any, **settings: Any) -> Any:
+    """Returns an `OnlineRenderer` with these `template_settings`."""
+    from vllm.renderers.online_renderer import OnlineRenderer
+
+    make = functools.partial(OnlineRenderer, renderer.model_config, renderer, request_logger=None)
+    if installed() < (0, 36):
+        return make(**settings)
+    route = copy_chat_route(make(), renderer)
+    vars(template_settings(route)).update(settings)
+    return route
