@@ -1,6 +1,7 @@
 """`Head` without an engine."""
 
 import pickle
+import types
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,36 @@ def test_a_view_keeps_the_rows_temperature_unless_it_is_given(head):
         got = head.view(warm, dense=True, **options)
         assert got.temperature == temperature
         torch.testing.assert_close(got.logsumexp, (head(warm) / temperature).logsumexp(1))
+
+
+class Engine:
+    """Stands for an `LLM`. Its head changes just before each question that is in `changes`."""
+
+    def __init__(self, changes, extra=0):
+        self.head, self.changes, self.extra, self.asked = Head(WEIGHT), list(changes), extra, []
+        self.llm_engine = types.SimpleNamespace(is_sleeping=lambda: False)
+
+    def collective_rpc(self, _, args):
+        self.asked.append(question := args[0])
+        if self.changes[:1] == [question]:
+            self.head, self.changes = Head(self.head.weight * 2), self.changes[1:]
+        if question == "rows":
+            return [[(0, 5, self.head.weight.numpy().tobytes(), None)]]
+        if question == "apply":
+            return [(self.head(torch.tensor(args[1])) + self.extra).numpy().tobytes()]
+        facts = {"id": self.head.id, "shape": [5, 3], "has_bias": False, "soft_cap": None}
+        return [facts | {"scale": 1.0, "dtype": "float32", "head_dtype": "float32"}]
+
+
+@pytest.mark.parametrize("changes", [["rows"], ["apply"], ["apply", "rows"]], ids="-".join)
+def test_a_head_that_changes_while_it_is_read_is_read_again(changes):
+    engine = Engine(changes)
+    assert torch.equal(Head.from_llm(engine).weight, WEIGHT * 2 ** len(changes))
+
+
+def test_a_head_that_keeps_changing_is_told_from_one_that_cannot_be_reproduced():
+    with pytest.raises(ValueError, match="weights changed each of the 3 times"):
+        Head.from_llm(Engine(["apply"] * 9))
+    with pytest.raises(ValueError, match="cannot be reproduced"):
+        Head.from_llm(engine := Engine([], extra=1))
+    assert engine.asked.count("rows") == 1

@@ -14,6 +14,10 @@ BLOCK_BYTES, PROBE_ROWS = 4 << 20, 4
 # Of a row's largest logit: a few roundings in that dtype, or TF32 in place of float32.
 ROUNDING = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _WAY_OUT = "Ask for dense, top_k or sample rows instead of hidden states."
+NOT_REPRODUCED = (
+    "This model's head cannot be reproduced: its logits are more than a product, a bias, a soft "
+    f"cap and a scale. {_WAY_OUT}"
+)
 
 
 def asking(llm: Any) -> Ask:
@@ -69,8 +73,13 @@ def download(ask: Ask, facts: dict[str, Any]) -> tuple[torch.Tensor, torch.Tenso
     return weight, bias
 
 
-def probe(ask: Ask, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor) -> None:
-    """Rows of very different sizes show a norm or a cap that we have not accounted for."""
+def reproduces(
+    ask: Ask, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor
+) -> bool:
+    """Returns whether `head` gives the engine's logits for a few random hidden states.
+
+    Rows of very different sizes show a norm or a cap that we have not accounted for.
+    """
     hidden = torch.randn(PROBE_ROWS, weight.shape[1], generator=torch.Generator().manual_seed(0))
     typical = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).mean()
     hidden *= torch.tensor([0.3, 1, 4, 30])[:, None] / typical.clamp(min=1e-2)
@@ -79,13 +88,9 @@ def probe(ask: Ask, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.
     slack = ROUNDING[weight.dtype] * want.abs().amax(1, keepdim=True)
     answers = ask("apply", hidden.tolist())
     engines = [_tensor(answer, torch.float32).view(len(hidden), -1) for answer in answers]
-    if not engines or not all(
+    return bool(engines) and all(
         e.shape == want.shape and ((e - want).abs() <= slack).all() for e in engines
-    ):
-        raise ValueError(
-            "This model's head cannot be reproduced: its logits are more than a product, a bias, "
-            f"a soft cap and a scale. {_WAY_OUT}"
-        )
+    )
 
 
 def _tensor(raw: bytes, dtype: torch.dtype) -> torch.Tensor:

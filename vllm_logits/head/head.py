@@ -15,6 +15,7 @@ from vllm_logits.request.columns import Column, HeadShape
 from vllm_logits.request.options import parse_view
 
 _FORMAT = Format("vllm-logits/head", 1, "Head.save")
+_TRIES = 3  # to read a head whose weights change meanwhile
 
 
 class Head:
@@ -122,14 +123,21 @@ def fetched(ask: fetch.Ask, holder: Any) -> Head:
     """An engine's head, which stays with `holder` until the engine's weights change."""
     facts = fetch.agreed(ask("describe"))
     head = getattr(holder, "_logits_head", None)
-    if head is None or head.id != facts["id"]:
+    if head is not None and head.id == facts["id"]:
+        return head
+    for _ in range(_TRIES):
         holder._logits_head = head = None  # the old weights can go before the new ones come
         head = Head(*fetch.download(ask, facts), facts["soft_cap"], facts["scale"])
-        if head.id != facts["id"]:
-            raise ValueError(
-                "The engine's weights changed while its head was being read. Try again."
-            )
-        head = head.to(VALUE_DTYPES[facts["head_dtype"]])
-        fetch.probe(ask, head, head.weight)
-        holder._logits_head = head
-    return head
+        if head.id == facts["id"]:
+            head = head.to(VALUE_DTYPES[facts["head_dtype"]])
+            if fetch.reproduces(ask, head, head.weight):
+                holder._logits_head = head
+                return head
+        # The head itself is at fault only if the engine had these very weights all along.
+        earlier, facts = facts, fetch.agreed(ask("describe"))
+        if head.id == earlier["id"] == facts["id"]:
+            raise ValueError(fetch.NOT_REPRODUCED)
+    raise ValueError(
+        f"The engine's weights changed each of the {_TRIES} times that its head was read. Ask "
+        "for it between two updates of the weights."
+    )
