@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from vllm_logits import LogitsParams, View
+from vllm_logits.request import arrays
 from vllm_logits.request.options import parse_params, view_options
 
 
@@ -102,3 +103,24 @@ def test_a_table_is_never_taken_for_the_list_before_it():
 def test_an_error_names_the_option(ask, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         parse_params(ask)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("spans", "spans has 1,000,000 spans; the limit is 524,288"),
+        ("next_ids", "next_ids has 1,000,000 ids; the limit is 256"),
+    ],
+)
+def test_a_list_is_counted_before_its_entries_are_read(option, message):
+    with pytest.raises(ValueError, match=message):
+        parse_params({"prompt": {option: [None] * 10**6}})
+
+
+@pytest.mark.parametrize("option", ["spans", "gather"])
+def test_a_long_table_is_checked_with_no_python_call_for_each_row(option, monkeypatch):
+    table, calls, is_list = [[2 * i, 2 * i + 1] for i in range(1000)], [], arrays._is_list
+    monkeypatch.setattr(arrays, "_is_list", lambda value: calls.append(1) or is_list(value))
+    for given in (table, np.array(table)):
+        assert np.array(getattr(View(**{option: given}), option)).tolist() == table
+    assert len(calls) < 10

@@ -21,6 +21,7 @@ from vllm_logits.checks import OptionError, is_integer, refuse
 PADDING = -1
 MAX_PER_ROW = 1 << 20  # the most ids that `gather` or `sample` may ask of one row
 MAX_NEXT_IDS = 256  # each is a row of the head, and all fall in one step
+MAX_SPANS = 1 << 19  # enough for every other position of a million tokens
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _INT32_MAX = 2**31 - 1
 _LONG_LIST = 256
@@ -119,20 +120,26 @@ def read_id_list(value: Any) -> NDArray[np.int32]:
 
 
 def read_next_ids(value: Any) -> tuple[int, ...]:
-    if len(ids := read_id_list(value)) > MAX_NEXT_IDS:
+    if _is_list(value) and len(value) > MAX_NEXT_IDS:
         raise OptionError(
             "",
-            f"has {len(ids):,} ids; the limit is {MAX_NEXT_IDS}. For more, use gather, or score "
+            f"has {len(value):,} ids; the limit is {MAX_NEXT_IDS}. For more, use gather, or score "
             "them as completions.",
         )
-    return tuple(ids.tolist())
+    return tuple(read_id_list(value).tolist())
 
 
 def read_spans(value: Any) -> tuple[tuple[int, int], ...]:
     given, expected = _as_numpy(value), "a pair [first, stop] with 0 <= first < stop"
     if not _is_list(given) or not len(given):
         refuse("", "a list of one or more [first, stop] pairs, such as [[2, 5], [8, 9]]", value)
-    for index, span in enumerate(given):
+    if len(given) > MAX_SPANS:
+        raise OptionError(
+            "",
+            f"has {len(given):,} spans; the limit is {MAX_SPANS:,}. Merge those that touch, or "
+            "ask for more rows and slice the result.",
+        )
+    for index, span in enumerate(() if _is_table(given, 2) else given):
         if isinstance(span, range) or not _is_list(span) or len(span) != 2:
             refuse(f"[{index}]", expected, span)
     firsts, stops = _integers(given, True, "a position (an integer)").T
@@ -159,9 +166,7 @@ def check_width(width: int) -> None:
 def _check_rectangular(rows: Any) -> None:
     if not (width := len(rows[0])):
         refuse("[0]", "a list of one or more token ids", rows[0])
-    if isinstance(rows, np.ndarray) and rows.dtype != object:
-        return
-    for index, row in enumerate(rows):
+    for index, row in enumerate(() if _is_table(rows, width) else rows):
         if not _is_list(row):
             refuse(f"[{index}]", "a list of token ids, as the first is", row)
         if len(row) != width:
@@ -170,6 +175,13 @@ def _check_rectangular(rows: Any) -> None:
                 f"must be a token id, or a list as long as the others, but its length is {width} "
                 f"and that of list {index} is {len(row)}. Pad the shorter lists with {PADDING}.",
             )
+
+
+def _is_table(rows: Any, width: int) -> bool:
+    """Tells quickly that each row has `width` entries, so that no loop need look for a bad one."""
+    if isinstance(rows, np.ndarray):
+        return rows.shape[1:2] == (width,)
+    return set(map(type, rows)) <= {list, tuple} and set(map(len, rows)) == {width}
 
 
 def _integers(given: Any, nested: bool, expected: str) -> NDArray[Any]:
