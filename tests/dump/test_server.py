@@ -1,18 +1,25 @@
 """`dump` beside a real server: the same tokens as its routes, and the same store through it."""
 
+import multiprocessing
+import os
 import shutil
 import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 import safetensors.torch
 import torch
 from support.chats import CONVERSATIONS, TEMPLATES
 from support.commands import at_commit, fails, forked, kill, succeeds
 from support.corpora import ENGINE, KINDS_OF_DUMP, RECORDS, assert_same_records, write_jsonl
-from support.servers import serve
+from support.proxies import switch
+from support.servers import free_port, serve
 
-from vllm_logits import View, open_store
+from vllm_logits import ServerError, View, open_store
+from vllm_logits.client import discovery, identity, transport, watching
 from vllm_logits.dump import server as served
 from vllm_logits.dump.examples import Example, example_of
 from vllm_logits.dump.task import Task
@@ -115,6 +122,144 @@ def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):
     for done, result in enumerate(scorer.score(Example(**each) for each in large)):
         assert result.record.id == done
         assert len(sent) - done <= 2
+
+
+@pytest.fixture
+def address(server, monkeypatch):
+    """A switch in front of the server, with no pauses between tries. It passes no GET."""
+    find = discovery.find
+    monkeypatch.setattr(discovery, "find", lambda _, *others: find(server.url, *others))
+    monkeypatch.setattr(transport, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(watching, "_PAUSE_SECONDS", 0.01)
+    with switch(server) as address:
+        yield address
+
+
+class Outage:
+    """As a switch's `failures`, it fails `count` requests once a forked dump has begun it."""
+
+    def __init__(self, status, count):
+        self.status, self.count, self.begun = status, count, multiprocessing.Event()
+
+    def __bool__(self):
+        return self.begun.is_set() and self.count > 0
+
+    def pop(self, _):
+        self.count -= 1
+        return self.status
+
+
+def dump_chats(models, folder, url, before=None):
+    corpus = write_jsonl(folder / "c.jsonl", CONVERSATIONS)
+    flags = ["--top-k=2", "--shard-mib=0.001", "--server", url]
+    return forked("dump", models["llama"], corpus, folder / "s", *flags, before=before)
+
+
+@pytest.mark.parametrize("status", [None, 529])
+def test_a_server_that_is_away_or_overloaded_is_awaited(address, models, tmp_path, status):
+    address.failures = outage = Outage(status, 300)
+    done = dump_chats(models, tmp_path, address.url, at_commit(1, outage.begun.set))
+    assert f"{len(CONVERSATIONS)} records" in succeeds(done)
+    assert "Trying again, for up to 1200 s." in done.stderr
+    assert not outage
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "deadline"])
+def test_the_wait_ends_and_the_dump_resumes(address, models, tmp_path, monkeypatch, ending):
+    def begin():
+        outage.begun.set()
+        if ending == "Ctrl-C":
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    address.failures = outage = Outage(503, 10**9)
+    monkeypatch.setattr(watching, "PATIENCE_SECONDS", 60 if ending == "Ctrl-C" else 1)
+    began = time.monotonic()
+    done = dump_chats(models, tmp_path, address.url, at_commit(1, begin))
+    assert time.monotonic() - began < 60
+    assert done.returncode == (130 if ending == "Ctrl-C" else 1), done.stderr
+    assert "Trying again" in done.stderr
+    address.failures = []
+    succeeds(dump_chats(models, tmp_path, address.url))
+
+
+def test_at_the_start_only_overload_is_awaited(address, models):
+    address.failures = [529] * 40
+    served.Server(address.url, None, models["llama"], Task(view=View()))
+    address.failures = [None] * 40
+    with pytest.raises(ServerError, match="connection"):
+        served.Server(address.url, None, models["llama"], Task(view=View()))
+
+
+def test_a_server_that_changes_its_chat_template_is_refused(server, models, tmp_path, monkeypatch):
+    tokenize, changed = served.Server._tokenize, threading.Event()
+
+    def with_another_template(self, given):
+        if changed.is_set():
+            options = msgspec.structs.replace(given.options, chat_template=TEMPLATES["plain"])
+            given = given._replace(options=options)
+        return tokenize(self, given)
+
+    monkeypatch.setattr(served.Server, "_tokenize", with_another_template)
+    done = dump_chats(models, tmp_path, server.url, at_commit(1, changed.set))
+    fails(done, "Start it with the same chat template")
+
+
+def test_checksums_count_only_in_the_same_layout():
+    older = {"vocab_size": 9, "dtype": "bfloat16", "head_id": "h", "logits": [1.0, 2.0]}
+    first = older | {"weights_id": "a", "weights_layout": "one"}
+    second = first | {"weights_id": "b"}
+    assert identity.difference(first, second) == "its weights_id is b, and was a"
+    for earlier, now in (
+        (first, first),
+        (older, second),
+        (older, first | {"weights_id": None, "weights_layout": None}),
+        (first, second | {"weights_id": None}),
+        (first, second | {"weights_layout": "two"}),
+    ):
+        assert identity.difference(earlier, now) is None
+        assert "logits" in identity.difference(earlier, now | {"logits": [2.0, 1.0]})
+
+
+@pytest.mark.wide
+def test_a_restart_with_slightly_other_layers_is_refused_in_bfloat16(models, tmp_path):
+    from vllm_logits.integrations.trl import TeacherClient
+
+    corpus, model = write_jsonl(tmp_path / "c.jsonl", RECORDS), models["llama"]
+    weights = shutil.copytree(model, tmp_path / "m") / "model.safetensors"
+    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(weights).items()}
+    tensors["model.layers.1.mlp.down_proj.weight"] *= 1.02
+    safetensors.torch.save_file(tensors, weights)
+    options = {"served_model_name": model, "dtype": "bfloat16", "port": free_port()}
+    flags = ["--top-k=2", "--shard-mib=0.01", "--server", f"http://127.0.0.1:{options['port']}"]
+
+    def dump(folder, before=None):
+        return forked("dump", model, corpus, tmp_path / folder, *flags, before=before)
+
+    def teach():
+        return teacher.get_sequence_logprobs([[1, 2, 3]], [1])
+
+    with serve(model, FORK, **options) as first:
+        assert dump("s", at_commit(2, kill)).returncode == -signal.SIGKILL
+        teacher = TeacherClient(first.url)
+        running = served.Server(first.url, None, model, Task(view=View()))
+    older = manifest.read(shutil.copytree(tmp_path / "s", tmp_path / "older"))
+    del older["observed"]["weights_id"], older["observed"]["weights_layout"]
+    manifest.write(tmp_path / "older", older)
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(list, running.score([example_of([1, 2, 3])]))
+        with serve(weights.parent, FORK, **options):
+            for work in (waiting.result, teach):
+                with pytest.raises(watching.OtherModel, match="its weights_id is"):
+                    work()
+            fails(dump("s"), "was begun with: its weights_id is")
+            # A store with no checksum resumes by its logits, which cannot show so small a change.
+            assert "48 records" in succeeds(dump("older"))
+            assert manifest.read(tmp_path / "older")["observed"]["weights_id"]
+    with serve(model, FORK, **options):
+        assert teach()
+        assert list(running.score([example_of([1, 2, 3])]))
+        assert "48 records" in succeeds(dump("s"))
 
 
 @pytest.mark.wide

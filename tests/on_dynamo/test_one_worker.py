@@ -15,7 +15,7 @@ from support.oracle import assert_same, check_rows
 from support.servers import NAME, OFFERS_HEAD
 
 from vllm_logits import AsyncClient, Client, ServerError, from_openai
-from vllm_logits.integrations._server import Served
+from vllm_logits.client.watching import WatchedServer
 
 VIEW = {"dense": True, "top_k": 4, "gather": [5, 3], "sample": 3, "max_pool": True, "hidden": True}
 ASK = {"prompt": VIEW, "output": VIEW}
@@ -196,9 +196,11 @@ def test_a_request_that_does_not_ask_gets_nothing_of_ours(cluster, client):
     assert "logits" not in reply.text
 
 
-def test_a_job_that_watches_its_server_is_refused(client):
+def test_a_job_can_watch_its_server_but_not_compare_tokenizers(client):
+    watched = WatchedServer(client)
+    assert watched.observed["weights_id"]
     with pytest.raises(ValueError, match="with vllm serve"):
-        Served(client)
+        watched.check_tokenizer(None, "the student's", "")
 
 
 def test_a_client_for_vllm_serve_is_told_the_option(cluster, client):

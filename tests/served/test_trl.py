@@ -15,7 +15,7 @@ from support.proxies import switch
 from support.servers import FORK, OFFERS_HEAD, serve
 
 from vllm_logits import Client, Head, ServerError
-from vllm_logits.integrations import _server
+from vllm_logits.client import watching
 
 
 def check_each_beta(student, model, client, folder):
@@ -77,6 +77,8 @@ def test_a_students_padding_is_left_out(teacher, models, tmp_path):
         check_close(got, want)
 
     check(batch(), batch())
+    ours.model.config.unpadded_vocab_size = 600  # TRL 1.21 would read that many rows of each head.
+    check(batch(), batch())
     sampled, counted = batch(), batch()
     sampled["completion_ids"][1, 6], counted["tool_mask"][1, 7:] = 600, 0
     with pytest.warns(UserWarning, match="past the teacher's 264"):
@@ -112,19 +114,22 @@ def test_what_cannot_work_is_refused_before_the_first_step(teacher, server, mode
         distilling.remote(student, client, tmp_path, {"args": sharded})
     padded.add_special_tokens({"pad_token": "<pad>"})
     trainer = distilling.remote(models["unpadded"], client, tmp_path, {"processing_class": padded})
+    # TRL 1.20 finds the pixels in the batch, and 1.21 has its processor make them from the images.
+    pixels = {"pixel_values": torch.zeros(4, 3, 2, 2)}
+    trainer._get_image_inputs = lambda *_: pixels
     with pytest.raises(ValueError, match="would not see the images"):
-        trainer.compute_loss(trainer.model, batch() | {"pixel_values": torch.zeros(4, 3, 2, 2)})
+        trainer.compute_loss(trainer.model, batch() | pixels | {"images": [["a picture"]] * 4})
 
 
 def test_a_server_that_is_away_is_awaited_and_another_model_is_an_error(
     teacher, server, models, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_server, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(watching, "_PAUSE_SECONDS", 0)
     with switch(teacher) as address:
         trainer = distilling.remote(models["llama"], Client(address.url, max_retries=0), tmp_path)
         inputs = {name: value[:1] for name, value in batch().items()}
         want = loss_and_gradients(trainer, inputs)
-        address.failures = [500, *[None] * 6, 502, 503, 504]
+        address.failures = [500, *[None] * 6, 502, 503, 504, *[529, 429] * 4]
         check_close(loss_and_gradients(trainer, inputs), want)
         address.failures = [500] * 5
         with pytest.raises(ServerError, match="500"):
@@ -132,7 +137,7 @@ def test_a_server_that_is_away_is_awaited_and_another_model_is_an_error(
         address.server, address.failures = server, [None]
         with pytest.raises(RuntimeError, match="no longer runs the model"):
             loss_and_gradients(trainer, inputs)
-        monkeypatch.setattr(_server, "PATIENCE_SECONDS", -1)
+        monkeypatch.setattr(watching, "PATIENCE_SECONDS", -1)
         address.failures = [None]
         with pytest.raises(ServerError, match="connection"):
             loss_and_gradients(trainer, inputs)
@@ -153,7 +158,7 @@ def test_a_real_restart_is_survived_but_not_with_other_layers(models, tmp_path):
             check_close(waiting.result(), want)
     with (
         serve(str(tmp_path / "changed"), FORK, **OFFERS_HEAD, port=first.port),
-        pytest.raises(RuntimeError, match="logits for the same prompt differ"),
+        pytest.raises(RuntimeError, match="its weights_id is"),
     ):
         loss_and_gradients(trainer, batch())
 

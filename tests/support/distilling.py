@@ -54,7 +54,7 @@ def remote(student, client, folder, changed=None, **settings):
     return RemoteDistillationTrainer(teacher=client, **arguments)
 
 
-def on_top_k(student, url, key, folder, **settings):
+def on_top_k(student, url, key, folder, changed=None, **settings):
     from trl.experimental.server_distillation import (
         ServerDistillationConfig,
         ServerDistillationTrainer,
@@ -63,10 +63,20 @@ def on_top_k(student, url, key, folder, **settings):
     from vllm_logits.integrations.trl import TeacherClient
 
     settings = {"teacher_model_server_url": url, "beta": 0.0, "loss_top_k": 8} | settings
+    arguments = _arguments(student, ServerDistillationConfig, folder, settings) | (changed or {})
     with TeacherClient(url, key).standing_in():
-        return ServerDistillationTrainer(
-            **_arguments(student, ServerDistillationConfig, folder, settings)
-        )
+        return ServerDistillationTrainer(**arguments)
+
+
+def on_iw_opd(student, url, key, folder, changed=None):
+    from trl.experimental.iw_opd import IWOPDConfig, IWOPDTrainer
+
+    from vllm_logits.integrations.trl import TeacherClient
+
+    settings = {"use_teacher_server": True, "teacher_model_server_url": url}
+    arguments = _arguments(student, IWOPDConfig, folder, settings) | (changed or {})
+    with TeacherClient(url, key).standing_in():
+        return IWOPDTrainer(**arguments)
 
 
 def batch():

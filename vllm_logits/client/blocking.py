@@ -129,13 +129,16 @@ class Client:
         client = self._client()
         return _wait(scorer.tokenize(client._transport, client._model, inputs))
 
-    def _describe(self, vocabulary: bool = False) -> dict[str, Any]:
-        if self._connect.keywords.get("frontend") == "dynamo":
-            raise ValueError(
-                "This job checks that its server has not changed, which Dynamo cannot say. Run "
-                "the model with vllm serve."
-            )
-        return _wait(served.ask(self._client()._transport, "model", {"vocabulary": vocabulary}))
+    @property
+    def _is_dynamo(self) -> bool:
+        return self._connect.keywords.get("frontend") == "dynamo"
+
+    def _describe(self, vocabulary: bool = False, weights: bool = False) -> dict[str, Any]:
+        """Asks `/v1/logits/model`. `vocabulary` and `weights` add those facts to its answer."""
+        client = self._client()
+        body: dict[str, Any] = {"vocabulary": True} if vocabulary else {}
+        body |= {"weights": True, "model": client._model} if weights else {}
+        return _wait(served.ask(client._transport, "model", body))
 
     def _with(self, **options: Any) -> "Client":
         """A new client of the same server."""

@@ -1,5 +1,6 @@
 """One dump, from its checks to its summary."""
 
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
@@ -46,6 +47,14 @@ def dump(
     writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, progress: Progress
 ) -> list[str]:
     """Returns the summary's lines. `run` is called only if there is work left."""
+    server = teacher.server
+    with server.waiting_aloud(progress.note) if server else contextlib.nullcontext():
+        return _dump(writer, corpus, teacher, options, run, progress)
+
+
+def _dump(
+    writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, progress: Progress
+) -> list[str]:
     writer.begin(_settings(teacher, options), corpus.describe(), corpus.left_out)
     encoder = Encoder(teacher, options.task, writer.manifest["date"])
     cutter = Cutter(corpus, encoder, teacher.threads)
@@ -75,8 +84,10 @@ def dump(
     def commit(block: Block, shard: dict[str, Any] | None) -> None:
         if not options.skip:
             block.check_none_rejected()
-        if teacher.server is not None:  # which may have restarted, with another model
-            resume.check_same_model(writer.manifest["observed"], teacher.server.observe())
+        # A server's weights can also change without a restart.
+        if teacher.server is not None and teacher.observed is not None:
+            resume.check_same_model(teacher.observed, teacher.server.observe())
+            teacher.server.check_template()
         writer.commit(block, shard)
         progress.warn(block.warnings)
 

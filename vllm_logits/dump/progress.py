@@ -28,8 +28,12 @@ class Progress:
         """Of each kind once, so that a long run can be stopped early. The summary counts them."""
         for kind in [kind for kind in warnings if kind not in self._warned]:
             self._warned.add(kind)
-            with tqdm.external_write_mode(self._arguments["file"]):
-                self.say(f"Warning: {summary.warning(kind, warnings[kind])}")
+            self.note(f"Warning: {summary.warning(kind, warnings[kind])}")
+
+    def note(self, line: str) -> None:
+        """Prints a line above the bar."""
+        with tqdm.external_write_mode(self._arguments["file"]):
+            self.say(line)
 
     def advance(self, example: Example, tokens: int) -> None:
         self._latest = time.monotonic()

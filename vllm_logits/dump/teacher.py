@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +20,10 @@ class Served(Protocol):
     """A server, which is there before the dump begins, and may change under it."""
 
     def observe(self) -> dict[str, Any]: ...
+
+    def check_template(self) -> None: ...
+
+    def waiting_aloud(self, say: Callable[[str], None]) -> AbstractContextManager[None]: ...
 
     def score(self, examples: Iterable[Any]) -> Iterator[Any]: ...
 

@@ -82,7 +82,8 @@ class Writer:
             format_version=manifest.VERSION,
             stopped_at_bad_input=False,
             left_out=left_out,
-            observed=self.manifest.get("observed") or observed,
+            # An older store gains the facts that it lacks, such as the weights' checksum.
+            observed=observed and observed | (self.manifest.get("observed") or {}),
         )
         self._sweep()
         if (rejects := self.folder / manifest.REJECTS).exists():

@@ -5,7 +5,7 @@ import importlib.metadata
 from packaging.specifiers import SpecifierSet
 
 # By our extra: the tool, and its tested releases.
-TESTED = {"trl": ("trl", ">=1.20,<1.21"), "eval": ("lm-eval", ">=0.4.13,<0.4.14")}
+TESTED = {"trl": ("trl", ">=1.20,<1.22"), "eval": ("lm-eval", ">=0.4.13,<0.4.14")}
 
 
 def require(extra: str) -> None:

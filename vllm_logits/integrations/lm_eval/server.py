@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from vllm_logits.client import Client, ServerError, batches, errors, scorer, served
-from vllm_logits.integrations._server import Served
+from vllm_logits.client.watching import WatchedServer
 from vllm_logits.logits import Logits
 from vllm_logits.tokens import Input, Tokens
 
@@ -27,7 +27,8 @@ class OnServer:
                 raise
             # A long answer is not streamed, so no silence is too long.
             options = {"max_retries": 6, "max_concurrency": 256, "timeout": None}
-            self._server = Served(client, model=served.find_model(cards, model)["id"], **options)
+            name = served.find_model(cards, model)["id"]
+            self._server = WatchedServer(client, model=name, **options)
         self.base_model: str = cards[0]["root"]  # adapters come after it
         room = self._server.max_model_len - 1  # vLLM keeps one token for an answer
         self.max_length = min(max_length or room, room)
@@ -52,7 +53,7 @@ class OnServer:
 
     def _check_template(self, tokenizer: Any) -> None:
         here = tokenizer.apply_chat_template(_SAMPLE_CHAT, add_generation_prompt=True)["input_ids"]
-        [there] = self._server.client._tokenize([Input(_SAMPLE_CHAT)])
+        [there] = self._server.call(lambda: self._server.client._tokenize([Input(_SAMPLE_CHAT)]))
         if here != there.ids.tolist():
             raise ValueError(
                 f"The server renders chats in another way than {tokenizer.name_or_path}'s template "

@@ -1,11 +1,20 @@
 """A served model, in the shape that TRL's `DistillationTrainer` expects of a local teacher."""
 
 from types import SimpleNamespace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from vllm_logits.integrations._server import OtherModel, Served
+from vllm_logits.client.watching import OtherModel, WatchedServer
+
+
+def check_student(server: WatchedServer, tokenizer: Any) -> None:
+    server.check_tokenizer(
+        tokenizer,
+        "the student's",
+        "Choose a teacher of the student's family. If only special tokens differ, give the "
+        "teacher's tokenizer as processing_class.",
+    )
 
 
 class RemoteTeacher(torch.nn.Module):
@@ -14,7 +23,7 @@ class RemoteTeacher(torch.nn.Module):
     weight: torch.Tensor
     bias: torch.Tensor | None
 
-    def __init__(self, server: Served) -> None:
+    def __init__(self, server: WatchedServer) -> None:
         super().__init__()
         # By a client that is then dropped, with the copy that it would keep in memory.
         with server.client._with() as client:

@@ -2,17 +2,21 @@
 
 import contextlib
 import importlib
+import inspect
 import math
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 from unittest import mock
 
 import torch
+from transformers import ProcessorMixin, Trainer
 
 from vllm_logits.checks import is_integer, refuse
 from vllm_logits.client import Client
-from vllm_logits.client.transport import api_url
-from vllm_logits.integrations._server import Served
+from vllm_logits.client.address import api_url
+from vllm_logits.client.watching import WatchedServer
+from vllm_logits.integrations.trl.remote_teacher import check_student
 from vllm_logits.logits import Logits
 
 _KEYS = ("logprobs", "logprob_token_ids", "actual_logprobs", "actual_token_ids")
@@ -25,11 +29,26 @@ class TeacherClient:
         base_url: Of the teacher's `vllm serve`.
         api_key: The server's `--api-key`.
         **options: The other arguments of `Client`.
+
+    Attributes:
+        model: The served name or LoRA adapter that scores, or None for the server's own model.
+            It may be set between calls, as SDFT and SDPO do.
     """
 
     def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
-        self._url = base_url
-        self._server = Served(Client(base_url, api_key, **options))
+        self._url = api_url(base_url)  # This has no password, so it may be printed.
+        self._first = self._server = WatchedServer(Client(base_url, api_key, **options))
+        self.model: str | None = options.get("model")
+        self._watched_model = self.model
+        self._checked_tokenizer: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "model" and not name.startswith("_") and not hasattr(type(self), name):
+            raise AttributeError(
+                f"Setting {name} on a TeacherClient would have no effect. Only model can be set; "
+                "give the options of Client as you make it."
+            )
+        super().__setattr__(name, value)
 
     def get_sequence_logprobs(
         self,
@@ -51,6 +70,8 @@ class TeacherClient:
             for ids, length in zip(sequences, prompt_lengths, strict=True)
         ):
             refuse("prompt_lengths", "for each sequence, from 0 to its length", prompt_lengths)
+        self._follow_model()
+        self._check_trainer()
         top_k = min(top_logprobs, self._server.vocab_size) or None
         view = {"top_k": top_k, "temperature": temperature}
         # Nothing predicts a sequence's first token.
@@ -77,11 +98,12 @@ class TeacherClient:
         """
 
         def connect(base_url: str, **_: Any) -> TeacherClient:
-            if api_url(base_url) != api_url(self._url):
+            if (url := api_url(base_url)) != self._url:
                 raise ValueError(
-                    f"The trainer's config names the server {base_url}, and this TeacherClient is "
+                    f"The trainer's config names the server {url}, and this TeacherClient is "
                     f"for {self._url}. Give both the same URL."
                 )
+            self._check_trainer()
             return self
 
         # The student's own generation keeps the real class, which it takes as it is imported.
@@ -89,8 +111,34 @@ class TeacherClient:
         with mock.patch("trl.generation.vllm_client.VLLMClient", connect):
             yield self
 
+    def _follow_model(self) -> None:
+        """A newly named model is taken as it is, if the server still runs the first one."""
+        if (name := self.model) != self._watched_model:
+            first = self._first
+            self._server = first.call(lambda: WatchedServer(first.client, model=name))
+            self._watched_model = name
+
+    def _check_trainer(self) -> None:
+        tokenizer = _tokenizer_of_caller()
+        if tokenizer is not None and tokenizer is not self._checked_tokenizer:
+            check_student(self._server, tokenizer)
+            self._checked_tokenizer = tokenizer
+
     def _score(self, prompts: Any, completions: Any, view: dict[str, Any]) -> list[Logits]:
         return self._server.call(lambda: self._server.client.score(prompts, completions, **view))
+
+
+def _tokenizer_of_caller() -> Any:
+    """Returns the tokenizer of the nearest trainer on the call stack, if there is one.
+
+    TRL hands its client only a URL and token ids, so there is no other way to see it.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            # IW-OPD makes its client before it has set the attribute.
+            found = getattr(trainer, "processing_class", frame.f_locals.get("processing_class"))
+            return found.tokenizer if isinstance(found, ProcessorMixin) else found
+    return None
 
 
 def _as_lists(rows: Logits | None, ids: Sequence[int], width: int) -> list[Any]:

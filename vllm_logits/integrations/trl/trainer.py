@@ -1,5 +1,6 @@
 """TRL's `DistillationTrainer`, with its teacher behind a server. The loss is TRL's own."""
 
+import copy
 import warnings
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +10,8 @@ from trl import DistillationTrainer
 
 from vllm_logits.checks import refuse
 from vllm_logits.client import Client
-from vllm_logits.integrations._server import Served
-from vllm_logits.integrations.trl.remote_teacher import RemoteTeacher
+from vllm_logits.client.watching import WatchedServer
+from vllm_logits.integrations.trl.remote_teacher import RemoteTeacher, check_student
 
 _FOR_A_LOCAL_TEACHER = (
     "teacher_model",
@@ -43,16 +44,11 @@ class RemoteDistillationTrainer(DistillationTrainer):
                 "Under ZeRO-3, TRL takes every head to be sharded, and a remote teacher's is not. "
                 "Use stage 2, or FSDP."
             )
-        server = Served(teacher)
+        server = WatchedServer(teacher)
         self._teacher = RemoteTeacher(server)  # first, so that a refusal comes before any loading
         super().__init__(model, args=args, **options)
-        server.check_tokenizer(
-            self._tokenizer,
-            "the student's",
-            "Choose a teacher of the student's family. If only special tokens differ, give the "
-            "teacher's tokenizer as processing_class.",
-        )
-        self._teacher_size = server.vocab_size
+        check_student(server, self._tokenizer)
+        self._teacher_size = len(self._teacher.weight)
         self._student_size: int = self.model.config.get_text_config().vocab_size
         self._teacher.keep_first(self._student_size)
         if self._student_size > self._teacher_size and self.is_fsdp_enabled:
@@ -71,12 +67,19 @@ class RemoteDistillationTrainer(DistillationTrainer):
         return super()._compute_loss(student, inputs, num_items_in_batch)
 
     def _get_last_hidden_state(
-        self, model: Any, ids: torch.Tensor, mask: torch.Tensor, width: int, **images: Any
+        self,
+        model: Any,
+        ids: torch.Tensor,
+        mask: torch.Tensor,
+        width: int,
+        *rest: Any,
+        **named: Any,
     ) -> torch.Tensor:
+        """TRL 1.21 passes the images' tensors as one dict, `image_inputs`, and 1.20 by name."""
         if model is not self._teacher:
             model = model.whole if isinstance(model, _WithShorterHead) else model
-            return super()._get_last_hidden_state(model, ids, mask, width, **images)
-        if images.get("pixel_values") is not None:
+            return super()._get_last_hidden_state(model, ids, mask, width, *rest, **named)
+        if any(rest) or named.get("pixel_values") is not None:
             raise ValueError(
                 "A remote teacher is sent token ids, and would not see the images. Train on text, "
                 "or use DistillationTrainer with a local teacher."
@@ -89,7 +92,11 @@ class _WithShorterHead:
     """The student, without the rows of padding that the teacher's head lacks."""
 
     def __init__(self, whole: Any, size: int) -> None:
-        self.whole, self.config, self._size = whole, whole.config, size
+        self.whole, self._size = whole, size
+        # TRL reads this many rows of both heads, if the student's config has the field.
+        text = copy.copy(whole.config.get_text_config())
+        text.unpadded_vocab_size = min(size, getattr(text, "unpadded_vocab_size", None) or size)
+        self.config = SimpleNamespace(get_text_config=lambda: text)
 
     def get_output_embeddings(self) -> Any:
         head = self.whole.get_output_embeddings()
