@@ -135,6 +135,9 @@ def test_every_chunk_has_usage_and_the_first_has_the_prompts_ids(server, path, b
 
     ours, plain = (server.chunks(path, **body, logits=ask) for ask in (ASK, None))
     assert summary(ours) == summary(plain)
+    own = [c for c in ours[:-1] if "prompt_logits" in c or "prompt_logits" in c["choices"][0]]
+    assert own
+    assert [chunk["choices"][0].get("token_ids") for chunk in own] == [[]] * len(own)
 
 
 def test_a_stop_string_ends_the_rows_with_the_tokens(server):
