@@ -11,6 +11,7 @@ from support.chats import TOOL
 from support.models import VOCAB, tokenizer, tokens
 from support.oracle import assert_same, check_rows, prompt_positions
 from vllm_logits import View
+from vllm_logits.scoring import plan
 
 CHAT = [{"role": "user", "content": "Is it so?"}]
 RENDERED = "<user>Is it so?<assistant>"
@@ -221,3 +222,19 @@ def test_a_bad_prompt_is_named(score, call, message):
 def test_bad_arguments(score, call, message):
     with pytest.raises(ValueError, match=message):
         score("a", **call)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"window": 2, "max_pool": True, "top_k": 10**6}, "the vocabulary has"),
+        ({"window": 300, "stride": 1}, "too long|maximum context length"),
+    ],
+)
+def test_a_long_text_is_refused_before_its_windows_are_made(score, monkeypatch, options, cause):
+    """A client has the server's answer once its first requests, of 256 windows each, are out."""
+    made, make = [], plan._request
+    monkeypatch.setattr(plan, "_request", lambda *given: made.append(1) or make(*given))
+    with pytest.raises(ValueError, match=cause):
+        score([5] * 200_000, **options)
+    assert len(made) < 3000

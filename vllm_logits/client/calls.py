@@ -45,6 +45,9 @@ class ListCall(Generic[_R]):
     """A failed request is halved until the refused prompts are alone, and the others go on.
 
     That also finds what a server's limits allow, which the client cannot know beforehand.
+
+    Attributes:
+        refused: The error of each prompt that has been refused so far, by index.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class ListCall(Generic[_R]):
     ) -> None:
         """Whoever sends the requests puts their results into `completed`."""
         self._completed, self._count, self._concurrency = completed, count, concurrency
-        self._refused: dict[int, ServerError] = {}
+        self.refused: dict[int, ServerError] = {}
         self._has_succeeded, self._refused_before = False, 0  # of the current `run`
         self._most_entries = float("inf")  # that the server has been found to take at once
         hidden = not progress or count < MIN_PROMPTS_FOR_BAR
@@ -69,7 +72,7 @@ class ListCall(Generic[_R]):
     async def run(self, batches: Iterable[list[_E]], send: Send[_E]) -> None:
         slots = asyncio.Semaphore(self._concurrency)
         self._has_succeeded, self._most_entries = False, float("inf")
-        self._refused_before = len(self._refused)
+        self._refused_before = len(self.refused)
 
         async def one(batch: list[_E], taken: int) -> None:
             await self._send_all([batch], send)
@@ -87,11 +90,11 @@ class ListCall(Generic[_R]):
 
     def refuse(self, index: int, error: ValueError | ServerError) -> None:
         refusal = error if isinstance(error, ServerError) else BadRequest(str(error))
-        self._refused.setdefault(index, refusal)
-        self._bar.set_postfix(refused=len(self._refused), refresh=False)
+        self.refused.setdefault(index, refusal)
+        self._bar.set_postfix(refused=len(self.refused), refresh=False)
 
     def results(self) -> list[_R]:
-        if self._refused:
+        if self.refused:
             raise self._first_refusal("all the others")
         return [self._completed[index] for index in range(self._count)]
 
@@ -100,18 +103,18 @@ class ListCall(Generic[_R]):
         to_halve: list[tuple[list[_E], ServerError | None]] = []
         for whole in batches:
             # Further windows of a text that is already refused are left out.
-            batch = [entry for entry in whole if entry.indexes[0] not in self._refused]
+            batch = [entry for entry in whole if entry.indexes[0] not in self.refused]
             if len(batch) > self._most_entries:
                 to_halve.append((batch, None))
             elif batch and (error := await self._try(batch, send)) is not None:
                 to_halve.append((batch, error))
         for batch, error in to_halve:
-            refused, middle = len(self._refused), (len(batch) + 1) // 2
+            refused, middle = len(self.refused), (len(batch) + 1) // 2
             halves = [batch[:middle], batch[middle:]]
             await self._send_all(halves if halves[1] else [[x] for x in batch[0].halves()], send)
             # If both halves passed, the size was the cause. A full queue (503) does not last.
             is_limit = error and halves[1] and error.status != HTTPStatus.SERVICE_UNAVAILABLE
-            if is_limit and len(self._refused) == refused:
+            if is_limit and len(self.refused) == refused:
                 self._most_entries = min(self._most_entries, middle)
 
     async def _try(self, batch: list[_E], send: Send[_E]) -> ServerError | None:
@@ -134,7 +137,7 @@ class ListCall(Generic[_R]):
                 error.add_note(f"This was prompt {first}{more}; .completed holds what had arrived.")
                 raise
             self.refuse(first, error)
-            refusals = len(self._refused) - self._refused_before
+            refusals = len(self.refused) - self._refused_before
             if refusals >= _MOST_REFUSALS and not self._has_succeeded and self._count > _LONG_CALL:
                 cause = f"nothing: the call ended after {_MOST_REFUSALS} refusals and no success"
                 raise self._first_refusal(cause) from None
@@ -144,11 +147,11 @@ class ListCall(Generic[_R]):
         return None
 
     def _first_refusal(self, held: str) -> ServerError:
-        first, *others = sorted(self._refused)
+        first, *others = sorted(self.refused)
         more = ""
         if others:
             listed = ", ".join(map(str, others[:10])) + ", ..." * (len(others) > 10)
             more = f", and {len(others):,} more failed ({listed})"
-        error = self._refused[first]
+        error = self.refused[first]
         error.__notes__ = [f"This was prompt {first}{more}; .completed holds {held}."]
         return error

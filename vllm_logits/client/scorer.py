@@ -61,7 +61,8 @@ class ServerScoring:
                 self._add(index, item)
             except (OptionError, TokenError) as error:
                 call.refuse(index, error)
-        await call.run(batches.pack(self.plan.finish(), _size_of_request, max_prompts), self._score)
+        prefills = self.plan.prefills(refused=call.refused)
+        await call.run(batches.pack(prefills, _size_of_request, max_prompts), self._score)
 
     def _is_plain(self, given: Input) -> bool:
         """Whether the prompt can go to /v1/completions as it is, and get the same tokens there."""

@@ -13,12 +13,13 @@ from vllm_logits.plugin import chat_renderer
 from vllm_logits.request import cost
 from vllm_logits.request.arrays import MAX_NEXT_IDS
 from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.options import View
 from vllm_logits.request.settings import Settings
-from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, no_room, prompt_positions
+from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, no_room
 from vllm_logits.scoring import inputs, running
 from vllm_logits.scoring.inputs import Item, Prompts, Views, Windows
-from vllm_logits.scoring.plan import Plan, Prefill
-from vllm_logits.tokens import Encoder
+from vllm_logits.scoring.plan import Plan, longest_prefill, wanted_positions
+from vllm_logits.tokens import Encoder, Tokens
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -82,14 +83,17 @@ def score_items(
 ) -> list[Logits]:
     plan, settings = Plan(), Settings.of(llm.llm_engine.vllm_config)
     encode, vocab_size = encoder_of(llm), llm.model_config.get_vocab_size()
+    encoded = []
     for index, (given, view) in enumerate(items):
         with inputs.noting_index(index):
             tokens = encode(given)
             name = "The prompt" if given.completion is None else "The pair"
             check_id(name, int(tokens.ids.max()), vocab_size)
-            plan.add(index, tokens, view, windows)
+            encoded.append((tokens, view))
+    _check(encoded, windows, llm.llm_engine.vllm_config)
+    for index, (tokens, view) in enumerate(encoded):
+        plan.add(index, tokens, view, windows)
     requests = plan.finish(int(min(MAX_NEXT_IDS, settings.ids_per_row)))
-    _check(requests, len(items), llm.llm_engine.vllm_config)
 
     outputs = running.run_in_order(llm, map(running.request_of, requests), lora)
     hidden = not progress or len(requests) < inputs.MIN_PROMPTS_FOR_BAR
@@ -111,23 +115,21 @@ def encoder_of(llm: Any) -> Encoder:
     return encoder
 
 
-def _check(requests: list[Prefill], num_results: int, config: Any) -> None:
-    """Admission would refuse these too, but only once earlier requests have run."""
+def _check(prompts: list[tuple[Tokens, View]], windows: Windows | None, config: Any) -> None:
+    """Refuses what admission would, before any request runs.
+
+    A prompt is counted whole, since a long one may have too many windows to go through quickly.
+    """
     model, settings, asked = config.model_config, Settings.of(config), []
     max_model_len, vocab_size = model.max_model_len, model.get_vocab_size()
     hidden = Column(model.dtype, (model.get_hidden_size(),))
     head = HeadShape(hidden, Column(model.head_dtype, (vocab_size,)))
-    for request in requests:
-        with inputs.noting_index(request.indexes[0]):
-            settings.check_view(request.view)
-            if (length := len(request.prompt)) >= max_model_len:
+    for index, (tokens, view) in enumerate(prompts):
+        with inputs.noting_index(index):
+            settings.check_view(view)
+            positions = wanted_positions(tokens, view, windows)
+            if longest_prefill(tokens, positions, windows) >= max_model_len:
                 raise OptionError("The prompt", no_room(max_model_len))
-            view = ViewSpec.of(request.view, prompt_positions(request.view, length), vocab_size)
-        part = Part("prompt", "prompt", view, head)
-        asked.append((Spec({"prompt": part}, length, "python", None), 1))
-    # A text's windows are pooled into one vector as they arrive.
-    arrays = [
-        each._replace(rows=min(each.rows, num_results)) if "max_pool" in each.option else each
-        for each in cost.costs(asked)
-    ]
-    cost.check_host_memory(arrays, config.scheduler_config.max_num_batched_tokens)
+            part = Part("prompt", "prompt", ViewSpec.of(view, positions, vocab_size), head)
+        asked.append((Spec({"prompt": part}, len(tokens.ids), "python", None), 1))
+    cost.check_host_memory(cost.costs(asked), config.scheduler_config.max_num_batched_tokens)

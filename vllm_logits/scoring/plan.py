@@ -1,8 +1,9 @@
 """Makes the fewest requests that give each prompt its rows, and joins the rows that come back."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from vllm_logits.checks import OptionError
 from vllm_logits.logits import Logits
 from vllm_logits.request.arrays import MAX_NEXT_IDS, TokenIds
 from vllm_logits.request.options import View
-from vllm_logits.request.spec import check_lists_of_ids, derived_seed, prompt_positions
+from vllm_logits.request.spec import Positions, check_lists_of_ids, derived_seed, prompt_positions
 from vllm_logits.scoring.inputs import Windows
 from vllm_logits.tokens import Tokens
 
@@ -61,7 +62,7 @@ class Plan:
     def __init__(self) -> None:
         self.completed: dict[int, Logits] = {}
         # A prompt without a completion shares nothing, and has its index as its key.
-        self._by_context: dict[bytes | int, list[Prefill]] = defaultdict(list)
+        self._by_context: dict[bytes | int, list[Iterable[Prefill]]] = defaultdict(list)
         # Each choice is a prompt's index, and its token.
         self._choices: dict[_Question, list[tuple[int, int]]] = defaultdict(list)
         self._num_windows: dict[int, int] = {}
@@ -69,45 +70,49 @@ class Plan:
         self._pooled: dict[int, torch.Tensor] = {}  # over the windows that have arrived
 
     def add_plain(self, index: int, prompt: Any, view: View) -> None:
-        self._by_context[index].append(Prefill(prompt, view, [index]))
+        self._by_context[index].append([Prefill(prompt, view, [index])])
 
     def add(self, index: int, tokens: Tokens, view: View, windows: Windows | None) -> None:
-        ids, is_target = tokens.ids, tokens.is_target
-        if windows is not None and view.next_ids is not None:
-            raise OptionError("next_ids", "cannot go with window. Give them as completions.")
-        if is_target is not None:
-            positions = np.flatnonzero(is_target[1:])
-        elif windows is None or len(ids) <= windows.size:
+        ids, positions = tokens.ids, wanted_positions(tokens, view, windows)
+        if _goes_whole(tokens, windows):
             return self.add_plain(index, ids, view)
-        else:
-            positions = np.asarray(prompt_positions(view, len(ids)))
         check_lists_of_ids(view, len(positions))
-        runs = list(_by_window(positions, windows))
-        first = int(positions[0]) + 1 if len(positions) else 0
-        context = index if is_target is None else ids[runs[0][0] : first].tobytes()
-        is_choice = len(positions) == 1 and not isinstance(view.gather, TokenIds)
+        rows = np.asarray(positions)
+        offsets, firsts = np.unique(_offsets(rows, windows), return_index=True)
+        offset, first = int(offsets[0]), int(rows[0]) + 1
+        context = index if tokens.is_target is None else ids[offset:first].tobytes()
+        is_choice = len(rows) == 1 and not isinstance(view.gather, TokenIds)
         if is_choice and isinstance(context, bytes):
-            self._choices[_Question(context, runs[0][0], view)].append((index, int(ids[first])))
+            self._choices[_Question(context, offset, view)].append((index, int(ids[first])))
             self._by_context.setdefault(context, [])
             return
-        if len(runs) > 1:
-            self._num_windows[index] = len(runs)
-        for offset, rows in runs:
-            self._by_context[context].append(_request(index, ids, view, positions, rows, offset))
+        if len(offsets) > 1:
+            self._num_windows[index] = len(offsets)
+        runs = zip(offsets, itertools.pairwise(np.append(firsts, len(rows))), strict=True)
+        self._by_context[context].append(
+            _request(index, ids, view, rows, slice(*run), int(start)) for start, run in runs
+        )
 
     def finish(self, most_choices: int = MAX_NEXT_IDS) -> list[Prefill]:
-        """The prefills. Those with one context are adjacent, so the cache still holds it.
+        return list(self.prefills(most_choices))
 
-        vLLM caches a block when it schedules it, so they share it even within one step.
+    def prefills(
+        self, most_choices: int = MAX_NEXT_IDS, refused: Container[int] = ()
+    ) -> Iterator[Prefill]:
+        """Makes each prefill when it is needed, and no more for a prompt once it is in `refused`.
+
+        Those with one context are adjacent, so the cache still holds it. vLLM caches a block when
+        it schedules it, so they share it even within one step.
         """
         for (context, offset, view), choices in self._choices.items():
             for first in range(0, len(choices), most_choices):
                 indexes, next_ids = zip(*choices[first : first + most_choices], strict=True)
                 own = _in_window(view, offset, start=-1, next_ids=next_ids)
                 request = Prefill(np.frombuffer(context, np.int32), own, list(indexes), offset)
-                self._by_context[context].append(request)
+                self._by_context[context].append([request])
         self._choices.clear()
-        return [request for requests in self._by_context.values() for request in requests]
+        for windows in itertools.chain.from_iterable(self._by_context.values()):
+            yield from itertools.takewhile(lambda each: each.indexes[0] not in refused, windows)
 
     def receive(self, request: Prefill, rows: Logits) -> None:
         rows.start += request.offset
@@ -129,17 +134,32 @@ class Plan:
                 self.completed[index].pooled = self._pooled.pop(index, None)
 
 
-def _by_window(
-    positions: NDArray[np.int64], windows: Windows | None
-) -> Iterator[tuple[int, slice]]:
-    """Where each needed window begins, and the rows for which it is the first to hold them."""
+def wanted_positions(tokens: Tokens, view: View, windows: Windows | None) -> Positions:
+    """Returns the position of each row of a prompt's result, in its whole text."""
+    if windows is not None and view.next_ids is not None:
+        raise OptionError("next_ids", "cannot go with window. Give them as completions.")
+    if tokens.is_target is None:
+        return prompt_positions(view, len(tokens.ids))
+    return np.flatnonzero(tokens.is_target[1:])
+
+
+def longest_prefill(tokens: Tokens, positions: Positions, windows: Windows | None) -> int:
+    """Returns the most tokens that one of a prompt's prefills has, without making them."""
+    if _goes_whole(tokens, windows):
+        return len(tokens.ids)
+    rows = np.asarray(positions)
+    return int((rows - _offsets(rows, windows)).max()) + 1
+
+
+def _goes_whole(tokens: Tokens, windows: Windows | None) -> bool:
+    return tokens.is_target is None and (windows is None or len(tokens.ids) <= windows.size)
+
+
+def _offsets(positions: NDArray[np.int64], windows: Windows | None) -> NDArray[np.int64]:
+    """Returns, for each position, where the first window that holds it begins."""
     if windows is None:
-        yield 0, slice(0, len(positions))
-        return
-    numbers = np.maximum(0, (positions - windows.size) // windows.stride + 1)
-    needed, firsts = np.unique(numbers, return_index=True)
-    for number, first, stop in zip(needed, firsts, [*firsts[1:], len(positions)], strict=True):
-        yield int(number) * windows.stride, slice(first, stop)
+        return np.zeros_like(positions)
+    return np.maximum(0, (positions - windows.size) // windows.stride + 1) * windows.stride
 
 
 def _request(
