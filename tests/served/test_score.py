@@ -1,6 +1,8 @@
 """`Client.score`, and the requests of many prompts behind it."""
 
 import asyncio
+import json
+import socket
 
 import httpx2
 import pytest
@@ -176,3 +178,14 @@ def test_behind_a_proxy_that_reads_replies_as_json(server, oracle):
                 call(Client(url))
             call(Client(url, encoding="base64"))
         check_pair(oracle, *Client(url, encoding="base64").score("Hi", "!"), "Hi", "!", {})
+
+
+def test_a_client_may_hang_up_on_the_tokenizing_route(server, score):
+    """Once with its body half sent, and once while its text is being tokenized."""
+    body = json.dumps({"pairs": [["a b " * 50_000, None]] * 20}).encode()
+    head = f"POST /v1/logits/tokenize HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+    for sent in (body[:100], body):
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(head.encode() + sent)
+    assert len(score("Hi", " there")) == 1
+    assert "Traceback" not in server.log()

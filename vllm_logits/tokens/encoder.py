@@ -1,5 +1,6 @@
 """The one way from an input to its tokens."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -35,6 +36,13 @@ class Encoder:
         tokens = self._chats(given) if given.is_chat() else self._without_template(given)
         media.check_no_placeholder(tokens.ids, self._placeholders)
         return tokens
+
+    def for_another_thread(self) -> "Encoder":
+        """Returns an encoder with caches and a renderer of its own. This one must be unused.
+
+        They share the tokenizer, which vLLM's own threads also use at the same time.
+        """
+        return Encoder(self._get_tokenizer, copy.copy(self._renderer), self._placeholders)
 
     @functools.cached_property
     def texts(self) -> TextEncoder:

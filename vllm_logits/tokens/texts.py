@@ -11,6 +11,7 @@ from vllm_logits.vocabulary import Vocabulary
 SPACES = " \t"
 _LOOK_BACK = 8  # tokens; enough to begin decoding before the character at the boundary
 _MOST_CHARACTER_BYTES = 4
+_MOST_CACHED_CHARACTERS = 1 << 18  # of one context, so that a server's cache stays small
 
 
 class TextEncoder:
@@ -25,7 +26,7 @@ class TextEncoder:
         bos = self.vocabulary.spell(self._before).decode()
         self._unread_bos = bos if self._encode(bos, False)[:1] != self._before[:1] else ""
         # The choices of one question usually follow each other.
-        self._context = functools.lru_cache(maxsize=16)(self.plain)
+        self._cached_context = functools.lru_cache(maxsize=16)(self.plain)
 
     def __call__(
         self, prompt: str | list[int], completion: str | list[int] | None, options: Options
@@ -72,6 +73,9 @@ class TextEncoder:
     def with_bos(self, ids: list[int]) -> list[int]:
         """Adds what the tokenizer puts before a text, unless the text has spelled that itself."""
         return ids if ids[: len(self._before)] == self._before else [*self._before, *ids]
+
+    def _context(self, text: str) -> list[int]:
+        return (self.plain if len(text) > _MOST_CACHED_CHARACTERS else self._cached_context)(text)
 
     def _alone(self, text: str, options: Options) -> list[int]:
         if options.for_retrieval and text[:1].isalnum() and not self._adds_space:
