@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from vllm_logits import View
 from vllm_logits.compute import chunks, kernels, plan, views
+from vllm_logits.compute.budget import DEFAULT
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels import cuda, native, reference
 from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
@@ -145,7 +146,7 @@ def test_each_view_of_a_mix_is_what_it_would_be_alone(name, monkeypatch):
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @given(mixes(), st.sampled_from([3, 256]), st.sampled_from([500, 1 << 20]))
     def check(mix, chunk_rows, own_buffer):
-        monkeypatch.setattr(plan, "_CHUNK_ROWS", chunk_rows)
+        monkeypatch.setattr(plan, "MAX_CHUNK_ROWS", chunk_rows)
         monkeypatch.setattr(plan, "OWN_BUFFER_BYTES", own_buffer)
         segments = {segment(*each): each for each in mix}
         found, calls = computed({s: logits.to(device) for s, (_, logits, _) in segments.items()})
@@ -208,7 +209,8 @@ def test_a_small_request_never_depends_on_a_huge_buffer():
 def test_a_chunk_holds_a_bounded_number_of_values():
     logits = torch.zeros(7, 5)
     segments = [segment({"sample": 2**20}, logits) for _ in range(5)]
-    sizes = [chunk.rows.stop - chunk.rows.start for chunk in plan.chunks(segments)]
+    budget = DEFAULT._replace(chunk=12 * 12 << 20)  # A drawn id takes 12 bytes.
+    sizes = [chunk.rows.stop - chunk.rows.start for chunk in plan.chunks(segments, budget)]
     assert sizes == [11, 11, 11, 2]
 
 
@@ -220,7 +222,7 @@ def test_a_failure_ends_only_the_segment_that_causes_it(monkeypatch, is_collecti
         return apply(table, *rest)
 
     monkeypatch.setattr(views, "apply_views", failing)
-    monkeypatch.setattr(plan, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(plan, "MAX_CHUNK_ROWS", 4)
     mix = [({"top_k": k, "max_pool": True}, torch.randn(3, 5), False) for k in (1, 4, 2)]
     segments = [segment(*each) for each in mix]
     found, calls = computed(

@@ -14,21 +14,20 @@ import torch
 from support.devices import LateStream, Launches, Peak
 
 from vllm_logits import View
-from vllm_logits.compute import chunks, kernels, plan, warmup
+from vllm_logits.compute import budget, kernels
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels import cuda, reference, triton_kernels
-from vllm_logits.compute.projection import Projection
 from vllm_logits.compute.staging import Staging
-from vllm_logits.plugin.batch_rows import BatchRows
+from vllm_logits.plugin import step as step_module
+from vllm_logits.plugin import warmup
 from vllm_logits.plugin.selection import SelectedRows
-from vllm_logits.plugin.taps import Taps
 from vllm_logits.request.columns import Column, HeadShape
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import ViewSpec
 
 META, WIDTH, DTYPE = torch.device("meta"), 64, torch.bfloat16
-LIMITS = warmup.StepLimits(tokens=600, requests=100, drafts=2)
-NARROW = Settings(allowed_views=["top_k", "gather"])
+REQUESTS, PROMPT_ROWS, DRAFTS = 100, 6, 2
+NARROW, SMALL = Settings(allowed_views=["top_k", "gather"]), Settings(max_gpu_bytes=256 << 20)
 VIEWS = [
     {},
     {"hidden": True, "dtype": "float32"},
@@ -67,56 +66,51 @@ def compiled(monkeypatch):
 class Step:
     """With a head that is padded and has a soft cap."""
 
-    def __init__(self, vocab_size):
+    def __init__(self, vocab_size, settings=None):
+        settings = settings or Settings()
         self.vocab_size, self.stream = vocab_size, LateStream()
         self.weight = torch.empty(vocab_size + -vocab_size % 64, WIDTH, dtype=DTYPE, device=META)
-        self.hidden = torch.empty(LIMITS.tokens, WIDTH, dtype=DTYPE, device=META)
-        self.shape = HeadShape(Column.of(self.hidden), Column(DTYPE, (vocab_size,)))
-        self.workspace = Workspace(Staging(self.stream))
-        self.sampled = self.head(self.hidden[: LIMITS.sampled_rows])
+        self.shape = HeadShape(Column(DTYPE, (WIDTH,)), Column(DTYPE, (vocab_size,)))
+        self.reserved = functools.partial(budget.needed_bytes, settings, self.shape.logits)
+        self.budget = budget.Budget.of(settings)
+        self.workspace = Workspace(Staging(self.stream, self.budget.in_transit))
 
     def head(self, hidden):
         return ((hidden @ self.weight.T)[:, : self.vocab_size] / 30).tanh() * 30
 
-    def rehearse(self, settings):
-        """The bytes that are held through vLLM's sampler, and the peak on top of those."""
-        size = warmup.held_bytes(LIMITS, self.shape.logits, settings)
-        held = torch.empty(size, dtype=torch.uint8, device=META)
-        with Peak() as memory:
-            warmup.rehearse(
-                self.head, self.hidden, self.shape, held, LIMITS, settings, self.workspace
-            )
-        return size, memory.peak + warmup.bytes_of_values(self.vocab_size, settings)
+    def run(self, view, requests=REQUESTS):
+        """All but one request ask for this view of every part. Returns our peak, beyond vLLM's."""
+        hidden = torch.empty(requests * PROMPT_ROWS, WIDTH, dtype=DTYPE, device=META)
+        ids = torch.empty(len(hidden), dtype=torch.int64, device=META)
+        batch = types.SimpleNamespace(query_start_loc=ids, cu_num_logits=ids, positions=ids)
+        batch.logits_indices = ids[: requests * (1 + DRAFTS)]
+        sampled = self.head(hidden[batch.logits_indices])
+        state = types.SimpleNamespace(budget=self.budget, workspace=self.workspace)
+        # A mirrored rank raises what another would only report.
+        vars(state).update(is_output_rank=True, is_mirrored=True, is_tensor_parallel=False)
+        sources = ("prompt", "output", "processed")
+        selected = {source: self._segments(source, view, requests) for source in sources}
 
-    def run(self, view, requests=LIMITS.requests):
-        """All but one request ask for this view of every part. Returns both peaks, as above."""
-        ids = torch.empty(LIMITS.tokens, dtype=torch.int64, device=META)
-        names = ("query_start_loc", "cu_num_logits", "logits_indices", "positions")
-        batch = types.SimpleNamespace(**dict.fromkeys(names, ids))
-        passes = [
-            BatchRows(source, segments, batch, self.hidden)
-            for source in ("prompt", "output", "processed")
-            for segments in plan.passes(self._segments(source, view, requests))
-        ]
-        taps = Taps([each for each in passes if plan.needs_head(each.segments)], self.workspace)
+        def head(rows):  # A second run on the sampled rows takes the memory that vLLM's had.
+            return sampled if len(rows) == len(sampled) else self.head(rows)
+
+        step = step_module.Step(state, selected, batch, hidden, head, None)
         with Peak() as memory:
-            taps._keep_raw(lambda: self.sampled)
-            for piece in self.sampled.split(200):  # as when drafts are verified in pieces
-                taps.keep_processed(piece, lambda rows, _: rows.masked_fill(rows < 0, -torch.inf))
-            sampling = memory.peak
-            for rows in passes:
-                rows.sampled = ids.view(-1, 3), ids
-                if rows.source == "prompt":
-                    rows.project = Projection(self.head, self.vocab_size, self.workspace)
-                assert chunks.compute(rows.segments, rows, self.workspace, _raise) is not None
-                rows.kept = None
-        return sampling, memory.peak
+            step.see_raw(sampled)
+            for piece in sampled.split(60 * (1 + DRAFTS)):  # as when drafts are verified in groups
+                count = len(piece) // (1 + DRAFTS)
+                step.see_processed(piece, ids[: len(piece)].view(count, -1), ids[:count])
+            packets = step.finish(ids.view(-1, 3), ids)
+        slices = [each for packet in packets.packets for each in packet.header.slices]
+        assert (len(slices), packets.failures) == (3 * requests, {})
+        return memory.peak
 
     def _segments(self, source, view, requests):
-        count = LIMITS.tokens // LIMITS.requests if source == "prompt" else 1 + LIMITS.drafts
+        count = PROMPT_ROWS if source == "prompt" else 1 + DRAFTS
         dtype = torch.float32 if source == "processed" else DTYPE
         shape = self.shape._replace(logits=Column(dtype, (self.vocab_size,)))
         request = types.SimpleNamespace(prompt_len=count, prompt_targets=np.zeros(count, np.int64))
+        request.id = "request"
         spec = functools.partial(ViewSpec.of, positions=range(count), vocab_size=self.vocab_size)
         specs = [spec(View(**view))] * (requests - 1) + [spec(View())]
         is_generated = source != "prompt"
@@ -124,45 +118,45 @@ class Step:
         return [SelectedRows(own, *rest, i, np.arange(count)) for i, own in enumerate(specs)]
 
 
-def _raise(index, error):
-    raise error
-
-
 @pytest.fixture
 def no_results(monkeypatch):
     """Gigabytes of results would be written to the host's memory."""
-    monkeypatch.setattr(Staging, "send", lambda self, source, _: source.contiguous())
+    monkeypatch.setattr(Staging, "_move", lambda *_: None)
 
 
 @pytest.mark.parametrize("backend", [cuda, reference], ids=["triton", "torch"])
-@pytest.mark.parametrize("settings", [Settings(), NARROW], ids=["all", "narrow"])
-def test_no_allowed_view_needs_more_than_was_set_aside(
+@pytest.mark.parametrize("settings", [Settings(), NARROW, SMALL], ids=["all", "narrow", "small"])
+def test_no_allowed_view_needs_more_than_was_reserved(
     compiled, no_results, monkeypatch, backend, settings
 ):
     monkeypatch.setattr(kernels, "backend_for", lambda *_: backend)
-    step, tried = Step(151_665), 0
-    held, chunk = step.rehearse(settings)
+    step, tried = Step(151_665, settings), 0
     for view in VIEWS:
         try:
             settings.check_view(View(**view))
         except ValueError:
             continue
-        sampling, whole = step.run(view, 4 if view.get("sample", 0) > 9 else LIMITS.requests)
-        assert 0 < sampling <= held, list(view)
-        assert whole <= held + chunk, list(view)
+        peak = step.run(view, 4 if view.get("sample", 0) > 9 else REQUESTS)
+        assert 0 < peak <= step.reserved(REQUESTS * (1 + DRAFTS)), list(view)
         tried += 1
     assert tried == (3 if settings is NARROW else len(VIEWS))
 
 
-def test_fewer_views_set_less_aside(compiled, no_results):
-    step = Step(151_665)
-    assert sum(step.rehearse(NARROW)) < 0.6 * sum(step.rehearse(Settings()))
+def test_the_largest_steps_fit_in_1_gib(compiled, no_results):
+    step = Step(262_144)
+    for view in ({"top_k": 20}, VIEWS[-1]):
+        assert step.run(view, requests=1024) <= step.reserved(1024 * (1 + DRAFTS)) == 1 << 30
+
+
+def test_narrower_settings_reserve_less():
+    usual, narrow, small = (Step(151_665, x).reserved(256) for x in (Settings(), NARROW, SMALL))
+    assert small == 256 << 20 < narrow < usual
 
 
 @pytest.mark.parametrize("vocab_size", [50_257, 65_536])
-def test_nothing_compiles_after_the_start(compiled, no_results, vocab_size):
+def test_nothing_compiles_after_the_warm_up(compiled, no_results, vocab_size):
     step = Step(vocab_size)
-    warmup.compile_kernels(step.shape.logits, META, Settings())
+    warmup.compile_kernels(DTYPE, vocab_size, META, Settings())
     before = set(compiled)
     for view in [*VIEWS, {"top_k": 100}, {"top_k": 500}]:
         step.run(view)

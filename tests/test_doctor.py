@@ -23,7 +23,7 @@ def without_a_seam():
     [
         (without_a_seam, "TROUBLE seam         missing: RequestOutput.gone()"),
         (lambda: os.environ.update(VLLM_PLUGINS="other"), "TROUBLE plugin       VLLM_PLUGINS"),
-        (lambda: setattr(versions, "NEWEST", (0, 2)), "has not been tested"),
+        (lambda: setattr(versions, "TESTED", "0.2"), "has not been tested"),
     ],
 )
 def test_trouble_is_named_with_a_non_zero_exit(breakage, line):

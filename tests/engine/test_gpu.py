@@ -3,7 +3,9 @@
 Where it can, the fallback runs the same code with a stand-in. See also test_device_step.py.
 """
 
+import functools
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from support.engines import ON_FALLBACK, asking, engine, generate, in_own_proces
 from support.models import tokens
 from support.processing import check_processed
 
-from vllm_logits.compute import warmup
+from vllm_logits.plugin import reserve
 
 needs_gpu = pytest.mark.skipif(ON_FALLBACK, reason="needs a GPU")
 ASK = {"prompt": {"dense": True, "top_k": 5}, "output": {"dense": True}, "processed": {"top_k": 5}}
@@ -30,10 +32,9 @@ def test_graphs_drafts_and_overlapped_steps_with_no_wait_and_no_compilation(
         monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # so that it is read anew
         options["jit_monitor_mode"] = "error"
     params = asking(ASK, max_tokens=12, temperature=0.8, top_k=20)
-    with engine(models["llama"], **options, **PROFILED) as llm:
+    with engine(models["llama"], **options) as llm:
         graphs = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.name
         assert (graphs == "NONE") == ON_FALLBACK
-        assert tuple(llm.collective_rpc("reserved_at_start")[0]) == (None, ON_FALLBACK)
         llm.collective_rpc("use_small_ring", args=(1 << 16,))
         outputs = generate(llm, PROMPTS, params)
         assert llm.collective_rpc("use_small_ring", args=(1 << 16,))[0] > 2 << 16
@@ -42,28 +43,65 @@ def test_graphs_drafts_and_overlapped_steps_with_no_wait_and_no_compilation(
         check_processed(output, params)
 
 
+def test_a_head_that_reuses_its_buffer_while_copies_end_late(models, oracle):
+    """The raw rows of a step are first copied, and then come from a second run of the head."""
+    params = asking(ASK, max_tokens=12, temperature=0.8, top_k=20)
+    with engine(models["llama"], enforce_eager=True, async_scheduling=True) as llm:
+        llm.collective_rpc("reuse_the_heads_buffer")
+        llm.collective_rpc("use_small_ring", args=(1 << 20,))
+        outputs = generate(llm, PROMPTS, params)
+        llm.collective_rpc("limit_copies", args=(0,))
+        outputs += generate(llm, PROMPTS, params)
+    for output in outputs:
+        oracle.check(output, ASK)
+        check_processed(output, params)
+
+
 @only_on_fallback
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.wide)])
-def test_the_profiling_run_has_a_chunk_and_our_memory_throughout(models, oracle, ranks):
-    options = {"max_num_seqs": 4, "max_num_batched_tokens": 512, "tensor_parallel_size": ranks}
-    with engine(models["llama"], **options, **PROFILED) as llm:
-        for calls in llm.collective_rpc("profiled_head_calls"):
-            assert list(map(tuple, calls)) == [(4, True), (256, True)]
-        assert {trouble for trouble, _ in llm.collective_rpc("reserved_at_start")} == {None}
+def test_an_engine_that_nobody_asks_only_holds_memory_through_the_profiling_run(
+    models, oracle, monkeypatch
+):
+    monkeypatch.setattr(reserve, "is_on_cpu", lambda _: False)
+    with engine(models["llama"], max_num_seqs=4, max_num_batched_tokens=512, **PROFILED) as llm:
+        [[(rows, held)]] = llm.collective_rpc("profiled_head_calls")
+        assert rows == 4  # vLLM's own call
+        assert 0 < held <= 1 << 30
+        generate(llm, [tokens(9)], asking(None))
+        assert llm.collective_rpc("has_worked_for_logits") == [False]
         oracle.check(generate(llm, [tokens(9)], asking(ASK))[0], ASK)
 
 
+@pytest.mark.parametrize("cause", ["our share", pytest.param("the cache", marks=only_on_fallback)])
 @in_own_process
-def test_if_no_memory_can_be_set_aside_only_logits_fail(models, oracle):
+def test_an_engine_that_runs_out_of_memory_names_our_share_and_the_setting(models, cause):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    warmup.held_bytes = lambda *_: 1 << 50
-    with engine(models["llama"], enforce_eager=True, **PROFILED) as llm:
-        try:
-            cause = generate(llm, [tokens(9)], asking(ASK))[0].outputs[0].stop_reason
-        except ValueError as error:  # from the check that comes first on a GPU
-            cause = str(error)
-        assert "no memory could be set aside for logits" in cause
-        assert generate(llm, [tokens(9)], asking(None))[0].outputs[0].finish_reason == "length"
+    reserve.is_on_cpu = lambda _: False
+    if cause == "our share":
+        reserve.budget.needed_bytes = lambda *_: 1 << 50
+    else:
+        from support.profiling import ProfilingWorker
+
+        ProfilingWorker._default_cache_bytes = lambda _: 1 << 12
+    ours = r"(?s)memory.*vllm-logits reserves [\d.,]+ .iB of each GPU's memory.*max_gpu_bytes"
+    with pytest.raises((RuntimeError, ValueError), match=ours):
+        engine(models["llama"], enforce_eager=True, **PROFILED).__enter__()
+
+
+@in_own_process
+def test_a_startup_plan_is_reused_only_with_the_same_share(models):
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.worker import startup_plan
+
+    config = EngineArgs(models["llama"]).create_engine_config()
+    startup_plan.current_platform = mock.Mock(
+        **{f"get_device_{fact}.return_value": "" for fact in ("name", "capability", "total_memory")}
+    )
+    key = functools.partial(startup_plan.compute_plan_fingerprint, config, 0, 1)
+    stocks = startup_plan.compute_plan_fingerprint.__wrapped__(config, 0, 1)
+    reserve.is_on_cpu = lambda _: True
+    assert key() == stocks
+    reserve.is_on_cpu = lambda _: False
+    assert key() == key() != stocks
 
 
 @needs_gpu

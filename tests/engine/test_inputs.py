@@ -1,16 +1,14 @@
 """LoRA adapters, and prompts that are not all tokens."""
 
-import json
-
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from PIL import Image
+from support.adapters import LORA, adapter
 from support.engines import VLLM, asking, engine, generate
 from support.models import COMMON, tokenizer, tokens
 from support.oracle import Oracle, check_rows
-from vllm.lora.request import LoRARequest
 
 from vllm_logits import Head, score
 
@@ -18,28 +16,9 @@ VIEW = {"dense": True}
 ASK = {"prompt": VIEW, "output": VIEW}
 
 
-def adapter(model, folder, targets):
-    """Writes a random adapter. Returns it, and transformers with the adapter merged in."""
-    torch.manual_seed(1)
-    merged, weights = Oracle(model), {}
-    for name, layer in merged.model.named_modules():
-        if name.rpartition(".")[2] in targets:
-            a, b = torch.randn(8, layer.in_features) / 8, torch.randn(layer.out_features, 8) / 8
-            layer.weight.data += b @ a
-            weights |= {
-                f"base_model.model.{name}.lora_{k}.weight": w for k, w in (("A", a), ("B", b))
-            }
-    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return LoRARequest("adapter", 1, str(folder)), merged
-
-
 def test_an_adapter_gives_the_adapted_models_logits(models, oracle, tmp_path):
     lora, adapted = adapter(models["llama"], tmp_path, ["q_proj", "v_proj", "down_proj"])
-    # Before 0.35, an adapter may reach the head unless the engine names other modules.
-    options = {"lora_target_modules": ["qkv_proj", "down_proj"]} if VLLM < (0, 35) else {}
-    with engine(models["llama"], enable_lora=True, max_lora_rank=8, **options) as llm:
+    with engine(models["llama"], **LORA) as llm:
         changed, base = generate(llm, [tokens(20)] * 2, asking(ASK), lora_request=[lora, None])
         [rows] = score(llm, tokens(20), lora=lora, **VIEW)
     adapted.check_prompt(rows, tokens(20), VIEW)
@@ -61,6 +40,11 @@ def test_an_adapted_head_gives_output_rows_and_refuses_prompt_rows(models, oracl
         with pytest.raises(ValueError, match="head cannot be read: LoRA may adapt it"):
             Head.from_llm(llm)
         changed, base = generate(llm, [tokens(5)] * 2, asking(ask), lora_request=[lora, None])
+        llm.collective_rpc("limit_copies", args=(0,))  # Rows then come from a second product.
+        _, again = generate(
+            llm, [tokens(5)] * 2, [asking(None), asking(ask)], lora_request=[None, lora]
+        )
+    adapted.check(again, ask)
     adapted.check(changed, ask)
     oracle.check(base, ask)
     assert (changed.outputs[0].logits.dense[0] - base.outputs[0].logits.dense[0]).abs().max() > 1

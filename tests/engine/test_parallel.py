@@ -4,8 +4,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from support.engines import ON_FALLBACK, asking, engine, generate
+from support.engines import asking, engine, generate, needs_two_ranks
 from support.heads import check_rebuilt
 from support.models import tokens
 from support.oracle import Oracle
@@ -13,9 +12,7 @@ from support.processing import check_processed
 
 from vllm_logits import Head
 
-pytestmark = pytest.mark.skipif(
-    not ON_FALLBACK and torch.cuda.device_count() < 2, reason="needs two GPUs"
-)
+pytestmark = needs_two_ranks
 RAW = {"prompt": {"dense": True, "top_k": 2}, "output": {"dense": True}}
 ASK = RAW | {"processed": {"top_k": 4}}
 PROMPTS = [tokens(length) for length in (1, 17, 40)]
@@ -30,6 +27,9 @@ def test_two_ranks(models, oracle, size):
         for output in generate(llm, PROMPTS, params):
             oracle.check(output, ASK)
             check_processed(output, params)
+
+        llm.collective_rpc("limit_copies", args=(0,))  # All ranks must run the head again.
+        oracle.check(generate(llm, PROMPTS, params)[-1], ASK)
 
         check_rebuilt(llm, oracle, PROMPTS)
 

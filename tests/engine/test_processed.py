@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from support.engines import VLLM, asking, engine, generate
+from support.engines import VLLM, asking, engine, generate, needs_two_ranks
 from support.models import tokens
 from support.processing import check_processed
 from vllm.sampling_params import StructuredOutputsParams as Grammar
+
+from vllm_logits.plugin import self_check
 
 ASK = {"output": {"dense": True}, "processed": {"dense": True, "top_k": 3, "gather": [64]}}
 LIKES_AB = {"logit_bias": {64: 7.0, 65: 6.5}}
@@ -73,17 +75,35 @@ def test_grammars_with_penalties_and_a_temperature(models, oracle, backend):
             check_processed(output, params, pattern)
 
 
-def test_the_fused_sampler_leaves_out_top_k_and_top_p_and_we_do_not(llm):
-    stages = [{"top_k": 5}, {"top_p": 0.5}, {"top_k": 9, "top_p": 0.8, "temperature": 0.7}, {}]
-    params = [sampling(options | {"seed": None}) for options in stages]
-    llm.collective_rpc("force_fused_sampler", args=(True,))
-    try:
-        outputs = generate(llm, [tokens(3)] * 5, [sampling({"seed": None}, None), *params])
-    finally:
-        [calls] = llm.collective_rpc("force_fused_sampler", args=(False,))
-    assert calls >= 10
-    for output, own in zip(outputs[1:], params, strict=True):
-        check_processed(output, own)
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.wide, needs_two_ranks])])
+def test_rows_have_the_support_that_was_drawn_from_even_with_ties(models, ranks):
+    options = {"seed": None, "top_k": 60, "max_tokens": 30}
+    with engine(models["llama"], dtype="bfloat16", tensor_parallel_size=ranks) as llm:
+        generate(llm, [tokens(1)], sampling(options))  # On a GPU, the engine checks itself first.
+        llm.collective_rpc("force_fused_sampler")
+        [output] = generate(llm, [tokens(3)], sampling(options))
+        with_processed = llm.collective_rpc("draws")
+        generate(llm, [tokens(3)], sampling(options, {"output": {}}))
+        without = llm.collective_rpc("draws")
+    choice = output.outputs[0]
+    top = choice.logits.dense.topk(61).values
+    assert (top[:, 59] == top[:, 60]).sum() >= 3, "the rows must have ties at the cut"
+    for steps in with_processed:
+        supports = [support for _, [support] in steps[:30]]
+        assert choice.processed_logits.dense.isfinite().tolist() == supports
+    assert all(is_fused for steps in without for is_fused, _ in steps)
+
+
+def test_a_head_that_is_fused_with_its_sampler_gives_output_and_refuses_processed(
+    models, oracle, monkeypatch
+):
+    monkeypatch.setattr(self_check, "is_tested", lambda: False)
+    raw = {"prompt": {"dense": True}, "output": {"dense": True}}
+    with engine(models["llama"], enforce_eager=True) as llm:
+        llm.collective_rpc("fuse_head_and_sampler")
+        fine, failed = generate(llm, [tokens(20)] * 2, [asking(raw), asking(ASK)])
+    oracle.check(fine, raw)
+    assert "Ask for output instead of processed" in failed.outputs[0].stop_reason
 
 
 def test_a_model_state_with_its_own_product(models, oracle):

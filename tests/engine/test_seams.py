@@ -7,9 +7,12 @@ import concurrent.futures
 import contextlib
 import contextvars
 import datetime
+import hashlib
 import http
 import inspect
+import ipaddress
 import logging
+import os
 import pkgutil
 import re
 import shutil
@@ -24,12 +27,54 @@ import torch
 import vllm
 from fastapi import FastAPI, Request
 from support.docs import ROOT
-from support.engines import VLLM
+from support.engines import VLLM, in_own_process
 
-from vllm_logits.plugin import survey, versions
+from vllm_logits.plugin import install, survey, versions
 
 SEAMS, PLUGIN = versions.seams(), ROOT / "vllm_logits/plugin"
-RUNNER = "v1/worker/gpu/model_runner.py"
+RUNNER, OUTPUTS = "v1/worker/gpu/model_runner.py", "v1/engine/output_processor.py"
+
+
+def copy_seams(folder):
+    installed = Path(vllm.__file__).parent
+    for seam in SEAMS:
+        stem = installed.joinpath(*seam.module.split(".")[1:])
+        source = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        (copy := folder / source.relative_to(installed)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(source, copy)
+    return installed
+
+
+def test_the_installed_release_has_every_seam():
+    assert survey.missing(SEAMS, Path(vllm.__file__).parent) == []
+
+
+@pytest.mark.parametrize(
+    ("version", "is_edited", "is_surveyed"),
+    [
+        ("{}.0", False, False),
+        ("{}.0+cu129", False, False),
+        ("{}.0", True, True),
+        ("{}.1", False, True),
+        ("{}.0+g1a2b3c4", False, True),
+        ("{}.1rc1.dev12", False, True),
+        ("9.0.0", False, True),
+    ],
+)
+@in_own_process
+def test_only_an_unchanged_tested_release_starts_without_a_survey(
+    tmp_path, version, is_edited, is_surveyed
+):
+    copy_seams(package := tmp_path / "vllm")
+    (record := tmp_path / "vllm-1.dist-info/RECORD").parent.mkdir()
+    record.touch()
+    if is_edited:
+        os.utime(package / RUNNER, (0, record.stat().st_mtime + 1))
+    surveys, vllm.__file__ = [], str(package / "__init__.py")
+    versions._version = lambda: version.format(versions.TESTED.split()[-1])
+    survey.missing = lambda *given: surveys.append(given) or []
+    install.install.__wrapped__()
+    assert bool(surveys) == is_surveyed
 
 
 @pytest.mark.parametrize(
@@ -37,9 +82,14 @@ RUNNER = "v1/worker/gpu/model_runner.py"
     [
         ("v1/core/sched/scheduler.py", "def update_from_output", "def update", "Scheduler.update"),
         (RUNNER, "self, req_id: str) -> bool", "self, i)", "_remove_request(req_id)"),
-        (RUNNER, "self, req_id: str) -> bool", "self, req_id, why=0)", "_remove_request(req_id)"),
-        (RUNNER, "self, req_id: str) -> bool", "self, req_id, *, why)", "_remove_request(req_id)"),
+        (RUNNER, "self, req_id: str) -> bool", "self, req_id, why=0)", "it now takes why"),
+        (RUNNER, "self, req_id: str) -> bool", "self, req_id, *, why)", "it now takes why"),
         (RUNNER, "def _remove_request", "async def _remove_request", "_remove_request(req_id)"),
+        # A wrapper would pass these on, though they may be indexed by a list that we touch.
+        (OUTPUTS, "list[EngineCoreOutput],\n", "list, timing=0,\n", "process_outputs(engine_core"),
+        (OUTPUTS, "    ) -> OutputProcessorOutput", "ranks=None) -> int", "it now takes ranks"),
+        (OUTPUTS, "    ) -> OutputProcessorOutput", "**rest) -> int", "it now takes **rest"),
+        ("entrypoints/serve/middleware/register.py", "...],\n):", "...], hub):", "now takes hub"),
         ("v1/worker/gpu/input_batch.py", "cu_num_logits", "bounds", "InputBatch.cu_num_logits"),
         ("v1/worker/gpu/async_utils.py", "class AsyncOutput(", "class Pending(", ".AsyncOutput"),
         ("distributed/parallel_state.py", "def get_pcp_group", "def pcp", "get_pcp_group"),
@@ -48,13 +98,9 @@ RUNNER = "v1/worker/gpu/model_runner.py"
     ],
 )
 def test_a_change_is_noticed_in_modules_not_yet_imported(tmp_path, file, old, new, lacking):
-    installed = Path(vllm.__file__).parent
-    for seam in SEAMS:
-        stem = installed.joinpath(*seam.module.split(".")[1:])
-        source = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        (copy := tmp_path / source.relative_to(installed)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, copy)
+    installed = copy_seams(tmp_path)
     own = [seam for seam in SEAMS if f"vllm/{file}" == seam.module.replace(".", "/") + ".py"]
+    own += [seam for seam in SEAMS if "register" in file and seam.module.endswith("launchers.app")]
     assert survey.missing(own, tmp_path) == []
     (tmp_path / file).write_text((installed / file).read_text().replace(old, new))
     [found] = survey.missing(own, tmp_path)
@@ -65,7 +111,7 @@ def test_a_signature_is_open_only_if_its_wrapper_passes_on_the_rest():
     for signature, name in (each for seam in SEAMS for each in seam.wraps.items()):
         wrapper = pkgutil.resolve_name(f"vllm_logits.plugin.{name}")
         kinds = {each.kind.name for each in inspect.signature(wrapper).parameters.values()}
-        assert signature.endswith("...") == ({"VAR_POSITIONAL", "VAR_KEYWORD"} <= kinds), name
+        assert ("..." in signature) == ({"VAR_POSITIONAL", "VAR_KEYWORD"} <= kinds), name
 
 
 def nodes(*files):
@@ -120,6 +166,9 @@ def test_all_that_is_read_is_listed():
     libraries += [concurrent.futures.Executor, inspect.Signature, inspect.BoundArguments]
     libraries += [
         datetime.date,
+        hashlib.sha256(),
+        ipaddress.IPv6Address,
+        torch.cuda,
         jinja2.Environment,
         pydantic.BaseModel,
         prometheus_client.Gauge,

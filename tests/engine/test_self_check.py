@@ -51,6 +51,8 @@ def test_it_runs_once_and_only_when_logits_are_asked_for(unchecked, verdicts, or
     [
         ("prompt rows", "prompt row 0 is .* off vLLM's own"),
         ("sampled rows", "output row 0 is .* off vLLM's own"),
+        ("unseeded rows", "output row 0 changes when the request has no seed"),
+        ("processed rows", "processed rows do not follow from the output rows"),
         ("logsumexp", "logsumexp of our output rows"),
     ],
 )

@@ -8,6 +8,8 @@ import sys
 import pytest
 import vllm
 
+from vllm_logits.plugin import versions
+
 SCRIPT = """
 import json, sys
 from vllm import LLM, RequestOutput, SamplingParams
@@ -15,7 +17,8 @@ from vllm import LLM, RequestOutput, SamplingParams
 if sys.argv[2] == "unknown":  # stands for a vLLM in which a method that we wrap was renamed
     RequestOutput.merge = RequestOutput.add
     del RequestOutput.add
-llm = LLM(sys.argv[1], max_model_len=64, max_num_batched_tokens=16, max_num_seqs=4, seed=0)
+llm = LLM(sys.argv[1], max_model_len=64, max_num_batched_tokens=1024, max_num_seqs=400, seed=0,
+          long_prefill_token_threshold=16, worker_extension_cls="support.failing.Failing")
 
 def run(**options):
     params = SamplingParams(max_tokens=8, logprobs=3, prompt_logprobs=2, **options)
@@ -29,6 +32,18 @@ try:
 except ValueError as error:
     result["asked"] = str(error)
 result["after"] = run(temperature=0)[0]
+
+# 300 plain requests. Among them, others ask for logits, and those with a top_k of 13 fail.
+def params_of(i):
+    if i % 11 or sys.argv[2] == "unknown":
+        return SamplingParams(max_tokens=3 if i % 11 else 1, temperature=0, logprobs=1 + i % 3)
+    ask = {"output": {"top_k": 13 if i % 2 else 2}}
+    return SamplingParams(max_tokens=1, temperature=0, extra_args={"logits": ask})
+
+prompts = [{"prompt_token_ids": [i % 94, i // 94]} for i in range(330)]
+choices = [each.outputs[0] for each in llm.generate(prompts, list(map(params_of, range(330))))]
+result["crowd"] = [repr(choice) for i, choice in enumerate(choices) if i % 11]
+result["reasons"] = [choice.finish_reason for choice in choices[::11]]
 print("RESULT", json.dumps(result))
 """
 
@@ -50,15 +65,25 @@ def stock(models):
     return result
 
 
-def test_tokens_and_logprobs_equal_those_with_the_plugin_off(models, stock):
-    result = run_script(models["llama"])
+@pytest.fixture(scope="module")
+def result(models):
+    return run_script(models["llama"])
+
+
+def test_300_plain_requests_are_untouched_by_logits_requests_of_which_some_fail(result, stock):
+    assert result["reasons"] == ["length", "error"] * 15
+    assert len(result["crowd"]) == 300
+    assert result["crowd"] == stock["crowd"]
+
+
+def test_tokens_and_logprobs_equal_those_with_the_plugin_off(result, stock):
     assert result["asked"].startswith("Logits(rows=1,")
     assert (result["plain"], result["after"]) == (stock["plain"], stock["after"])
 
 
 def test_without_a_seam_plain_requests_work_and_logits_are_refused(models, stock):
     result = run_script(models["llama"], "unknown")
-    assert "supports vLLM 0.31 to 0.35" in result["asked"]
+    assert f"supports vLLM {versions.SUPPORTED}" in result["asked"]
     assert "lacks RequestOutput.add" in result["asked"]
     assert (result["plain"], result["after"]) == (stock["plain"], stock["after"])
 

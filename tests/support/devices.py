@@ -17,8 +17,7 @@ class LateStream:
         return torch.zeros(size, dtype=torch.uint8)
 
     def copy(self, source, into):
-        # On a CPU the source may be a buffer that the next chunk uses again.
-        self.queued.append(event := _Event(self, None if source.is_meta else source.clone(), into))
+        self.queued.append(event := _Event(self, source, into))
         return event
 
 
@@ -29,8 +28,9 @@ class _Event:
     def synchronize(self):
         self.stream.waits += 1
         while self in self.stream.queued:
-            if (first := self.stream.queued.pop(0)).source is not None:
+            if not (first := self.stream.queued.pop(0)).source.is_meta:
                 first.into.numpy()[:] = first.source.numpy()
+            first.source = None
 
 
 class Peak(TorchDispatchMode):

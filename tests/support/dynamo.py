@@ -20,6 +20,7 @@ from support.engines import DEFAULTS, flags
 from support.servers import FORK, free_port, wait_until
 from vllm_logits import Client, Logits
 from vllm_logits.client.replies import Choice
+from vllm_logits.request.settings import VIEWS
 
 WITHOUT_PLUGIN = {"VLLM_PLUGINS": "vllm_logits_cpu"}
 _LISTENERS = ("HTTP", "TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
@@ -79,7 +80,10 @@ class Cluster:
         address = ("--http-host", "127.0.0.1", "--http-port", str(port))
         self.front_end = self._start(["-m", "dynamo.frontend", *address, *front_end_flags])
 
-    def add_worker(self, model, name, env=None, **options):
+    def add_worker(self, model, name, env=None, allows_all=True, **options):
+        if allows_all:
+            given = options.get("additional_config", {}).get("logits", {})
+            options["additional_config"] = {"logits": {"allowed_views": list(VIEWS)} | given}
         program = ["-m", "dynamo.vllm"]
         if "disaggregation_mode" in options:
             program = ["-c", _WITH_EXAMPLE_CONNECTOR]

@@ -8,6 +8,7 @@ import os
 import traceback
 
 import pytest
+import torch
 from vllm import LLM, SamplingParams
 from vllm.tokenizers import cached_get_tokenizer
 
@@ -27,6 +28,9 @@ DEFAULTS = {
     "use_tqdm_on_load": False,
 }
 only_on_fallback = pytest.mark.skipif(not ON_FALLBACK, reason="tests the CPU fallback")
+needs_two_ranks = pytest.mark.skipif(
+    not ON_FALLBACK and torch.cuda.device_count() < 2, reason="needs two GPUs"
+)
 
 
 @contextlib.contextmanager

@@ -13,13 +13,14 @@ from vllm_logits.compute import results, views
 from vllm_logits.compute.results import Results
 from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.memory import return_freed_memory
-from vllm_logits.plugin import batch_rows
+from vllm_logits.plugin import batch_rows, versions
 from vllm_logits.plugin.assemble import SequenceRows
 from vllm_logits.plugin.batch_rows import BatchRows
 from vllm_logits.plugin.carrier import Packet, StepPackets
 from vllm_logits.plugin.row_buffer import RowBuffer
 from vllm_logits.plugin.selection import AskingRequest, SelectedRows
-from vllm_logits.plugin.taps import Taps
+from vllm_logits.plugin.step import Step
+from vllm_logits.plugin.worker_state import made_state
 from vllm_logits.request.spec import Spec
 
 M_MMAP_THRESHOLD = -3
@@ -33,7 +34,7 @@ def live_objects():
     """The plugin's per-request and per-step objects that are alive in this process."""
     gc.unfreeze()
     gc.collect()
-    kinds = (AskingRequest, SelectedRows, BatchRows, Taps, Results, StepPackets, Packet, Spec)
+    kinds = (AskingRequest, SelectedRows, BatchRows, Step, Results, StepPackets, Packet, Spec)
     kinds += (SequenceRows, RowBuffer)
     return [type(each).__name__ for each in gc.get_objects() if type(each) in kinds]
 
@@ -147,25 +148,16 @@ class Probes:
         steps, self._drafts = self._drafts, []
         return sum(map(sum, steps)), max(map(len, steps), default=0)
 
-    def force_fused_sampler(self, on):
-        """Without a GPU, a stand-in that likewise leaves its input alone. Returns its uses."""
-        from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
-        from vllm.v1.worker.gpu.sample import sampler
+    def force_fused_sampler(self):
+        """Both of the sampler's ways to cut a row, with ties treated as on a GPU."""
+        from support import samplers
 
-        if not hasattr(self, "_fused_calls"):
-            real, generator = sampler.flashinfer_sample, torch.Generator().manual_seed(0)
+        self._draws = samplers.Draws(self.model_runner.sampler)
 
-            def fused(logits, k, p):
-                self._fused_calls += 1
-                if logits.is_cuda:
-                    return real(logits, k, p)
-                weights = apply_top_k_top_p(logits.clone(), k, p).softmax(1)
-                return torch.multinomial(weights, 1, generator=generator)[:, 0]
-
-            sampler.flashinfer_sample, self._fused_calls = fused, 0
-        self.model_runner.sampler.use_flashinfer = on
-        calls, self._fused_calls = self._fused_calls, 0
-        return calls
+    def draws(self):
+        """For each step since the last call: whether it was fused, and each row's support."""
+        steps, self._draws.steps = self._draws.steps, []
+        return steps
 
     def run_out_of_memory(self, where):
         """Makes our worker code fail: in chunks with a top_k of 13, or head calls of 13 or 22 rows.
@@ -241,14 +233,59 @@ class Probes:
         elif how == "one rank's scale" and self.rank == 1:
             model.logits_processor.scale *= 2
 
-    def reserved_at_start(self):
-        """What went wrong, if anything, and whether the memory is still held."""
-        state = self.model_runner._logits
-        return state.trouble, state.reserved is not None
+    def has_worked_for_logits(self):
+        return "_logits" in vars(self.model_runner)
+
+    def reserved_bytes(self):
+        held = vars(self.model_runner).get("_logits_reserved")
+        return 0 if held is None else held.nbytes
+
+    def limit_copies(self, size):
+        state = made_state(self.model_runner)
+        state.budget = state.budget._replace(copies=size)
+
+    def reuse_the_heads_buffer(self):
+        """As GLM-5.3-Flash's head does."""
+        model, config = self.model_runner.model, self.model_config
+        head = model.compute_logits
+        buffer = torch.empty(256, config.get_vocab_size(), dtype=config.dtype, device=self.device)
+        model.compute_logits = lambda hidden: buffer[: len(hidden)].copy_(head(hidden))
+
+    def fuse_head_and_sampler(self):
+        """As DeepSeek-V4.1 does on ROCm: the runner gets logits of width 0, and greedy tokens."""
+        runner = self.model_runner
+        owner, method = versions.sample_logits_method(runner)
+        head, sample, held = getattr(owner, method), runner.sampler.sample, []
+
+        def fused_head(hidden):
+            params = (each._request.sampling_params for each in runner._logits.requests.values())
+            if held or any(each.logprobs for each in params):  # Those take the usual way.
+                return head(hidden)
+            held.append(head(hidden))
+            return hidden.new_empty(len(hidden), 0)
+
+        def fused_sample(*args, **kwargs):
+            return (held[0].argmax(1), held[0]) if held else sample(*args, **kwargs)
+
+        def step(*args):
+            held.clear()
+            return type(runner).sample(runner, *args)
+
+        setattr(owner, method, fused_head)
+        runner.sampler.sample, runner.sample = fused_sample, step
+
+    def scale_layer(self, factor, through_loader):
+        """Changes one matrix, and not the head."""
+        model, name = self.model_runner.model, "model.layers.0.mlp.down_proj.weight"
+        weight = model.get_parameter(name)
+        if through_loader:
+            model.load_weights([(name, weight * factor)])
+        else:
+            weight.data.mul_(factor)
 
     def use_small_ring(self, size):
         """Sends results as a GPU does. Returns the bytes that the ring before it carried."""
-        workspace = self.model_runner._logits.workspace
+        workspace = made_state(self.model_runner).workspace
         stream = CopyStream(self.device) if self.device.type == "cuda" else LateStream()
         before, workspace.staging = workspace.staging, Staging(stream, size)
         return before and before.sent
@@ -259,6 +296,9 @@ class Probes:
 
         def misplaced(rows, *args):
             is_hit = fault == ("prompt rows" if rows.source == "prompt" else "sampled rows")
+            is_hit |= fault == "processed rows" and rows.source == "processed"
+            is_seeded = rows.segments[0].request._request.sampling_params.seed is not None
+            is_hit |= fault == "unseeded rows" and rows.source == "output" and not is_seeded
             return logits(rows, *args).roll(int(is_hit), dims=int(rows.source != "prompt"))
 
         def inexact(*args):

@@ -9,7 +9,7 @@ class ProfilingWorker(FallbackWorker):
         head = runner.model.compute_logits
 
         def watched(hidden):
-            self._head_calls.append((len(hidden), runner._logits.reserved is not None))
+            self._head_calls.append((len(hidden), self.reserved_bytes()))
             return head(hidden)
 
         runner.model.compute_logits = watched
@@ -18,5 +18,5 @@ class ProfilingWorker(FallbackWorker):
         return super().determine_available_memory()
 
     def profiled_head_calls(self):
-        """The rows of each, and whether our memory was being held."""
+        """The rows of each, and the bytes that we were holding."""
         return self._head_calls

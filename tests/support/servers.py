@@ -108,6 +108,8 @@ def serve(model, env=None, program=Path(sys.executable).parent / "vllm", **optio
             log = server.log()
             if VLLM < (0, 32):  # which logs each refusal on /generative_scoring with its traceback
                 log = re.sub(r"during generation\n.*Traceback(?s:.*?)LogitsRequestError", "", log)
+            # Those that `support.failing` causes are logged on purpose.
+            log = re.sub(r"logits failed\.\n.*Traceback(?s:.*?)\(simulated\)\n", "", log)
             assert "Traceback" not in log, log
         finally:
             process.terminate()

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from vllm_logits.compute import plan, views
+from vllm_logits.compute.budget import DEFAULT, Budget
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.plan import Chunk, Piece, Segment
 from vllm_logits.compute.projection import OutputBuffer
@@ -40,6 +41,7 @@ def compute(
     source: RowSource,
     workspace: Workspace,
     fail: Callable[[int, Exception], None],
+    budget: Budget = DEFAULT,
 ) -> Results | None:
     """Runs one of `plan.passes`. Returns None if no row could be computed.
 
@@ -59,7 +61,7 @@ def compute(
                 fail(chunk.pieces[0].index, error)
             return len(chunk.pieces) == 1
 
-    for chunk in plan.chunks(segments):
+    for chunk in plan.chunks(segments, budget):
         logits = None  # frees the previous chunk's logits before the next are allocated
         if source.is_collective and run.needs_head:
             logits = source.logits(chunk.rows, None)
@@ -78,10 +80,10 @@ def compute(
     return run.results
 
 
-def join_head_calls(segments: Sequence[Segment], source: RowSource) -> None:
+def join_head_calls(segments: Sequence[Segment], source: RowSource, budget: Budget) -> None:
     """Takes part in the head's calls for a `compute` that another rank runs."""
     if source.is_collective and plan.needs_head(segments):
-        for chunk in plan.chunks(segments):
+        for chunk in plan.chunks(segments, budget):
             source.logits(chunk.rows, None)
 
 

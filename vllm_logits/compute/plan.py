@@ -1,12 +1,13 @@
 """Orders the wanted rows into passes, and cuts a pass into chunks that fit bounded memory.
 
-The plan depends on the specs alone, so every tensor-parallel rank makes the same one.
+The plan depends only on the specs and the budget, so all tensor-parallel ranks make the same one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from vllm_logits.compute.budget import DEFAULT, MAX_CHUNK_ROWS, Budget, pooled_bytes, working_bytes
 from vllm_logits.request.columns import HeadShape, row_bytes
 from vllm_logits.request.spec import ViewSpec
 
@@ -14,10 +15,6 @@ from vllm_logits.request.spec import ViewSpec
 OWN_BUFFER_BYTES = 32 << 20
 # Smaller segments share a buffer of at most this size, and fail together if it cannot be had.
 _SHARED_BUFFER_BYTES = 256 << 20
-_CHUNK_ROWS, _CHUNK_LOGITS = 256, 48 << 20
-# The most values of top_k, gather and sample in a chunk. Where torch finds the top k, each of
-# those takes as much memory as 16 of the others.
-CHUNK_VALUES, _TOP_K_WEIGHT = 12 << 20, 16
 # Wider types come first, so that a narrower one never leaves them misaligned in the buffer.
 _DTYPE_ORDER = {"float32": 0, None: 1, "bfloat16": 2, "float16": 3}
 
@@ -70,9 +67,9 @@ class Chunk(NamedTuple):
 _S = TypeVar("_S", bound=Segment)
 
 
-def passes(segments: Iterable[_S]) -> list[list[_S]]:
+def passes(segments: Iterable[_S], budget: Budget = DEFAULT) -> list[list[_S]]:
     """Segments that share a buffer. There is more than one pass only if results are large, or if
-    some rows need no head. `pooled` stays on the device, so it has at most a chunk's rows.
+    some rows need no head. `pooled` stays on the device, so its rows are limited too.
     """
     found: list[list[_S]] = []
     sized = sorted(((segment.bytes, segment) for segment in segments), key=lambda pair: pair[0])
@@ -83,7 +80,8 @@ def passes(segments: Iterable[_S]) -> list[list[_S]]:
                 pooled = segment.rows_of("pooled") if segment.view.wanted.max_pool else 0
                 if size > room or size >= OWN_BUFFER_BYTES or pooled > slots:
                     found.append([])
-                    room, slots = _SHARED_BUFFER_BYTES, chunk_rows(segment.head.vocab_size)
+                    room = _SHARED_BUFFER_BYTES
+                    slots = min(MAX_CHUNK_ROWS, budget.pooled // pooled_bytes(segment.head.logits))
                 found[-1].append(segment)
                 room, slots = room - size, max(0, slots - pooled)
     return [sorted(each, key=lambda s: _DTYPE_ORDER[s.view.wanted.dtype]) for each in found]
@@ -94,26 +92,19 @@ def needs_head(segments: Sequence[Segment]) -> bool:
     return segments[0].view.wanted.needs_head
 
 
-def chunk_rows(vocab_size: int) -> int:
-    """Enough rows to keep the head's product compute-bound, in bounded memory."""
-    return max(1, min(_CHUNK_ROWS, _CHUNK_LOGITS // vocab_size))
-
-
-def chunks(segments: Sequence[Segment]) -> Iterator[Chunk]:
-    most_rows = chunk_rows(segments[0].head.vocab_size)
+def chunks(segments: Sequence[Segment], budget: Budget = DEFAULT) -> Iterator[Chunk]:
     pieces: list[Piece] = []
-    first = rows = values = 0
+    first = rows = used = 0
     for index, segment in enumerate(segments):
-        wanted, done = segment.view.wanted, 0
-        weight = 1 + _TOP_K_WEIGHT * wanted.top_k + wanted.gather + wanted.sample
+        weight, done = working_bytes(segment.view.wanted, segment.head.logits), 0
         while done < segment.count:
-            room = min(most_rows - rows, (CHUNK_VALUES - values) // weight)
+            room = min(MAX_CHUNK_ROWS - rows, (budget.chunk - used) // weight)
             if room <= 0 and pieces:
                 yield Chunk(slice(first, first := first + rows), pieces)
-                pieces, rows, values = [], 0, 0
+                pieces, rows, used = [], 0, 0
                 continue
             size = min(max(1, room), segment.count - done)
             pieces.append(Piece(index, segment, done, size))
-            done, rows, values = done + size, rows + size, values + size * weight
+            done, rows, used = done + size, rows + size, used + size * weight
     if pieces:
         yield Chunk(slice(first, first + rows), pieces)

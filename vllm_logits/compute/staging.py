@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-RING_BYTES = 256 << 20
 _PIECES, _ALIGNMENT = 8, 64
 # One thread that fills fresh pages is several times slower than the GPU's copy.
 _THREADS, _BYTES_FOR_THREADS = 8, 8 << 20
@@ -54,14 +53,14 @@ class Staging:
         sent: Give it to `land`, to wait for all that has been sent so far.
     """
 
-    def __init__(self, stream: CopyStream, size: int = RING_BYTES) -> None:
+    def __init__(self, stream: CopyStream, size: int) -> None:
         self.sent = self._landed = 0
         self._stream, self._size = stream, size
         self._pending: collections.deque[_Transfer] = collections.deque()
         self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(_THREADS)
 
     def send(self, source: torch.Tensor, destination: NDArray[np.uint8]) -> None:
-        """Waits only if the ring is full. Nothing may write to `source` afterwards."""
+        """Waits only if the ring is full. The caller may write over `source` at once."""
         raw, done = source.contiguous().view(-1).view(torch.uint8), 0
         ring, staged = self._ring
         while done < len(raw):
@@ -70,7 +69,8 @@ class Staging:
             end = self.sent + size + -size % _ALIGNMENT
             self.land(end - self._size)
             there, own = slice(at, at + size), slice(done, done + size)
-            event = self._stream.copy(raw[own], ring[there])
+            # The copy to the host runs later, by when a head may have reused its buffer.
+            event = self._stream.copy(raw[own].clone(), ring[there])
             self._pending.append(_Transfer(end, event, staged[there], destination[own]))
             self.sent, done = end, done + size
 

@@ -17,7 +17,7 @@ from vllm_logits.plugin import legacy, mailbox, support, versions
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.request import cost
 from vllm_logits.request.columns import Column, HeadShape
-from vllm_logits.request.options import LogitsParams, parse_params, views_of
+from vllm_logits.request.options import LogitsParams, View, parse_params, views_of
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import (
     STAMP,
@@ -99,14 +99,22 @@ def admit_request(
 
 
 class SpecMaker:
-    """Makes the specs of one call. vLLM's configuration is slow to read, so it is read once."""
+    """Makes the specs of one call. vLLM's configuration is slow to read, so it is read once.
+
+    Args:
+        check_caller: Refuses a view that the engine allows, but not to this caller.
+    """
 
     def __init__(
-        self, config: Any, destination: Destination = "python", settings: Settings | None = None
+        self,
+        config: Any,
+        destination: Destination = "python",
+        settings: Settings | None = None,
+        check_caller: Callable[[View, Settings], None] | None = None,
     ) -> None:
         model = config.model_config
         self._config, self._destination = config, destination
-        self._settings = settings or Settings.of(config)
+        self._settings, self._check_caller = settings or Settings.of(config), check_caller
         self._max_model_len, self._vocab_size = model.max_model_len, model.get_vocab_size()
         hidden = Column(model.dtype, (model.get_hidden_size(),))
         self._raw = HeadShape(hidden, Column(model.head_dtype, (self._vocab_size,)))
@@ -127,6 +135,8 @@ class SpecMaker:
         for name, source, option, view in views + legacy.views(ask, params, _is_offline()):
             try:
                 self._settings.check_view(view)
+                if self._check_caller is not None:
+                    self._check_caller(view, self._settings)
                 positions = prompt_positions(view, prompt_len) if source == "prompt" else generated
                 resolved = ViewSpec.of(view, positions, self._vocab_size)
             except OptionError as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_logits.compute.device import upload
+from vllm_logits.compute.device import Workspace, upload
 from vllm_logits.compute.projection import OutputBuffer, Projection
 from vllm_logits.logits import NO_TARGET
 from vllm_logits.plugin.selection import SelectedRows
@@ -19,9 +19,10 @@ class BatchRows:
 
     Attributes:
         source: See `selection.select`.
-        project: The head, if these rows go through it. Otherwise a tap fills `kept`.
-        kept: A copy of these rows of the sampler's logits, or the error that prevented one.
-        sampled: Once vLLM has sampled: `[requests, most]` token ids, and each request's count.
+        project: The head, if these rows go through it. Otherwise they have a call of
+            `copy_from` or `read_from`.
+        sampled: Once vLLM has sampled: `[requests, most]` token ids, each request's count, and the
+            place in the batch of the first of those requests.
     """
 
     def __init__(
@@ -31,8 +32,9 @@ class BatchRows:
         self.device, self.hidden_column = hidden_states.device, Column.of(hidden_states)
         self.is_collective = False
         self.project: Projection | None = None
-        self.kept: torch.Tensor | Exception | None = None
-        self.sampled: tuple[torch.Tensor, torch.Tensor]
+        self.sampled: tuple[torch.Tensor, torch.Tensor, int]
+        self._logits: torch.Tensor | Exception | None = None  # or the error that prevented them
+        self._first_row: int | None = None  # of the sampler's rows, unless `_logits` is our copy
         self._batch, self._hidden_states = batch, hidden_states
 
     @functools.cached_property
@@ -43,14 +45,33 @@ class BatchRows:
         bounds = batch.query_start_loc if self.source == "prompt" else batch.cu_num_logits
         return (bounds[owners] + self._table["offsets"]).minimum(bounds[owners + 1] - 1)
 
+    def copy_from(self, logits: torch.Tensor, workspace: Workspace, use: str) -> None:
+        """Copies these rows out of the sampler's. A failure must not reach vLLM's sampler."""
+        try:
+            shape = (len(self.indices), logits.shape[1])
+            out = workspace.empty(use, shape, logits.dtype, logits.device)
+            self._logits = torch.index_select(logits, 0, self.indices, out=out)
+        except Exception as error:
+            self._logits = error.with_traceback(None)
+
+    def read_from(self, logits: torch.Tensor | Exception, first_row: int = 0) -> None:
+        """`logits` holds the sampler's rows from `first_row` on, and stays as it is."""
+        self._logits, self._first_row = logits, first_row
+
+    def release(self) -> None:
+        self._logits = None
+
     def logits(self, rows: slice, destination: OutputBuffer | None) -> torch.Tensor:
         if self.project is not None:
             return self.project(self.hidden(rows), destination)
-        if self.kept is None:
-            raise RuntimeError("this model's sampler does not show the logits that it draws from")
-        if isinstance(self.kept, Exception):
-            raise self.kept.with_traceback(None)
-        return self.kept[rows]
+        assert self._logits is not None
+        if isinstance(self._logits, Exception):
+            raise self._logits.with_traceback(None)
+        if self._first_row is None:
+            return self._logits[rows]
+        chosen = self._logits.index_select(0, self.indices[rows] - self._first_row)
+        # vLLM skips its own copy to float32 when no request of the batch needs one.
+        return chosen.float() if self.source == "processed" else chosen
 
     def hidden(self, rows: slice) -> torch.Tensor:
         return self._hidden_states[self._token_indices[rows]]
@@ -61,7 +82,8 @@ class BatchRows:
         owners, offsets, generated = (
             self._table[x][rows] for x in ("owners", "offsets", "generated")
         )
-        token_ids, counts = self.sampled
+        token_ids, counts, first_request = self.sampled
+        owners = owners - first_request if first_request else owners
         targets = token_ids[owners, offsets.clamp(max=token_ids.shape[1] - 1)].long()
         # A prompt's last row has no target, even though a token is sampled from it.
         return targets.where(generated & (offsets < counts[owners]) & (targets >= 0), NO_TARGET)

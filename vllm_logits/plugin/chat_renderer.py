@@ -46,7 +46,6 @@ def encoder_of(
         versions.new_chat_route,
         renderer,
         chat_template=chat_template,
-        chat_template_content_format="auto",
         trust_request_chat_template=trusts_requests,
     )
     return _encoder(renderer, new_route, chat_template)

@@ -2,6 +2,11 @@
 
 import functools
 
+NO_PROCESSED_ROWS = (
+    "this model's sampler does not show the logits that it draws from, as when it is fused with "
+    "the head. Ask for output instead of processed"
+)
+
 
 def refusal(message: str, option: str = "logits", is_temporary: bool = False) -> ValueError:
     """A ValueError that vLLM also treats as the client's fault: no traceback, and a 400."""

@@ -13,10 +13,8 @@ import torch
 from vllm_logits import fingerprint
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.logits import dtype_name
+from vllm_logits.plugin import weights
 from vllm_logits.plugin.ranks import from_all
-
-# Counts the changes to any head in this process, so that a name found earlier is dropped.
-_weights_version = 0
 
 
 class _Unreadable(Exception):
@@ -33,17 +31,10 @@ class _Shard:
     facts: dict[str, Any]
 
 
-def note_new_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Wraps the end of vLLM's own updates, and the loader that `load_weights` calls."""
-    global _weights_version
-    _weights_version += 1
-    return original(*args, **kwargs)
-
-
 def current_id(runner: Any) -> str:
     """The name that goes with hidden states. Finding it reads the head once for each update."""
     version, name = getattr(runner, "_logits_head_id", (None, ""))
-    if version != _weights_version:
+    if version != weights.loads():
         from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
         with gpu_sync_allowed():
@@ -86,7 +77,7 @@ def _describe(runner: Any) -> dict[str, Any]:
             total = sum(checksum for *_, checksum in parts)
             name = fingerprint.head_id(total, facts["shape"], facts["soft_cap"], facts["scale"])
             facts = facts | {"id": name}
-    runner._logits_head_id = _weights_version, facts.get("id", fingerprint.UNKNOWN)
+    runner._logits_head_id = weights.loads(), facts.get("id", fingerprint.UNKNOWN)
     return facts
 
 

@@ -21,12 +21,16 @@ logger = logging.getLogger("vllm.logits")
 
 @functools.cache
 def install() -> None:
-    lacking = survey.missing(versions.seams(), Path(vllm.__file__).parent)
+    seams, package = versions.seams(), Path(vllm.__file__).parent
+    lacking = survey.removed(seams)
+    # The survey takes over a second in each process.
+    if not versions.has_known_seams() or survey.is_edited(seams, package):
+        lacking += survey.missing(seams, package)
     when_imported("vllm.outputs", _declare_attributes)
     fault = _refuse_logits(lacking) if lacking else None
     if fault is None:
         _warn_if_untested()
-        for seam in versions.seams():
+        for seam in seams:
             if seam.wraps or seam.adds:
                 when_imported(seam.module, functools.partial(wrap_seam, seam))
     when_imported("dynamo.vllm.handlers", functools.partial(_adapt_dynamo, fault))

@@ -16,27 +16,30 @@ READS = (
         "VllmConfig",
         uses="model_config cache_config parallel_config scheduler_config lora_config "
         "speculative_config kv_transfer_config watermark_config additional_config instance_id "
-        "num_speculative_tokens",
+        "num_speculative_tokens device_config observability_config",
     ),
     Seam(
         "vllm.config.model",
         "ModelConfig",
         uses="dtype head_dtype max_model_len get_vocab_size get_hidden_size hf_config "
         "hf_text_config is_diffusion is_encoder_decoder logprobs_mode max_logprobs quantization "
-        "runner_type return_sampling_mask try_get_generation_config",
+        "logits_processors runner_type "
+        "return_sampling_mask try_get_generation_config",
     ),
     Seam(
         "vllm.config.cache",
         "CacheConfig",
         uses="kv_sharing_fast_prefill swa_bounded_replay kv_cache_memory_bytes "
-        "num_gpu_blocks_override",
+        "num_gpu_blocks_override enable_prefix_caching",
     ),
     Seam(
         "vllm.config.parallel",
         "ParallelConfig",
-        uses="distributed_executor_backend enable_batch_sharded_sampling",
+        uses="distributed_executor_backend enable_batch_sharded_sampling enable_eplb",
     ),
-    Seam("vllm.config.scheduler", "SchedulerConfig", uses="max_num_batched_tokens"),
+    Seam("vllm.config.scheduler", "SchedulerConfig", uses="max_num_batched_tokens max_num_seqs"),
+    Seam("vllm.config.device", "DeviceConfig", uses="device_type"),
+    Seam("vllm.config.observability", "ObservabilityConfig", uses="jit_monitor_mode"),
     Seam("vllm.config.lora", "LoRAConfig", uses="target_modules"),
     Seam("vllm.config.speculative", "SpeculativeConfig", uses="rejection_sample_method"),
     # Requests and their outputs
@@ -57,12 +60,16 @@ READS = (
     ),
     Seam("vllm.v1.engine", "EngineCoreOutputs", uses="outputs"),
     Seam("vllm.v1.engine", "FinishReason", uses="ERROR"),
-    Seam("vllm.v1.engine.output_processor", "OutputProcessorOutput", uses="request_outputs reqs_to_abort"),
+    Seam(
+        "vllm.v1.engine.output_processor",
+        "OutputProcessorOutput",
+        uses="request_outputs reqs_to_abort",
+    ),
     Seam("vllm.outputs", "RequestOutput", uses="outputs finished prompt_logprobs"),
     Seam(
         "vllm.outputs", "CompletionOutput", uses="text token_ids logprobs finish_reason stop_reason"
     ),
-    Seam("vllm.lora.request", "LoRARequest", uses="lora_path"),
+    Seam("vllm.lora.request", "LoRARequest", uses="lora_name lora_int_id lora_path load_inplace"),
     Seam("vllm.logprobs", "Logprob", uses="logprob"),
     Seam("vllm.multimodal.inputs", "MultiModalFeatureSpec", uses="mm_position"),
     Seam("vllm.multimodal.inputs", "PlaceholderRange", uses="extract_embeds_range"),
@@ -77,6 +84,12 @@ READS = (
         uses="get_vocab max_chars_per_token eos_token_id convert_tokens_to_ids apply_chat_template",
     ),
     # Worker
+    Seam("vllm.v1.executor.abstract", "Executor", uses="collective_rpc is_sleeping"),
+    Seam("vllm.v1.worker.lora_model_runner_mixin", "LoRAModelRunnerMixin", uses="lora_manager"),
+    Seam("vllm.lora.worker_manager", "WorkerLoRAManager", uses="_adapter_manager"),
+    Seam("vllm.lora.model_manager", "LoRAModelManager", uses="list_adapters"),
+    Seam("vllm.lora.lora_model", "LoRAModel", uses="loras"),
+    Seam("vllm.lora.lora_weights", "LoRALayerWeights", uses="lora_a lora_b"),
     Seam("vllm.distributed.parallel_state", "", uses="get_tp_group get_pcp_group"),
     Seam(
         "vllm.distributed.parallel_state",
@@ -100,6 +113,7 @@ READS = (
         mentions="state.args state.engine_client state.serving_tokenization "
         "state.openai_serving_models",
     ),
+    Seam("vllm.entrypoints.launchers.launcher", "", mentions="args.uds"),
     Seam(f"{_SERVE}.middleware.register", "", mentions="args.api_key"),
     Seam(f"{_SERVE}.engine.serving", "BaseServing", uses="create_error_response _check_model"),
     Seam(f"{_SERVE}.engine.protocol", "ModelCard", uses="id root"),
@@ -116,7 +130,7 @@ READS = (
     Seam(
         "vllm.entrypoints.openai.models.serving",
         "OpenAIServingModels",
-        uses="show_available_models",
+        uses="show_available_models lora_requests",
     ),
     # The chat renderer
     Seam("vllm.renderers.params", "TokenizeParams", uses="add_special_tokens"),

@@ -1,99 +1,80 @@
-"""As a worker starts: keeps memory for logits out of the KV cache, and compiles the kernels.
+"""As an engine starts, keeps GPU memory for logits out of the KV cache.
 
-vLLM gives its cache whatever is free after its own trial steps, in which nobody asks for logits.
+vLLM gives its cache whatever is free after its own trial steps, in which nobody asks for logits. So
+each worker holds an unused tensor of our share through those steps.
 """
 
-import contextlib
+import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from vllm_logits.compute import warmup
-from vllm_logits.compute.device import Workspace
+from vllm_logits.compute import budget
 from vllm_logits.memory import format_bytes
-from vllm_logits.plugin import ranks
-from vllm_logits.plugin.worker_state import WorkerState, made_state, state_of
-from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.columns import Column
 from vllm_logits.request.settings import Settings
 
 logger = logging.getLogger("vllm.logits")
 
+_RESERVED = "_logits_reserved"
+_WAY_OUT = (
+    """To lower that, give --additional-config '{"logits": {"max_gpu_bytes": 268435456}}', or """
+    """turn logits off with '{"logits": {"allowed_views": []}}'."""
+)
 
-def set_aside(profile: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
-    """Held before the profiling run, so that it comes on top of that run's peak."""
-    config, settings = runner.vllm_config, Settings.of(runner.vllm_config)
-    gives_rows = runner.is_last_pp_rank and config.model_config.runner_type == "generate"
-    if state_of(runner) or not gives_rows or not settings.allowed_views:
-        return profile(runner, *args, **kwargs)
-    state, logits = made_state(runner), _logits_of(runner)
-    size = warmup.held_bytes(_limits_of(runner), logits, settings)
-    with _noting_trouble(state):
-        state.reserved = torch.empty(size, dtype=torch.uint8, device=runner.device)
+
+def gives_rows(config: Any) -> bool:
+    return config.model_config.runner_type == "generate" and bool(Settings.of(config).allowed_views)
+
+
+def is_on_cpu(config: Any) -> bool:
+    return config.device_config.device_type == "cpu"
+
+
+def share_of(config: Any) -> int:
+    """Returns the bytes to reserve. Where the cache's size is given, that would change nothing."""
+    cache, model, steps = config.cache_config, config.model_config, config.scheduler_config
+    is_sized = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
+    if is_sized or is_on_cpu(config) or not gives_rows(config):
+        return 0
+    sampled = steps.max_num_seqs * (1 + config.num_speculative_tokens)
+    logits = Column(model.head_dtype, (model.get_vocab_size(),))
+    return budget.needed_bytes(Settings.of(config), logits, sampled)
+
+
+def reserve(profile: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+    """The tensor is made before the profiling run, so that it comes on top of that run's peak."""
+    size = share_of(runner.vllm_config) if runner.is_last_pp_rank else 0
+    if size and _RESERVED not in vars(runner):
+        vars(runner)[_RESERVED] = torch.empty(size, dtype=torch.uint8, device=runner.device)
+        logger.info("Reserved %s of GPU memory for logits. %s", format_bytes(size), _WAY_OUT)
     profile(runner, *args, **kwargs)
-    if config.cache_config.kv_cache_memory_bytes or config.cache_config.num_gpu_blocks_override:
-        state.reserved = None  # the cache's size is given, so holding it would change nothing
-    if state.reserved is not None:
-        logger.info(
-            "Set aside %s for logits. With the setting allowed_views: [], that is nothing.",
-            format_bytes(size),
-        )
 
 
-def rehearse(sample: Callable[..., None], runner: Any, hidden_states: Any) -> None:
-    """vLLM runs its sampler on dummy rows more than once, and first in its profiling run."""
-    sample(runner, hidden_states)
-    state = state_of(runner)
-    if state is None or state.reserved is None or state.is_rehearsed:
-        return
-    state.is_rehearsed, settings = True, Settings.of(runner.vllm_config)
-    shape = HeadShape(Column.of(hidden_states), _logits_of(runner))
-    # Apart, since a rank that failed here would leave the others waiting in the head.
-    with _noting_trouble(state):
-        size = warmup.bytes_of_values(shape.vocab_size, settings)
-        values = hidden_states.new_empty(size, dtype=torch.uint8)
-    if state.reserved is None or runner.model_config.is_diffusion:
-        return
-    # A workspace of its own, since on a CPU that keeps its buffers.
-    workspace = Workspace(state.workspace.staging) if state.is_output_rank else None
-    with _noting_trouble(state), torch.inference_mode():
-        work = (hidden_states, shape, state.reserved, _limits_of(runner), settings, workspace)
-        logits = warmup.rehearse(runner.model.compute_logits, *work)
-        del values
-        if hidden_states.is_cuda and logits is not None:
-            warmup.compile_kernels(logits, runner.device, settings)
-
-
-def hand_back(warm_up: Callable[..., Any], worker: Any) -> Any:
+def release(warm_up: Callable[..., Any], worker: Any) -> Any:
     """By now the cache has its size, so what is freed stays free for our steps."""
     result = warm_up(worker)
-    if (state := state_of(worker.model_runner)) is not None:
-        state.reserved = None
+    vars(worker.model_runner)[_RESERVED] = None
     return result
 
 
-def _limits_of(runner: Any) -> warmup.StepLimits:
-    drafts = runner.vllm_config.num_speculative_tokens
-    return warmup.StepLimits(runner.max_num_tokens, runner.max_num_reqs, drafts)
+def key_startup_plan(
+    fingerprint: Callable[..., str], vllm_config: Any, *args: Any, **kwargs: Any
+) -> str:
+    """`VLLM_ENABLE_STARTUP_PLAN` reuses a cache size, which must have been found with our share."""
+    key, share = fingerprint(vllm_config, *args, **kwargs), share_of(vllm_config)
+    return hashlib.sha256(f"{key} {share}".encode()).hexdigest()[: len(key)] if share else key
 
 
-def _logits_of(runner: Any) -> Column:
-    return Column(runner.model_config.head_dtype, (runner.model_config.get_vocab_size(),))
-
-
-@contextlib.contextmanager
-def _noting_trouble(state: WorkerState) -> Iterator[None]:
-    """On all ranks, if any fails. An engine that nobody asks for logits must still start."""
-    own = None
+def explain_shortage(initialize: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
+    """In the core. Both torch's error and vLLM's own about a small cache speak of memory."""
+    share = share_of(vllm_config)
     try:
-        yield
-    except Exception as error:
-        own = f"{type(error).__name__}: {error}"
-    if cause := next(filter(None, ranks.from_all(own)), None):
-        state.reserved = None
-        state.trouble = (
-            f"no memory could be set aside for logits as the engine started ({cause}). Lower "
-            "max_num_seqs, or narrow the setting allowed_views"
-        )
-        logger.error("Requests for logits will fail: %s.", state.trouble)
+        return initialize(core, vllm_config)
+    except (RuntimeError, ValueError) as error:
+        if share and "memory" in str(error).lower():
+            ours = f"vllm-logits reserves {format_bytes(share)} of each GPU's memory for logits."
+            error.args = (f"{error}\n{ours} {_WAY_OUT}",)
+        raise

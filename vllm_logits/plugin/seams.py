@@ -17,7 +17,8 @@ class Seam:
 
     Attributes:
         wraps: Maps a method's whole signature, as "async name first second", to our wrapper, as
-            "module:function". It ends in "..." if the wrapper passes on any further parameters.
+            "module:function". After "..." come the parameters that the wrapper passes on unread,
+            in any order. A release may lack those, but may have no others.
         uses: The other attributes that we read, write or call.
         adds: Maps the name of a new method to our function.
         mentions: What the module's source must still spell, for attributes that no class declares.
@@ -42,20 +43,34 @@ _TOKENS = "vllm.entrypoints.scale_out.token_in_token_out"
 TOKEN_REQUEST = (f"{_TOKENS}.protocol", "GenerateRequest")
 _TOKENIZE = "vllm.entrypoints.serve.tokenize"
 _FLAGS = "stream stream_options echo max_tokens prompt_logprobs return_token_ids use_beam_search"
+_REQUEST_OPTIONS = (
+    "arrival_time lora_request tokenization_kwargs trace_headers priority session_id kv_hints"
+)
+ASYNC_REQUEST_OPTIONS = (
+    f"{_REQUEST_OPTIONS} prompt_text data_parallel_rank reasoning_ended reasoning_parser_kwargs"
+)
+_SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
+_WARM_UP = "compile_or_warm_up_model"
 
 SHARED = (
     # Front: admission
     Seam(
         "vllm.v1.engine.llm_engine",
         "LLMEngine",
-        {"add_request request_id prompt params ...": "self_check:before_request"},
+        {
+            f"add_request request_id prompt params ... {_REQUEST_OPTIONS} "
+            "prompt_text": "self_check:before_request"
+        },
         uses="vllm_config renderer step has_unfinished_requests abort_request is_sleeping dp_group "
         "input_processor",
     ),
     Seam(
         "vllm.v1.engine.async_llm",
         "AsyncLLM",
-        {"async add_request request_id prompt params ...": "self_check:before_async_request"},
+        {
+            "async add_request request_id prompt params ... "
+            f"{ASYNC_REQUEST_OPTIONS}": "self_check:before_async_request"
+        },
         uses="vllm_config model_config renderer generate collective_rpc is_sleeping "
         "input_processor notify_kv_transfer_request_rejected",
     ),
@@ -63,8 +78,9 @@ SHARED = (
         "vllm.v1.engine.input_processor",
         "InputProcessor",
         {
-            "__init__ vllm_config ...": "admit:start_front",
-            "process_inputs request_id prompt params ...": "admit:admit_request",
+            "__init__ vllm_config ... renderer mm_registry": "admit:start_front",
+            "process_inputs request_id prompt params ... supported_tasks data_parallel_rank "
+            f"resumable {_REQUEST_OPTIONS}": "admit:admit_request",
         },
         uses="vllm_config renderer",
     ),
@@ -75,12 +91,37 @@ SHARED = (
         uses="child_requests",
     ),
     # Core
-    Seam("vllm.v1.request", "Request", uses="sampling_params client_index num_tokens"),
+    Seam(
+        "vllm.v1.request",
+        "Request",
+        uses="sampling_params client_index num_tokens lora_request cache_salt block_hashes "
+        "update_block_hashes",
+    ),
+    Seam(
+        "vllm.v1.engine.core",
+        "EngineCore",
+        {
+            "_initialize_kv_caches vllm_config": "reserve:explain_shortage",
+            "add_request request ... request_wave": "stale_cache:add_request",
+            "collective_rpc method ... timeout args kwargs": "stale_cache:after_rpc",
+            "add_lora lora_request": "stale_cache:add_lora",
+            "remove_lora lora_id": "stale_cache:remove_lora",
+        },
+        uses="vllm_config scheduler model_executor",
+    ),
+    Seam(
+        "vllm.v1.core.kv_cache_manager",
+        "KVCacheManager",
+        {
+            "get_computed_blocks request ... max_cache_hit_length": "stale_cache:look_up",
+            "reset_prefix_cache": "stale_cache:reset",
+        },
+    ),
     Seam(
         "vllm.v1.core.sched.scheduler",
         "Scheduler",
         {"update_from_output scheduler_output model_runner_output": "carrier:forward"},
-        uses="requests",
+        uses="requests kv_cache_manager",
     ),
     Seam(
         "vllm.v1.engine",
@@ -93,23 +134,39 @@ SHARED = (
         {
             "add_requests scheduler_output": "capture:add_requests",
             "_remove_request req_id": "capture:remove_request",
-            "sample hidden_states input_batch ...": "capture:sample",
-            "sample_tokens ...": "capture:sample_tokens",
-            "profile_run ...": "reserve:set_aside",
-            "_dummy_sampler_run hidden_states": "reserve:rehearse",
+            "sample hidden_states input_batch ... grammar_output": "capture:sample",
+            "sample_tokens ... grammar_output": "capture:sample_tokens",
+            "profile_run ... randomize_inputs": "reserve:reserve",
         },
-        uses="model is_last_pp_rank max_num_tokens max_num_reqs device dtype vllm_config "
-        "model_config parallel_config",
+        uses="model is_last_pp_rank device dtype vllm_config model_config parallel_config",
+    ),
+    Seam("vllm.v1.worker.gpu_worker", "Worker", {_WARM_UP: "reserve:release"}),
+    Seam("vllm.v1.worker.gpu_worker", "Worker", {_WARM_UP: "warmup:at_start"}),
+    Seam(
+        "vllm.v1.worker.startup_plan",
+        "",
+        {
+            "compute_plan_fingerprint vllm_config ... rank world_size "
+            "pp_transport": "reserve:key_startup_plan"
+        },
     ),
     Seam(
-        "vllm.v1.worker.gpu_worker",
-        "Worker",
-        {"compile_or_warm_up_model": "reserve:hand_back"},
+        _SAMPLER,
+        "Sampler",
+        {
+            "_sample_random ... processed_logits expanded_idx_mapping idx_mapping_np pos top_k "
+            "top_p has_topp_only_rows use_fused_sampler": "taps:tap_sampler"
+        },
     ),
+    Seam(_SAMPLER, "", mentions="use_fused_sampler:"),
     Seam(
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
         "RejectionSampler",
-        {"_verify ...": "taps:tap_rejection_sampler"},
+        {
+            "_verify ... logits draft_logits draft_sampled pos cu_num_logits idx_mapping "
+            "idx_mapping_np expanded_idx_mapping expanded_local_pos seq_lens_upper_bound_np "
+            "verify_draft_sampled": "taps:tap_rejection_sampler"
+        },
     ),
     Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "carrier:attach"}),
     Seam(
@@ -125,17 +182,22 @@ SHARED = (
         "prefill_token_ids",
     ),
     Seam("vllm.v1.outputs", "ModelRunnerOutput", uses="prompt_token_id_logprobs_dict"),
-    # Worker: the head
+    # Worker: the weights and the head
+    Seam(
+        "vllm.model_executor.models.utils",
+        "AutoWeightsLoader",
+        {"load_weights ... weights mapper": "weights:note_load"},
+    ),
     Seam(
         "vllm.v1.worker.worker_base",
         "WorkerBase",
         uses="model_runner",
-        adds={"vllm_logits_head": "head_reader:answer"},
+        adds={"vllm_logits_head": "head_reader:answer", "vllm_logits_weights": "weights:describe"},
     ),
     Seam(
         "vllm.model_executor.layers.vocab_parallel_embedding",
         "VocabParallelEmbedding",
-        {"weight_loader ...": "head_reader:note_new_weights"},
+        {"weight_loader ... param loaded_weight": "weights:note_load"},
         uses="shard_indices",
     ),
     Seam(
@@ -151,8 +213,9 @@ SHARED = (
         "vllm.v1.engine.output_processor",
         "OutputProcessor",
         {
-            "add_request request ...": "assemble:add_request",
-            "process_outputs engine_core_outputs engine_core_timestamp iteration_stats ...": "assemble:process_outputs",
+            "add_request request ... prompt parent_req request_index queue": "assemble:add_request",
+            "process_outputs engine_core_outputs engine_core_timestamp iteration_stats ... "
+            "weight_version packed_logprobs first_output_idx": "assemble:process_outputs",
         },
         uses="request_states",
     ),
@@ -160,8 +223,10 @@ SHARED = (
         "vllm.v1.engine.output_processor",
         "RequestState",
         {
-            "_new_completion_output ...": "assemble:attach_generated",
-            "make_request_output ...": "assemble:attach_prompt",
+            "_new_completion_output ... token_ids finish_reason "
+            "stop_reason": "assemble:attach_generated",
+            "make_request_output ... new_token_ids pooling_output finish_reason stop_reason "
+            "kv_transfer_params ec_transfer_params error": "assemble:attach_prompt",
         },
         uses="request_id parent_req request_index queue external_req_id",
     ),
@@ -170,7 +235,7 @@ SHARED = (
     Seam(
         "vllm.entrypoints.launchers.app",
         "",
-        {"init_entrypoints_middleware ...": "http.middleware:extend_app"},
+        {"init_entrypoints_middleware args app ... supported_tasks": "http.middleware:extend_app"},
     ),
     Seam(
         "vllm.entrypoints.serve.middleware.authenticate",
@@ -183,7 +248,8 @@ SHARED = (
         {
             "async create_completion request raw_request": "http.handlers:serve",
             "async completion_stream_generator request engine_inputs result_generator request_id "
-            "created_time model_name ...": "http.stream:completion_stream",
+            "created_time model_name ... num_prompts tokenizer "
+            "request_metadata": "http.stream:completion_stream",
         },
         uses="engine_client enable_force_include_usage enable_prompt_tokens_details "
         "enable_per_request_metrics request_output_to_completion_response",
@@ -194,7 +260,8 @@ SHARED = (
         {
             "async create_chat_completion request raw_request": "http.handlers:serve",
             "async chat_completion_stream_generator request result_generator request_id "
-            "model_name ...": "http.stream:chat_stream",
+            "model_name ... conversation tokenizer request_metadata chat_template_kwargs "
+            "mm_token_counts": "http.stream:chat_stream",
         },
         uses="engine_client parser_cls enable_force_include_usage",
     ),
@@ -204,7 +271,7 @@ SHARED = (
         {
             "async serve_tokens request raw_request": "http.handlers:serve_tokens",
             "async serve_tokens_stream_generator request result_generator "
-            "request_id ...": "http.stream:token_stream",
+            "request_id ... model_name request_metadata processors": "http.stream:token_stream",
         },
         uses="engine_client",
     ),

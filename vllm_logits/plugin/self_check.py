@@ -8,11 +8,13 @@ import logging
 import uuid
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any
 
 from vllm_logits.checks import OptionError
 from vllm_logits.plugin import probe, versions
 from vllm_logits.plugin.admit import asks, refusing, unclaimed_field
+from vllm_logits.plugin.errors import NO_PROCESSED_ROWS
 from vllm_logits.request.settings import Settings
 
 logger = logging.getLogger("vllm.logits")
@@ -80,23 +82,23 @@ def _is_due(engine: Any, params: Sequence[Any]) -> bool:
 
 
 def _check(engine: Any) -> None:
-    if _VERDICT not in vars(engine) and (request := _request(engine)) is not None:
+    if _VERDICT not in vars(engine) and (requests := _requests(engine)):
         if engine.is_sleeping():
             raise OptionError(
                 "logits",
-                "is checked with a short request first, which a sleeping engine cannot run. Wake "
+                "is checked with short requests first, which a sleeping engine cannot run. Wake "
                 "it, or ask for some logits before it sleeps.",
             )
         token, others = _is_probing.set(True), list[Any]()
         try:
-            _judge(engine, _run(engine, request, others))
+            _judge(engine, [_run(engine, request, others) for request in requests])
         finally:
             _is_probing.reset(token)
             _return_at_next_step(engine, others)
     _refuse_on_mismatch(engine)
 
 
-def _run(engine: Any, request: tuple[Any, Any], others: list[Any]) -> Any:
+def _run(engine: Any, request: probe.Request, others: list[Any]) -> Any:
     engine.add_request(name := _new_id(), *request)
     finished = None
     try:
@@ -126,24 +128,30 @@ def _return_at_next_step(engine: Any, outputs: list[Any]) -> None:
 async def _probe_async(engine: Any) -> None:
     _is_probing.set(True)  # like the next line, for this task alone
     unclaimed_field.set(None)
-    if (request := _request(engine)) is not None:
-        _judge(engine, [each async for each in engine.generate(*request, _new_id())][-1])
+    outputs = []
+    for request in _requests(engine):
+        try:
+            outputs.append([each async for each in engine.generate(*request, _new_id())][-1])
+        except Exception as error:
+            if NO_PROCESSED_ROWS not in f"{error} {error.__cause__}":
+                raise
+    if outputs:
+        _judge(engine, outputs)
 
 
-def _request(engine: Any) -> tuple[Any, Any] | None:
-    """None, with a verdict, if there is nothing to check or no way to."""
-    config, request = engine.vllm_config, None
+def _requests(engine: Any) -> list[probe.Request]:
+    """Empty, with a verdict, if there is nothing to check or no way to."""
+    config, requests = engine.vllm_config, []
     if not is_tested() and Settings.of(config).allowed_views:
         # Data-parallel ranks under torchrun must step together, and only this one may be asking.
         steps_alone = getattr(engine, "dp_group", None) is None
         if steps_alone and not config.model_config.is_encoder_decoder:
-            request = probe.request(config)
-        if request is None or not _is_accepted(engine, *request):
+            requests = list(takewhile(lambda x: _is_accepted(engine, *x), probe.requests(config)))
+        if not requests:
             logger.warning("Logits cannot be checked on this engine. Run vllm-logits doctor MODEL.")
-            request = None
-    if request is None:
+    if not requests:
         vars(engine)[_VERDICT] = None
-    return request
+    return requests
 
 
 def _is_accepted(engine: Any, prompt: Any, params: Any) -> bool:
@@ -155,12 +163,15 @@ def _is_accepted(engine: Any, prompt: Any, params: Any) -> bool:
     return True
 
 
-def _judge(engine: Any, output: Any) -> None:
+def _judge(engine: Any, outputs: list[Any]) -> None:
     """A request that did not finish decides nothing, and is tried again for the next one."""
-    if (choice := output.outputs[0]).finish_reason != "length":
-        cause = choice.stop_reason or choice.finish_reason
-        raise OptionError("logits", f"could not be checked on this engine. {cause}")
-    cause = vars(engine)[_VERDICT] = probe.mismatch(output, engine.vllm_config.model_config)
+    # A model that shows no processed rows says so to each request for them, and serves the others.
+    outputs = [x for x in outputs if NO_PROCESSED_ROWS not in str(x.outputs[0].stop_reason)]
+    for choice in (output.outputs[0] for output in outputs):
+        if choice.finish_reason != "length":
+            cause = choice.stop_reason or choice.finish_reason
+            raise OptionError("logits", f"could not be checked on this engine. {cause}")
+    cause = vars(engine)[_VERDICT] = probe.mismatch(outputs, engine.vllm_config.model_config)
     if cause is None:
         logger.info("Logits agree with vLLM's own log-probabilities on this engine.")
     else:

@@ -9,23 +9,29 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from vllm_logits.plugin.reads import READS
-from vllm_logits.plugin.seams import RUNNER, SHARED, TOKEN_REQUEST, Seam
+from vllm_logits.plugin.seams import ASYNC_REQUEST_OPTIONS, RUNNER, SHARED, TOKEN_REQUEST, Seam
 from vllm_logits.plugin.selection import limit_cache_hit
 from vllm_logits.request.spec import extra_args
 
-OLDEST, NEWEST = (0, 31), (0, 36)
+# The five newest releases, and the one that Dynamo pins. The Makefile reads this line, and a test
+# holds the other files to it.
+TESTED = "0.31 0.32 0.33 0.34 0.35 0.36"
+
+_RELEASES = [tuple(map(int, each.split("."))) for each in TESTED.split()]
+OLDEST, NEWEST = _RELEASES[0], _RELEASES[-1]
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 _CACHE = ("vllm.v1.core.kv_cache_manager", "KVCacheManager")
-_SAMPLER = ("vllm.v1.worker.gpu.sample.sampler", "Sampler")
 _RENDERER = ("vllm.renderers.base", "BaseRenderer")
-_SAMPLE = "_sample_random processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p"
 _TEMPLATE = "chat_template chat_template_content_format trust_request_chat_template"
-_NEW_WEIGHTS = "head_reader:note_new_weights"
+_RELOAD = "reload_weights ... *args **kwargs weights_iterator weights_path is_checkpoint_format"
+_GENERATE = f"async generate prompt sampling_params ... request_id {ASYNC_REQUEST_OPTIONS}"
+_NEW_WEIGHTS = "weights:note_load"
 
 
 def _offline(module: str) -> list[Seam]:
-    owner, method = (module, "OfflineInferenceMixin"), "_render_and_add_requests prompts params ..."
+    owner = (module, "OfflineInferenceMixin")
+    method = "_render_and_add_requests prompts params ... lora_requests priorities"
     return [
         Seam(*owner, {method: "admit:admit_call"}),
         Seam(*owner, {method: "self_check:before_call"}, uses="llm_engine"),
@@ -33,7 +39,7 @@ def _offline(module: str) -> list[Seam]:
 
 
 # Each is one thing that has changed: its seams, by the first release that has them in that form.
-_CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
+_CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
     {
         OLDEST: _offline("vllm.entrypoints.offline_utils"),
         (0, 32): _offline("vllm.entrypoints.common.offline"),
@@ -55,13 +61,6 @@ _CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
         ],
     },
     {
-        OLDEST: [Seam(*_SAMPLER, {f"{_SAMPLE} use_fused_sampler": "taps:tap_sampler"})],
-        (0, 33): [
-            Seam(*_SAMPLER, {f"{_SAMPLE} has_topp_only_rows use_fused_sampler": "taps:tap_sampler"})
-        ],
-        (0, 36): [Seam(*_SAMPLER, {f"{_SAMPLE} use_fused_sampler": "taps:tap_sampler"})],
-    },
-    {
         OLDEST: [],
         (0, 34): [
             Seam(
@@ -74,7 +73,7 @@ _CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
     },
     {
         OLDEST: [
-            Seam(*RUNNER, {"reload_weights ...": _NEW_WEIGHTS}),
+            Seam(*RUNNER, {_RELOAD: _NEW_WEIGHTS}),
             Seam("vllm.v1.worker.gpu_worker", "Worker", {"finish_weight_update ...": _NEW_WEIGHTS}),
         ],
         (0, 35): [Seam(*RUNNER, {"on_target_weights_replaced ...": _NEW_WEIGHTS})],
@@ -84,7 +83,7 @@ _CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
             Seam(
                 "vllm.v1.engine.async_llm",
                 "AsyncLLM",
-                {"async generate prompt sampling_params ...": "versions:keep_error"},
+                {_GENERATE: "versions:keep_error"},
             )
         ],
         (0, 33): [
@@ -128,12 +127,24 @@ _CHANGES: tuple[dict[tuple[int, int], list[Seam]], ...] = (
 @functools.cache
 def installed() -> tuple[int, ...]:
     """A build from source that has no release's number counts as the newest."""
-    numbers = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("vllm"))[:2]))
+    numbers = tuple(map(int, re.findall(r"\d+", _version())[:2]))
     return numbers if numbers > (0, 1) else NEWEST
 
 
 def is_tested() -> bool:
-    return OLDEST <= installed() <= NEWEST
+    """A nightly build is not. A label such as "+cu129" changes no Python."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+(cpu|cu\d+|rocm\d+))?", _version())
+    return release is not None and release[1] in TESTED.split()
+
+
+def has_known_seams() -> bool:
+    """Our tests survey the first release of each series, and not its later patches."""
+    return is_tested() and _version().partition("+")[0].endswith(".0")
+
+
+@functools.cache
+def _version() -> str:
+    return importlib.metadata.version("vllm")
 
 
 def seams(release: tuple[int, ...] | None = None) -> list[Seam]:
@@ -281,7 +292,7 @@ def new_chat_route(renderer: Any, **settings: Any) -> Any:
 
     make = functools.partial(OnlineRenderer, renderer.model_config, renderer, request_logger=None)
     if installed() < (0, 36):
-        return make(**settings)
+        return make(chat_template_content_format="auto", **settings)
     route = copy_chat_route(make(), renderer)
     vars(template_settings(route)).update(settings)
     return route

@@ -2,24 +2,23 @@
 
 from typing import Any
 
-import torch
-
+from vllm_logits.compute.budget import Budget
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.plugin.carrier import StepPackets
 from vllm_logits.plugin.selection import AskingRequest
+from vllm_logits.request.settings import Settings
 
 
 class WorkerState:
-    """One for each last-stage rank.
+    """One for each last-stage rank, from the first request that asks for logits.
 
     Attributes:
         is_output_rank: Whether this rank's output reaches a scheduler.
         is_tensor_parallel: Whether other ranks take part in each call of the head.
         is_mirrored: Whether each rank runs a scheduler of its own, and all must stay the same.
+        is_warm: Whether the kernels have been compiled.
         packets: The step's, between `sample` and the end of `sample_tokens`.
-        reserved: Memory that is held only while vLLM sizes its KV cache.
-        trouble: Why no rows can be computed, if that was found as the engine started.
     """
 
     def __init__(self, runner: Any) -> None:
@@ -27,17 +26,16 @@ class WorkerState:
 
         self.requests: dict[str, AskingRequest] = {}
         self.packets: StepPackets | None = None
-        self.reserved: torch.Tensor | None = None
-        self.trouble: str | None = None
-        self.is_rehearsed = False
+        self.is_warm = False
         tensor, context = get_tp_group(), get_pcp_group()
         # Under torchrun, as RL trainers use it, every rank runs the whole engine.
         launched = runner.parallel_config.distributed_executor_backend == "external_launcher"
         self.is_output_rank = launched or tensor.rank_in_group == context.rank_in_group == 0
         self.is_tensor_parallel = tensor.world_size > 1
         self.is_mirrored = launched and tensor.world_size * context.world_size > 1
-        is_cuda = runner.device.type == "cuda"
-        self.workspace = Workspace(Staging(CopyStream(runner.device)) if is_cuda else None)
+        self.budget, self.workspace = Budget.of(Settings.of(runner.vllm_config)), Workspace()
+        if runner.device.type == "cuda":
+            self.workspace.staging = Staging(CopyStream(runner.device), self.budget.in_transit)
 
 
 def state_of(runner: Any) -> WorkerState | None:

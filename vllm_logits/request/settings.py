@@ -13,7 +13,8 @@ from vllm_logits.request.fields import Count, Flag
 from vllm_logits.request.options import View, gathered_ids
 
 VIEWS = ("statistics", "top_k", "gather", "sample", "max_pool", "dense", "hidden")
-_IDS_WITHOUT_DENSE = 256
+IDS_WITHOUT_DENSE = 256
+_LEAST_GPU_BYTES = 256 << 20  # A chunk must hold one row of the costliest view.
 
 
 def _check_views(value: Any) -> Sequence[str]:
@@ -31,6 +32,7 @@ class Settings:
 
     max_request_bytes: Count = 2 << 30
     max_inflight_bytes: Count = 8 << 30
+    max_gpu_bytes: Count = 1 << 30
     stall_timeout_seconds: Count = 60
     allowed_views: Annotated[Sequence[str], PlainValidator(_check_views)] = VIEWS
     max_ids_per_row: Count | None = None
@@ -39,6 +41,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         fields.validate(self)
+        if self.max_gpu_bytes < _LEAST_GPU_BYTES:
+            refuse("max_gpu_bytes", f"at least {_LEAST_GPU_BYTES} (256 MiB)", self.max_gpu_bytes)
 
     @classmethod
     def of(cls, vllm_config: Any) -> "Settings":
@@ -54,9 +58,14 @@ class Settings:
         return fields.parse(cls, given, "additional_config.logits", expected)
 
     @property
+    def has_chosen_views(self) -> bool:
+        """Whether the operator has set `allowed_views`, which then holds for every caller."""
+        return self.allowed_views is not VIEWS
+
+    @property
     def ids_per_row(self) -> float:
         """Without a limit, top_k or gather could fetch the dense rows that are not allowed."""
-        unset = math.inf if "dense" in self.allowed_views else _IDS_WITHOUT_DENSE
+        unset = math.inf if "dense" in self.allowed_views else IDS_WITHOUT_DENSE
         return self.max_ids_per_row or unset
 
     def check_view(self, view: View) -> None:
@@ -66,17 +75,24 @@ class Settings:
                     option,
                     f"is not allowed on this engine. Its allowed_views are {self.allowed_views}.",
                 )
-        limit, ids = self.ids_per_row, gathered_ids(view)
-        widths: dict[str, Any]
-        widths = {"top_k": view.top_k, "gather": ids and ids.shape[-1], "sample": view.sample}
-        widths["next_ids"] = len(view.next_ids or ())
-        for option, width in widths.items():
-            if width and width > limit:
+        for option, width in ids_in_a_row(view).items():
+            if width > (limit := self.ids_per_row):
                 raise OptionError(
                     option,
                     f"asks for {width:,} ids a row; this engine allows {limit:,}. "
                     "Ask for fewer, or raise max_ids_per_row.",
                 )
+
+
+def ids_in_a_row(view: View) -> dict[str, int]:
+    """Returns how many ids each option of the view asks for in one row."""
+    ids = gathered_ids(view)
+    return {
+        "top_k": view.top_k or 0,
+        "gather": ids.shape[-1] if ids else 0,
+        "sample": view.sample or 0,
+        "next_ids": len(view.next_ids or ()),
+    }
 
 
 _DEFAULTS = Settings()

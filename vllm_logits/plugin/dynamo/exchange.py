@@ -5,6 +5,7 @@ not say which kind it is. So all rows go with the last chunk, unless the ask has
 """
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
 from collections.abc import AsyncGenerator
@@ -20,7 +21,7 @@ from vllm_logits.checks import OptionError, refuse
 from vllm_logits.logits import Logits
 from vllm_logits.memory import format_bytes
 from vllm_logits.plugin import admit
-from vllm_logits.plugin.http import limits
+from vllm_logits.plugin.http import access, limits
 from vllm_logits.plugin.http.reply import encode_chunk, generated_fields
 from vllm_logits.request import cost
 from vllm_logits.request.options import LogitsParams, parse_params
@@ -29,6 +30,10 @@ from vllm_logits.request.spec import Spec
 
 _MESSAGE_LIMIT, _USUAL_MESSAGE_BYTES = "DYN_TCP_MAX_MESSAGE_SIZE", 32 << 20
 _SPARE_BYTES = 1 << 20  # for the connector's state, and Dynamo's own fields
+WAY_OUT = (
+    "Dynamo has no API key, and none of its callers counts as local. Start its workers with "
+    f"{access.SET_VIEWS}, or use vllm serve with --api-key."
+)
 BUDGET = limits.InflightBudget()
 
 
@@ -80,7 +85,9 @@ class Exchange:
                 f"needs a worker that reads its engine's outputs as DELTA, and this one reads them "
                 f"as {params.output_kind.name}. Use Dynamo 1.6.1.",
             )
-        spec = admit.SpecMaker(self._config).make(params, admit.prompt_length(prompt), self._ask)
+        check = functools.partial(access.check_untrusted, ways_out=WAY_OUT)
+        maker = admit.SpecMaker(self._config, check_caller=check)
+        spec = maker.make(params, admit.prompt_length(prompt), self._ask)
         self._pass_on_stop_conditions(params)
         settings = Settings.of(self._config)
         on_the_wire = replace(spec, destination="stream") if self._streams else spec

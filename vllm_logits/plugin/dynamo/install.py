@@ -63,7 +63,8 @@ def install(vllms_fault: str | None, module: ModuleType) -> None:
 
 
 def _fault(module: ModuleType) -> str | None:
-    if not (lacking := survey.missing(SEAMS, Path(str(module.__file__)).parents[1])):
+    package = Path(str(module.__file__)).parents[1]
+    if not (lacking := survey.removed(SEAMS) + survey.missing(SEAMS, package)):
         return None
     fault = survey.refusal_text("Dynamo", _TESTED, "this Dynamo", lacking)
     logger.warning(fault)

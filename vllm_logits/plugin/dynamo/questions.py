@@ -9,12 +9,13 @@ from typing import Any
 
 from vllm_logits.checks import OptionError, check_names, refuse
 from vllm_logits.plugin import chat_renderer
-from vllm_logits.plugin.dynamo.exchange import BUDGET
-from vllm_logits.plugin.http import head, own_routes, tokenize
+from vllm_logits.plugin.dynamo.exchange import BUDGET, WAY_OUT
+from vllm_logits.plugin.http import head, model, own_routes, tokenize
 from vllm_logits.plugin.http.limits import Refused
+from vllm_logits.request.settings import Settings
 from vllm_logits.tokens import TokenError
 
-_FIELDS = {"tokenize": ["pairs"], "head": ["question", "arguments"], "model": []}
+_FIELDS = {"tokenize": ["pairs"], "head": ["question", "arguments"], "model": ["weights"]}
 _HEAD = head.HeadRoute()
 
 
@@ -30,9 +31,14 @@ async def answer(handler: Any, request: Any, given: dict[str, Any]) -> dict[str,
     if route == "model":
         adapter = handler._resolve_lora_request(request["model"])
         root = handler.config.model if adapter is None else adapter.lora_path
-        return {"root": root, "max_model_len": engine.model_config.max_model_len}
+        facts = {"root": root, "max_model_len": engine.model_config.max_model_len}
+        facts["instance"] = engine.vllm_config.instance_id
+        return facts | (
+            await model.describe_weights(engine, adapter) if given.get("weights") else {}
+        )
     if route == "head":
-        size = head.reserve(BUDGET, head.check_offered(engine))
+        is_open = Settings.of(engine.vllm_config).has_chosen_views
+        size = head.reserve(BUDGET, head.check_offered(engine, None if is_open else WAY_OUT))
         try:
             return await _HEAD.answer(engine, given)
         finally:

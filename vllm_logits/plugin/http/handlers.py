@@ -3,14 +3,13 @@
 import copy
 import functools
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from typing import Any
 
 from vllm_logits.checks import OptionError
 from vllm_logits.plugin import legacy, versions
 from vllm_logits.plugin.admit import ONLY_OUR_ROUTES, field_asks
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.http import reply
+from vllm_logits.plugin.http import access, reply
 from vllm_logits.plugin.http.ask import Ask
 from vllm_logits.plugin.http.field import FIELD_KEY
 from vllm_logits.plugin.http.limits import Refused
@@ -99,7 +98,7 @@ async def _serve_with_logits(
         if raw_request is None or (writer := raw_request.scope.get(WRITER_KEY)) is None:
             raise OptionError("logits", ONLY_OUR_ROUTES)
         raw_request.scope[FIELD_KEY].claim()
-        _check_api_key(raw_request)
+        is_trusted = access.is_trusted(raw_request)
         tee = handler.engine_client = LogitsTee(
             handler.engine_client,
             writer,
@@ -107,6 +106,7 @@ async def _serve_with_logits(
             lists_prompts=lists_prompts,
             streamed=bool(request.stream),
             score_only=score_only,
+            is_trusted=is_trusted,
         )
         writer.begin(tee.encoding, Settings.of(tee.vllm_config).stall_timeout_seconds)
         response = await run()
@@ -143,20 +143,6 @@ def _error_response(handler: Any, error: Exception) -> Any:
 def _has_unclaimed_field(raw_request: Any) -> bool:
     field = None if raw_request is None else raw_request.scope.get(FIELD_KEY)
     return field is not None and field.is_unclaimed()
-
-
-def _check_api_key(raw_request: Any) -> None:
-    """vLLM guards routes by their prefix, which leaves `/invocations` open."""
-    from vllm import envs
-    from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
-
-    keys = list(filter(None, raw_request.app.state.args.api_key or [envs.VLLM_API_KEY]))
-    if keys and not AuthenticationMiddleware(None, keys).verify_token(raw_request.headers):
-        raise Refused(
-            "logits needs this server's API key. Send it as a bearer token.",
-            HTTPStatus.UNAUTHORIZED,
-            "unauthorized",
-        )
 
 
 def _allow_zero_tokens(request: Any) -> bool:

@@ -5,8 +5,6 @@ checksum of the head where it lies; the others move a few MiB.
 """
 
 import asyncio
-import logging
-from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -17,15 +15,17 @@ from starlette.responses import Response
 
 from vllm_logits.checks import VALUE_DTYPES, is_integer, refuse
 from vllm_logits.head import fetch
-from vllm_logits.plugin.http import own_routes
+from vllm_logits.plugin.http import access, own_routes
 from vllm_logits.plugin.http.limits import InflightBudget, Refused
 from vllm_logits.plugin.http.writer import WRITER_KEY
 from vllm_logits.request.settings import Settings
 
-logger = logging.getLogger("vllm.logits")
-
 PATH = "/v1/logits/head"
 _REPLY_BYTES = 2 * fetch.BLOCK_BYTES  # with room for base64
+_NEEDS_KEY = (
+    "A caller on another machine, or behind a proxy, needs an API key for it. Start the server "
+    "with --api-key, or fetch the head on its machine, through localhost."
+)
 
 
 class HeadRoute:
@@ -39,7 +39,7 @@ class HeadRoute:
         engine, writer = request.app.state.engine_client, request.scope[WRITER_KEY]
         try:
             fields = await own_routes.read_fields(request, ["question", "arguments"])
-            settings = check_offered(engine)
+            settings = check_offered(engine, None if access.is_trusted(request) else _NEEDS_KEY)
             writer.begin("base64", settings.stall_timeout_seconds)
             writer.cleanup.callback(writer.budget.release, reserve(writer.budget, settings))
             answers = await self.answer(engine, fields)
@@ -76,29 +76,21 @@ class HeadRoute:
         return await ask(question, *read(arguments, self._facts))
 
 
-def warn_if_open(args: Any) -> None:
-    """`args` are the server's flags."""
-    from vllm import envs
-
-    extra = getattr(args, "additional_config", None)
-    settings = extra.get("logits") if isinstance(extra, Mapping) else None
-    is_offered = isinstance(settings, Mapping) and settings.get("serve_head")
-    if is_offered and not (args.api_key or envs.VLLM_API_KEY):
-        logger.warning("Anyone who can reach this server may fetch its head. Set --api-key.")
-
-
 def reserve(budget: InflightBudget, settings: Settings) -> int:
     """Returns the bytes to release once the answer is out."""
     budget.reserve(size := min(_REPLY_BYTES, settings.max_inflight_bytes), settings)
     return size
 
 
-def check_offered(engine: Any) -> Settings:
+def check_offered(engine: Any, callers_fix: str | None) -> Settings:
+    """`callers_fix` says what must change before this caller may have the head, if anything."""
     settings = Settings() if engine is None else Settings.of(engine.vllm_config)
     if not settings.serve_head:
         fix = """Start it with --additional-config '{"logits": {"serve_head": true}}'."""
     elif "hidden" not in settings.allowed_views:
         fix = "Add hidden to its allowed_views."
+    elif callers_fix is not None:
+        fix = callers_fix
     else:
         return settings
     message = f"This server does not give away its model's head. {fix}"

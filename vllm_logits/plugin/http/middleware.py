@@ -49,5 +49,4 @@ def extend_app(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any, 
     app.add_api_route(tokenize.PATH, tokenize.serve, methods=["POST"])
     app.add_api_route(model.PATH, model.serve, methods=["POST"])
     app.add_api_route(head.PATH, head.HeadRoute().serve, methods=["POST"])
-    head.warn_if_open(args)
     add_stock(args, app, *rest, **kw)

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import admit
-from vllm_logits.plugin.http import limits
+from vllm_logits.plugin.http import access, limits
 from vllm_logits.plugin.http.ask import Ask
 from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.http.writer import ReplyWriter
@@ -66,6 +66,7 @@ class LogitsTee(Tee):
         lists_prompts: bool,
         streamed: bool,
         score_only: bool,
+        is_trusted: bool,
     ) -> None:
         super().__init__(engine)
         self.writer, self.lists_prompts = writer, lists_prompts
@@ -74,7 +75,8 @@ class LogitsTee(Tee):
         self._ask, self._score_only = ask, score_only
         self._generated = [part for part in GENERATED if getattr(ask.shared, part) is not None]
         self._destination: Destination = "stream" if streamed else "reply"
-        self._maker = admit.SpecMaker(engine.vllm_config, self._destination)
+        check = None if is_trusted else access.check_untrusted
+        self._maker = admit.SpecMaker(engine.vllm_config, self._destination, check_caller=check)
         self._asked: list[tuple[Spec, int]] = []
         self._admitted = False
         writer.cleanup.callback(self._forget)
