@@ -7,6 +7,7 @@ from support.chats import HELLO, TOOL
 from support.commands import forked
 from support.dynamo import WITHOUT_PLUGIN, joined, nvext
 from support.models import tokenizer, tokens
+from support.servers import OFFERS_HEAD
 
 from vllm_logits import ServerError, from_openai
 
@@ -23,6 +24,7 @@ def workers(cluster, models):
     model, settings = models["llama"], {"additional_config": {"logits": LIMITS}}
     workers = {
         "tools": cluster.add_worker(model, "tools", dyn_tool_call_parser="hermes", **settings),
+        "usual": cluster.add_worker(model, "usual", allows_all=False, **OFFERS_HEAD),
         "bare": cluster.add_worker(model, "bare", WITHOUT_PLUGIN),
         "text": cluster.add_worker(model, "text", use_vllm_tokenizer=True),
     }
@@ -55,6 +57,17 @@ def test_the_workers_settings_hold(cluster, view, cause):
     with pytest.raises(ValueError, match=cause) as refusal:
         cluster.client("tools").score([tokens(200)], **view)
     assert "binary" not in str(refusal.value)
+
+
+def test_by_default_no_caller_gets_what_discloses_the_model(cluster, oracle):
+    client = cluster.client("usual")
+    oracle.check_prompt(client.score([tokens(5)], top_k=256)[0], tokens(5), {"top_k": 256})
+    for view in ({"dense": True}, {"max_pool": True}, {"hidden": True}, {"top_k": 257}):
+        with pytest.raises(ValueError, match=r"allowed_views.*--api-key"):
+            client.score([tokens(5)], **view)
+    with pytest.raises(ServerError, match=r"allowed_views.*--api-key") as refusal:
+        client.head()
+    assert refusal.value.status == 403
 
 
 def test_an_unknown_model_is_not_taken_for_a_missing_route(cluster):

@@ -42,6 +42,16 @@ def guarded(models):
 
 
 @pytest.fixture(scope="package")
+def public(models):
+    """Has no key, and allows dense rows to anyone. Its steps are large, and a top_k of 13 fails."""
+    settings = {"allowed_views": ["top_k", "dense", "hidden"], "serve_head": True}
+    options = {"max_num_seqs": 400, "max_num_batched_tokens": 1024}
+    options |= {"worker_extension_cls": "support.failing.Failing"}
+    with serve(models["llama"], FORK, additional_config={"logits": settings}, **options) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
 def teacher(models):
     """Gives away its head, which has a soft cap, to those who have its key."""
     with serve(models["gemma2"], FORK, **OFFERS_HEAD, api_key="key") as server:

@@ -106,7 +106,6 @@ def test_an_engine_takes_the_harnesss_seed_and_an_overridden_length(models, task
 def test_a_served_name_and_a_servers_own_cap_on_answers(connect, models):
     options = {"served_model_name": "./mine", "override_generation_config": {"max_new_tokens": 2}}
     with serve(models["llama"], FORK, **options, **OFFERS_HEAD) as server:
-        assert "Anyone who can reach this server" in server.log()
         backend = connect(pretrained="./mine", base_url=server.url)
         with pytest.raises(ValueError, match="cut an answer at 2 tokens"):
             backend.generate_until(requests(("Hi", {"max_gen_toks": 9})))

@@ -1,5 +1,7 @@
 """Beside a server without the plugin."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from support.servers import NAME
 
@@ -44,6 +46,25 @@ def test_logits_change_nothing_else_in_a_reply(server, stock, body):
     for choice in ours.get("choices", ()):
         del choice["logits"]
     assert comparable(ours) == comparable(stock.post(**body, max_tokens=4).json())
+
+
+def test_300_plain_requests_are_untouched_by_logits_requests_of_which_some_fail(public, stock):
+    """vLLM's front reads a step's outputs in slices of 128, and finds logprobs by their index."""
+    body = {"prompt": [[i % 94, i // 94] for i in range(300)], "logprobs": 2, "max_tokens": 12}
+    body |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
+
+    def ask_until_done(top_k):
+        statuses = []
+        while not plain.done():
+            ask = {"output": {"top_k": top_k}}
+            statuses.append(public.post(prompt="Hi", max_tokens=2, logits=ask).status_code)
+        return statuses
+
+    with ThreadPoolExecutor(3) as pool:
+        plain = pool.submit(public.json, **body)
+        fine, failed = pool.map(ask_until_done, (2, 13))
+    assert (set(fine), set(failed)) == ({200}, {500})
+    assert comparable(plain.result()) == comparable(stock.json(**body))
 
 
 def test_logprobs_0_and_top_logprobs_alone(server):
