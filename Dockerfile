@@ -1,5 +1,7 @@
 # vLLM's official server image, with the plugin. It takes the same arguments as that image.
-ARG VLLM_VERSION=0.35.0
+# Callers outside the container get dense rows and hidden states only if it is run with --api-key,
+# or with the setting allowed_views. See docs/http.md.
+ARG VLLM_VERSION=0.36.0
 
 FROM vllm/vllm-openai:v${VLLM_VERSION} AS build
 # The image already has a C++ compiler, for the kernels that vLLM compiles as it runs.

@@ -6,7 +6,16 @@ INSTALL := $(BIN)/uv pip install --compile-bytecode --python
 # In the order of collection, so that the longest group, tests/engine, starts at once.
 IN_TWO := --numprocesses auto --dist loadgroup --no-loadscope-reorder
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-VLLM_VERSIONS := 0.31 0.32 0.33 0.34 0.35
+VLLM_VERSIONS := $(shell sed -n 's/^TESTED = "\(.*\)"/\1/p' vllm_logits/plugin/versions.py)
+VLLM_OLDEST := $(firstword $(VLLM_VERSIONS))
+VLLM_NEWEST := $(lastword $(VLLM_VERSIONS))
+VLLM_BETWEEN := $(filter-out $(VLLM_OLDEST) $(VLLM_NEWEST),$(VLLM_VERSIONS))
+# These take a few minutes, and pass through every seam that differs between releases.
+VERSION_TESTS := engine/test_seams.py engine/test_generation.py engine/test_scheduling.py \
+	engine/test_failures.py engine/test_new_weights.py engine/test_processed.py engine/test_fallback.py \
+	served/test_routes.py served/test_streams.py tokens/test_chats.py
+# vllm-0.34 becomes vllm==0.34.0, and vllm-newest becomes vllm.
+vllm-pin = vllm$(if $(filter newest,$(1)),,==$(1)$(if $(word 3,$(subst ., ,$(1))),,.0))
 # The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
 WHEEL_PYTHONS ?= 3.11 3.12
 PYENV_PATH := $(subst : ,:,$(addsuffix :,$(wildcard $(HOME)/.pyenv/versions/3.*/bin)))
@@ -32,9 +41,18 @@ test-versions: $(addprefix test-vllm-,$(VLLM_VERSIONS))
 # For example test-vllm-0.34, or test-vllm-newest. The override lifts our own bound on vLLM.
 test-vllm-%: | $(BIN)/uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/vllm-$*
-	echo 'vllm$(if $(filter newest,$*),,==$*.*)' > .venv/vllm-$*/override.txt
+	echo '$(call vllm-pin,$*)' > .venv/vllm-$*/override.txt
 	$(INSTALL) .venv/vllm-$* --override .venv/vllm-$*/override.txt --reinstall-package vllm-logits --group dev .
-	$(call run-tests,vllm-$*,engine served dump tokens test_cli.py test_doctor.py)
+	$(call run-tests,vllm-$*,$(if $(filter $*,$(VLLM_BETWEEN)),$(VERSION_TESTS),.))
+
+# For example diff-vllm-newest. It compares that release with the newest one that is tested.
+diff-vllm-%: .venv/.package
+	$(call fetch-vllm,$(VLLM_NEWEST))
+	$(call fetch-vllm,$*)
+	@$(BIN)/python tools/diff_vllm.py .venv/sources/$(VLLM_NEWEST) .venv/sources/$*
+
+fetch-vllm = @$(BIN)/uv pip install --quiet --upgrade --no-deps --python .venv \
+	--target .venv/sources/$(1) '$(call vllm-pin,$(1))'
 
 # Dynamo's workers listen on every interface, so they get a network with only loopback. Nothing
 # here needs aisimulate, whose build downloads from elsewhere.

@@ -19,6 +19,7 @@ jobs:
           python-version: "3.12"
       - name: Make room for vLLM
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
+      - run: make diff-vllm-newest
       - run: make test-vllm-newest
       - name: Name the seams that are missing
         if: failure()

@@ -37,6 +37,7 @@ jobs:
           - { python: "3.12", targets: test-vllm-0.32 }
           - { python: "3.12", targets: test-vllm-0.33 }
           - { python: "3.12", targets: test-vllm-0.34 }
+          - { python: "3.12", targets: test-vllm-0.35 }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
