@@ -13,6 +13,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from vllm_logits import cpu
 from vllm_logits.cpu import stand_ins
@@ -26,7 +27,7 @@ def main(old: Path, new: Path) -> None:
     names, changed = sorted({*wrapped(), *stand_ins.replaced(), *overridden()}), 0
     for name in names:
         before, after = (source_of(name, folder / "vllm").splitlines() for folder in (old, new))
-        labels = (f"{folder.name} {name}" for folder in (old, new))
+        labels = f"{old.name} {name}", f"{new.name} {name}"
         if lines := list(difflib.unified_diff(before, after, *labels, lineterm="")):
             changed += 1
             print(*lines, "", sep="\n")
@@ -60,7 +61,7 @@ def source_of(name: str, package: Path) -> str:
     text, tree = _parsed(package, module)
     if not path:
         return text
-    node: ast.AST | None = tree
+    node: Any = tree
     for part in path.split("."):
         node = _definitions(node).get(part)
     functions = {k: v for k, v in _definitions(tree).items() if not isinstance(v, ast.ClassDef)}
