@@ -68,7 +68,7 @@ def test_another_models_states_are_refused_however_they_travelled(head, tmp_path
 def test_a_view_is_rebuilt_a_chunk_at_a_time(head, monkeypatch):
     result, sizes, call = states(head, 11), [], Head.__call__
     dense = head(result)
-    monkeypatch.setattr(plan, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(plan, "MAX_CHUNK_ROWS", 4)
     monkeypatch.setattr(Head, "__call__", lambda self, h: sizes.append(len(h)) or call(self, h))
     got = head.view(result, top_k=2, max_pool=True)
     assert (sizes, got.start, len(got)) == ([4, 4, 3], 2, 11)

@@ -13,7 +13,6 @@ import orjson
 from vllm_logits import wire
 from vllm_logits.client import errors
 from vllm_logits.client.address import Address, without_login
-from vllm_logits.client.address import api_url as api_url
 from vllm_logits.client.errors import ServerError, decoding
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
