@@ -83,6 +83,10 @@ def test_after_a_trainer_in_this_process_loads_one_layer_while_a_request_waits(m
         (changed := scaled(models["llama"], 3)).check(output, LATE)
         assert cached_tokens(llm, changed) == 64
 
+        assert llm.collective_rpc("vllm_logits_weights")[0]["checksum"]
+        core.model_executor.sleeping_tags.add("weights")  # On a GPU, reading them would be fatal.
+        assert llm.collective_rpc("vllm_logits_weights") == [None]
+
 
 def test_after_an_adapter_is_reloaded(models, oracle, tmp_path):
     def rewritten(seed):
@@ -105,8 +109,16 @@ def test_after_an_adapter_is_reloaded(models, oracle, tmp_path):
         _, adapted = rewritten(4)
         llm.llm_engine.remove_lora(lora.lora_int_id)
         assert twice(adapted) == [0, 64]
-        # A server gives a new id to an adapter that is unloaded and loaded again.
         _, adapted = rewritten(5)
+        llm.collective_rpc("replace_adapter", args=("adapter", 1, lora.lora_path))
+        assert twice(adapted) == [0, 64]
+        # Beside an earlier request for the same adapter, vLLM puts the reload off.
+        _, adapted = rewritten(6)
+        params = [asking(None, max_tokens=12), asking(LATE, max_tokens=24)]
+        generate(llm, [tokens(2), PROMPT], params, lora_request=[lora, in_place()])
+        assert twice(adapted) == [0, 64]
+        # A server gives a new id to an adapter that is unloaded and loaded again.
+        _, adapted = rewritten(7)
         lora = LoRARequest(lora.lora_name, 2, lora.lora_path)
         assert twice(adapted) == [0, 64]
         assert cached_tokens(llm, oracle) == 64  # The base model's blocks are as good as before.

@@ -17,6 +17,7 @@ DISCLOSING = [
     {"output": {"top_k": 257}},
     {"output": {"sample": 257}},
     {"prompt": {"gather": [1] * 257}},
+    {"prompt": {"top_k": 200, "gather": [1] * 57}},
     {"views": [{"dense": True}]},
     {"in_prompt_logprobs": True},
 ]
@@ -49,7 +50,7 @@ def test_by_default_only_local_callers_get_views_that_disclose_the_model(server,
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_others_get_narrow_views_on_every_route(server, path):
-    narrow = {"top_k": 256, "gather": [1] * 256, "sample": 256}
+    narrow = {"top_k": 200, "gather": [1] * 50, "sample": 6}
     assert post(server, {"prompt": narrow, "output": {}}, PROXIED, path).status_code == 200
     assert post(server, {"output": {"dense": True}}, PROXIED, path).status_code == 400
 

@@ -274,6 +274,13 @@ class Probes:
         setattr(owner, method, fused_head)
         runner.sampler.sample, runner.sample = fused_sample, step
 
+    def replace_adapter(self, name, number, path):
+        """As verl does, without the engine's core."""
+        from vllm.lora.request import LoRARequest
+
+        self.remove_lora(number)
+        self.add_lora(LoRARequest(name, number, path))
+
     def scale_layer(self, factor, through_loader):
         """Changes one matrix, and not the head."""
         model, name = self.model_runner.model, "model.layers.0.mlp.down_proj.weight"

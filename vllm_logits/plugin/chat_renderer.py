@@ -100,6 +100,10 @@ class ChatRenderer:
         self._template = functools.lru_cache(maxsize=8)(self._resolve_template)
         self._takes = functools.lru_cache(maxsize=8)(self._try_contents)
 
+    def __copy__(self) -> "ChatRenderer":
+        """A copy has a route and an event loop of its own, so another thread can use it."""
+        return ChatRenderer(self._renderer, self._new_route)
+
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
         listed = self._renderer.model_config.try_get_generation_config().get("eos_token_id")

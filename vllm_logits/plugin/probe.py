@@ -68,8 +68,7 @@ def mismatch(outputs: list[Any], model_config: Any) -> str | None:
         for part, rows in parts.items():
             if rows is not None and (name := _unlike_dense(rows, choice.token_ids)):
                 return f"the {name} of our {part} rows do not follow from their logits"
-        # All the requests have one prompt, and so the same first row.
-        if not _is_close(choice.logits.dense[0].float(), checked, rounding):
+        if not _is_like(choice.logits.dense[0].float(), checked):
             return "our output row 0 changes when the request has no seed and no logprobs"
         # A user's own logits processor may do anything to a row.
         own = model_config.logits_processors or entry_points(group="vllm.logits_processors")
@@ -100,13 +99,18 @@ def _is_tempered_and_cut(processed: Any, raw: Any, rounding: float) -> bool:
         kept = row[is_kept := row != -torch.inf]
         if not len(kept) or (kept > kept.min()).sum() >= _TOP:
             return False
-        if not _is_close(kept * _SAMPLING["temperature"], own[is_kept], rounding):
+        untempered = kept * _SAMPLING["temperature"]
+        if not torch.allclose(untempered, own[is_kept], 0, _slack(own, rounding), equal_nan=True):
             return False
     return bool(processed.target_logits.isfinite().all())
 
 
-def _is_close(row: torch.Tensor, expected: torch.Tensor, rounding: float) -> bool:
-    return torch.allclose(row, expected, 0, _slack(expected, rounding), equal_nan=True)
+def _is_like(row: torch.Tensor, expected: torch.Tensor) -> bool:
+    """All the requests have one prompt, and so the same first row. The test is loose, since they
+    run in different batches, where a mixture of experts may route a token differently.
+    """
+    row, expected = (each.nan_to_num(0, 0, 0) for each in (row, expected))
+    return bool((row - expected).abs().mean() <= expected.std(correction=0) / 2 + 1e-5)
 
 
 def _slack(row: torch.Tensor, rounding: float) -> float:

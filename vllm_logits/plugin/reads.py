@@ -9,7 +9,7 @@ _SERVE, _MODELS = "vllm.entrypoints.serve", "vllm.model_executor"
 
 READS = (
     # Configuration
-    Seam("vllm.envs", "", uses="VLLM_API_KEY"),
+    Seam("vllm.envs", "", uses="VLLM_API_KEY VLLM_ENABLE_STARTUP_PLAN"),
     Seam("vllm.platforms.interface", "Platform", uses="device_type"),
     Seam(
         "vllm.config.vllm",

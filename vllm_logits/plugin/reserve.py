@@ -35,8 +35,12 @@ def is_on_cpu(config: Any) -> bool:
 
 def share_of(config: Any) -> int:
     """Returns the bytes to reserve. Where the cache's size is given, that would change nothing."""
+    from vllm import envs
+
     cache, model, steps = config.cache_config, config.model_config, config.scheduler_config
-    is_sized = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
+    # A startup plan sets this size too, but vLLM may then go on to measure the free memory.
+    is_sized = cache.kv_cache_memory_bytes and not envs.VLLM_ENABLE_STARTUP_PLAN
+    is_sized = is_sized or cache.num_gpu_blocks_override
     if is_sized or is_on_cpu(config) or not gives_rows(config):
         return 0
     sampled = steps.max_num_seqs * (1 + config.num_speculative_tokens)

@@ -95,7 +95,7 @@ SHARED = (
         "vllm.v1.request",
         "Request",
         uses="sampling_params client_index num_tokens lora_request cache_salt block_hashes "
-        "update_block_hashes",
+        "update_block_hashes is_finished",
     ),
     Seam(
         "vllm.v1.engine.core",
@@ -103,7 +103,7 @@ SHARED = (
         {
             "_initialize_kv_caches vllm_config": "reserve:explain_shortage",
             "add_request request ... request_wave": "stale_cache:add_request",
-            "collective_rpc method ... timeout args kwargs": "stale_cache:after_rpc",
+            "collective_rpc method ... timeout args kwargs": "stale_cache:around_rpc",
             "add_lora lora_request": "stale_cache:add_lora",
             "remove_lora lora_id": "stale_cache:remove_lora",
         },

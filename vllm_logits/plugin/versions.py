@@ -294,5 +294,6 @@ def new_chat_route(renderer: Any, **settings: Any) -> Any:
     if installed() < (0, 36):
         return make(chat_template_content_format="auto", **settings)
     route = copy_chat_route(make(), renderer)
-    vars(template_settings(route)).update(settings)
+    for name, value in settings.items():
+        setattr(template_settings(route), name, value)
     return route

@@ -38,7 +38,7 @@ class Encoder:
         return tokens
 
     def for_another_thread(self) -> "Encoder":
-        """Returns an encoder with caches and a renderer of its own. This one must be unused.
+        """Returns an encoder with caches and a renderer of its own.
 
         They share the tokenizer, which vLLM's own threads also use at the same time.
         """

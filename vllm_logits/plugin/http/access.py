@@ -62,7 +62,11 @@ def check_untrusted(view: View, settings: Settings, ways_out: str = WAYS_OUT) ->
     for option in ("dense", "max_pool", "hidden"):
         if getattr(view, option):
             raise OptionError(option, f"would disclose the model to {whom}. {ways_out}")
-    for option, width in ids_in_a_row(view).items():
-        if width > IDS_WITHOUT_DENSE:
-            limit = f"the limit is {IDS_WITHOUT_DENSE} for {whom}"
-            raise OptionError(option, f"asks for {width:,} ids a row, and {limit}. {ways_out}")
+    widths = ids_in_a_row(view)
+    del widths["next_ids"]  # Each of those has a row of its own.
+    if (total := sum(widths.values())) > IDS_WITHOUT_DENSE:
+        raise OptionError(
+            max(widths, key=widths.__getitem__),
+            f"brings the view to {total:,} ids a row, and the limit is {IDS_WITHOUT_DENSE} for "
+            f"{whom}. {ways_out}",
+        )

@@ -57,15 +57,20 @@ class HeadRoute:
     async def _ask(self, engine: Any, question: Any, arguments: Any) -> list[Any]:
         """A worker that raises may leave its engine out of step, so all is checked beforehand."""
 
+        async def check_awake() -> None:
+            if await engine.is_sleeping():
+                message = "The engine is asleep, and its weights are away. Wake it first."
+                raise Refused(message, HTTPStatus.SERVICE_UNAVAILABLE, "busy")
+
         async def ask(*args: Any) -> list[Any]:
             answers = await engine.collective_rpc("vllm_logits_head", args=args)
-            return [answer for answer in answers if answer is not None]
+            if not (given := [answer for answer in answers if answer is not None]):
+                await check_awake()
+            return given
 
         if question not in ("describe", "rows", "apply"):
             refuse("question", "describe, rows or apply", question)
-        if await engine.is_sleeping():
-            message = "The engine is asleep, and its weights are away. Wake it first."
-            raise Refused(message, HTTPStatus.SERVICE_UNAVAILABLE, "busy")
+        await check_awake()
         if question == "describe":
             if arguments:
                 refuse("arguments", "empty for describe", arguments)

@@ -13,6 +13,7 @@ from vllm_logits.plugin import weights
 from vllm_logits.plugin.http import own_routes
 
 PATH = "/v1/logits/model"
+_TURN = asyncio.Lock()  # One checksum at a time lets the engine take steps between them.
 
 
 async def serve(request: Request) -> Response:
@@ -59,7 +60,8 @@ async def describe_weights(engine: Any, adapter: Any) -> dict[str, Any]:
     # Load balancing moves experts between ranks, and a sleeping engine's weights are away.
     if not (engine.vllm_config.parallel_config.enable_eplb or await engine.is_sleeping()):
         adapter_id = None if adapter is None else adapter.lora_int_id
-        answers = await engine.collective_rpc(weights.METHOD, args=(adapter_id,))
+        async with _TURN:
+            answers = await engine.collective_rpc(weights.METHOD, args=(adapter_id,))
         if all(answers):
             facts = {"weights_id": "checksum", "weights_layout": "layout"}
             return {name: _digest([each[key] for each in answers]) for name, key in facts.items()}
