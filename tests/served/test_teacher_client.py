@@ -130,8 +130,7 @@ def test_it_follows_adapters_that_change_between_steps(models, oracle, tmp_path)
         torch.testing.assert_close(torch.tensor(got), want, rtol=0, atol=1e-4)
 
     env = FORK | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    options = {"max_lora_rank": 8, "lora_target_modules": ["qkv_proj", "down_proj"]}
-    with serve(models["llama"], env, enable_lora=True, **options) as server:
+    with serve(models["llama"], env, enable_lora=True, max_lora_rank=8) as server:
         client = TeacherClient(server.url)
         for name, target in (("v1", "q_proj"), ("v2", "v_proj"), ("v2", "down_proj")):
             (folder := tmp_path / target).mkdir()
