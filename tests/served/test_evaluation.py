@@ -167,6 +167,7 @@ def test_what_cannot_be_honoured_is_refused_or_reported(connect, teacher, tmp_pa
         ({"hf_token": "x"}, "HF_TOKEN"),
         ({"tokenizer": str(tmp_path / "none")}, "Name one in the model argument"),
         ({"api_key": "key"}, "VLLM_API_KEY"),
+        ({"base_url": teacher.url.replace("//", "//user:secret@")}, "password into its results"),
         ({"base_url": teacher.url}, "Set VLLM_API_KEY"),
         ({"enable_thinking": True}, "think_end_token"),
     ):

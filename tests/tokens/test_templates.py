@@ -65,7 +65,8 @@ def rendered(tokenizer, messages, tools, **options):
     texts += [message["content"].partition("<")[0] for message in messages[:-1]]
     parts = [word for each in texts for word in re.findall(r"\w+", each)[:1]]
     parts += re.findall(r"Add them|Look it up", json.dumps(messages[-1]))
-    return text if all(part in text for part in parts) else None
+    words = set(re.findall(r"\w+", text))  # A part of one letter may also begin some other word.
+    return text if all(x in (text if x[1:] else words) for x in parts) else None
 
 
 def encoded(encode, given, want, case, refusals):

@@ -189,6 +189,7 @@ class ChatRenderer:
                 body["chat_template"] = dated or options.chat_template
             # The route changes its request, so it gets a copy.
             request = _request_type().model_validate(json.loads(json.dumps(body)))
+            _put_names_first(request.messages)
             rendered = _run_until_complete(loop, route.render_chat(request))
             if hasattr(rendered, "error"):
                 raise ValueError(rendered.error.message)
@@ -268,6 +269,12 @@ def _request_type() -> Any:
             return TokenizeParams(None, add_special_tokens=False)
 
     return AnyLength
+
+
+def _put_names_first(messages: list[Message]) -> None:
+    """Validation puts a call's arguments before its name. Mistral's templates keep that order."""
+    for call in (call for message in messages for call in message.get("tool_calls") or ()):
+        call["function"] = {"name": call["function"]["name"]} | call["function"]
 
 
 def _run_until_complete(loop: _ThreadlessLoop, work: Any) -> Any:

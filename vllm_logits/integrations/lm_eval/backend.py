@@ -12,6 +12,7 @@ from lm_eval.api.model import TemplateLM
 from tqdm.auto import tqdm
 
 from vllm_logits.checks import check_count
+from vllm_logits.client.address import without_login
 from vllm_logits.integrations.lm_eval.engine import OnEngine
 from vllm_logits.integrations.lm_eval.generation import Generation
 from vllm_logits.integrations.lm_eval.server import OnServer
@@ -207,6 +208,11 @@ def _check_options(options: dict[str, Any], base_url: str | None) -> None:
             )
     for name in _SECRETS.keys() & options.keys():
         raise ValueError(f"The harness would write {name} into its results. Set {_SECRETS[name]}.")
+    if base_url is not None and without_login(base_url) != base_url:
+        raise ValueError(
+            "The harness would write base_url's password into its results. Give that URL to "
+            "`vllm-logits eval --server` instead."
+        )
     if base_url is not None and (unused := sorted(options.keys() - set(_FOR_TOKENIZER))):
         raise ValueError(
             f"A server takes no {', '.join(unused)}. Give that to vllm serve. Here you can give "

@@ -8,6 +8,7 @@ from lm_eval._cli.run import Run
 from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.utils import setup_logging, simple_parse_args_string
 
+from vllm_logits.client.address import withhold_login
 from vllm_logits.integrations.lm_eval.backend import NAME
 
 
@@ -43,6 +44,8 @@ def run(flags: argparse.Namespace, model_args: dict[str, Any]) -> None:
     in_file = flags.config and EvaluatorConfig.load_yaml_config(flags.config).get("model_args")
     given = simple_parse_args_string(in_file) if isinstance(in_file, str) else in_file or {}
     given |= flags.model_args or {}
+    if "base_url" in given:  # The harness prints and saves these arguments.
+        given["base_url"] = withhold_login(given["base_url"])
     for name in given.keys() & model_args.keys():
         if given[name] != model_args[name]:
             raise ValueError(f"{name} is both {given[name]} and {model_args[name]}. Give it once.")
