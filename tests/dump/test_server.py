@@ -84,6 +84,16 @@ def test_a_record_that_the_engine_refuses_is_a_bad_record(server, models, tmp_pa
     assert [record.id for record in open_store(tmp_path / "s")] == [0, 2, 4]
 
 
+def test_a_view_that_the_server_withholds_ends_the_dump_and_rejects_no_record(
+    server, address, models, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(server.http.headers, "X-Forwarded-For", "203.0.113.7")
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": "a"}, {"text": "b"}])
+    flags = ["--dense", "--on-error=skip", "--server", address.url]
+    fails(forked("dump", models["llama"], corpus, tmp_path / "s", *flags), "--api-key")
+    assert not (tmp_path / "s" / manifest.REJECTS).exists()
+
+
 def with_little_memory(is_for_a_moment=False):
     from vllm_logits.request import cost
 
@@ -169,7 +179,8 @@ def test_the_wait_ends_and_the_dump_resumes(address, models, tmp_path, monkeypat
     def begin():
         outage.begun.set()
         if ending == "Ctrl-C":
-            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            interrupt = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+            watching.logger.filters.insert(0, lambda _: interrupt.start() or True)  # once it waits
 
     address.failures = outage = Outage(503, 10**9)
     monkeypatch.setattr(watching, "PATIENCE_SECONDS", 60 if ending == "Ctrl-C" else 1)

@@ -30,6 +30,7 @@ def forked(*arguments, before=None):
         os.dup2(out.fileno(), 1)
         os.dup2(err.fileno(), 2)
         sys.stdout, sys.stderr = (os.fdopen(n, "w", closefd=False) for n in (1, 2))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         if before is not None:
             before()
         app([str(argument) for argument in arguments])

@@ -24,6 +24,7 @@ class Ask:
     views: list[Any] | None
     wants_text: bool
     has_connector_params: bool
+    hides_reasoning: bool
 
     @classmethod
     def read(cls, given: Any, request: Any, hides_reasoning: bool) -> "Ask":
@@ -52,7 +53,8 @@ class Ask:
                     "Include the reasoning, or ask for prompt logits only.",
                 )
         connects = any(getattr(request, f"{kind}_transfer_params", None) for kind in ("kv", "ec"))
-        return cls(legacy.for_http(ask, request), views, _wants_text(request), connects)
+        shared = legacy.for_http(ask, request)
+        return cls(shared, views, _wants_text(request), connects, hides_reasoning)
 
     def of_prompt(self, index: int) -> LogitsParams:
         """A prompt past the end of `views` gets the shared ask. The request is refused later."""

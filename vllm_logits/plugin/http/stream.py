@@ -200,7 +200,8 @@ class _Stream:
 
     def _empty_chunk(self, index: int) -> dict[str, Any]:
         choice = {"index": index, **self._choice_fields, "logprobs": None, "finish_reason": None}
-        if self._has_ids:  # A reader may then join the ids of all chunks.
+        # A reader may then join the ids of all chunks. vLLM sends none while it hides reasoning.
+        if self._has_ids and not self._tee.hides_reasoning:
             choice["token_ids"] = []
         chunk = self._chunk_fields | {"choices": [choice]}
         if self._has_usage:

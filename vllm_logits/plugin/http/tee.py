@@ -71,6 +71,7 @@ class LogitsTee(Tee):
         super().__init__(engine)
         self.writer, self.lists_prompts = writer, lists_prompts
         self.encoding = ask.shared.encoding or "base64"
+        self.hides_reasoning = ask.hides_reasoning
         self.prompts: list[Any] = []
         self._ask, self._score_only = ask, score_only
         self._generated = [part for part in GENERATED if getattr(ask.shared, part) is not None]
