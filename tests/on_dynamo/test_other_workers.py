@@ -22,9 +22,12 @@ LIMITS = {
 @pytest.fixture(scope="module", autouse=True)
 def workers(cluster, models):
     model, settings = models["llama"], {"additional_config": {"logits": LIMITS}}
+    offers_head = OFFERS_HEAD["additional_config"]
     workers = {
         "tools": cluster.add_worker(model, "tools", dyn_tool_call_parser="hermes", **settings),
-        "usual": cluster.add_worker(model, "usual", allows_all=False, **OFFERS_HEAD),
+        "usual": cluster.add_worker(
+            model, "usual", allows_all=False, additional_config=offers_head
+        ),
         "bare": cluster.add_worker(model, "bare", WITHOUT_PLUGIN),
         "text": cluster.add_worker(model, "text", use_vllm_tokenizer=True),
     }
