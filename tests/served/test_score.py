@@ -182,10 +182,11 @@ def test_behind_a_proxy_that_reads_replies_as_json(server, oracle):
 
 def test_a_client_may_hang_up_on_the_tokenizing_route(server, score):
     """Once with its body half sent, and once while its text is being tokenized."""
+    logged_before = len(server.log())
     body = json.dumps({"pairs": [["a b " * 50_000, None]] * 20}).encode()
     head = f"POST /v1/logits/tokenize HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
     for sent in (body[:100], body):
         with socket.create_connection(("127.0.0.1", server.port)) as connection:
             connection.sendall(head.encode() + sent)
     assert len(score("Hi", " there")) == 1
-    assert "Traceback" not in server.log()
+    assert "Traceback" not in server.log()[logged_before:]
