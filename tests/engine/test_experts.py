@@ -19,3 +19,16 @@ def test_rows_in_chunks_and_after_a_cache_hit(models, name):
         oracle.check(output, whole)
     oracle.check(second, late)
     assert (second.num_cached_tokens, third.num_cached_tokens) == (128, 0)
+
+
+def test_a_recurrent_state_that_is_cached_from_within_a_prefill(models):
+    """In bfloat16, newer releases have the layer save it, and do not split the prefill there."""
+    options = {"dtype": "bfloat16", "enable_prefix_caching": True, "max_num_batched_tokens": 256}
+    prompt = tokens(135) + tokens(20)
+    with engine(models["qwen3_5"], **options) as llm:
+        generate(llm, [tokens(135)], asking(None))
+        [late] = generate(llm, [prompt], asking({"prompt": {"dense": True, "start": 130}}))
+        [whole] = generate(llm, [prompt], asking({"prompt": {"dense": True}}))
+    assert (late.num_cached_tokens, whole.num_cached_tokens) == (128, 0)
+    expected = whole.prompt_logits.dense[130:].float()
+    assert (late.prompt_logits.dense - expected).abs().max() < 0.03 * expected.abs().max()
