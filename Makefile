@@ -6,14 +6,14 @@ INSTALL := $(BIN)/uv pip install --compile-bytecode --python
 # In the order of collection, so that the longest group, tests/engine, starts at once.
 IN_TWO := --numprocesses auto --dist loadgroup --no-loadscope-reorder
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-VLLM_VERSIONS := $(shell sed -n 's/^TESTED = "\(.*\)"/\1/p' vllm_logits/plugin/versions.py)
+VLLM_VERSIONS := $(shell sed -n 's/^TESTED = "\(.*\)"/\1/p' vllm_logits/plugin/compat/versions.py)
 VLLM_OLDEST := $(firstword $(VLLM_VERSIONS))
 VLLM_NEWEST := $(lastword $(VLLM_VERSIONS))
 VLLM_BETWEEN := $(filter-out $(VLLM_OLDEST) $(VLLM_NEWEST),$(VLLM_VERSIONS))
 # These take a few minutes, and pass through every seam that differs between releases.
-VERSION_TESTS := engine/test_seams.py engine/test_generation.py engine/test_scheduling.py \
-	engine/test_failures.py engine/test_new_weights.py engine/test_processed.py engine/test_fallback.py \
-	served/test_routes.py served/test_streams.py tokens/test_chats.py
+VERSION_TESTS := plugin/compat/test_seams.py plugin/worker/test_generation.py plugin/worker/test_scheduling.py \
+	plugin/frontend/test_failures.py plugin/core/test_new_weights.py plugin/worker/test_processed.py cpu/test_fallback.py \
+	plugin/http/test_routes.py plugin/http/test_streams.py tokens/test_chats.py
 # vllm-0.34 becomes vllm==0.34.0, and vllm-newest becomes vllm.
 vllm-pin = vllm$(if $(filter newest,$(1)),,==$(1)$(if $(word 3,$(subst ., ,$(1))),,.0))
 # The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
@@ -61,7 +61,7 @@ test-dynamo: | $(BIN)/uv
 	echo 'aisimulate; sys_platform == "never"' > .venv/dynamo/override.txt
 	$(INSTALL) .venv/dynamo --override .venv/dynamo/override.txt --reinstall-package vllm-logits --group dynamo .
 	cd tests && unshare --map-root-user --net sh -c \
-		'ip link set lo up && ../.venv/dynamo/bin/pytest $(or $(TESTS),on_dynamo)'
+		'ip link set lo up && ../.venv/dynamo/bin/pytest $(or $(TESTS),plugin/dynamo)'
 
 # For example test-python-3.14, the Python of vLLM's image. uv finds it on PATH, or downloads it.
 test-python-%: | $(BIN)/uv

@@ -17,7 +17,7 @@ from vllm_logits import Client, Logits
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels.native import multiply
 from vllm_logits.compute.plan import chunk_rows
-from vllm_logits.plugin import versions
+from vllm_logits.plugin.compat import versions
 
 Prompts = list[list[int]]
 Run = Callable[[], Any]

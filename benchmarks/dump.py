@@ -23,12 +23,13 @@ from timing import machine, medians
 
 from vllm_logits import View, open_store
 from vllm_logits.cli import engine, scorers
-from vllm_logits.dump import job, records
+from vllm_logits.dump import job
 from vllm_logits.dump.blocks import Cutter
-from vllm_logits.dump.corpus import Corpus
 from vllm_logits.dump.encoder import Encoder
-from vllm_logits.dump.items import Item
 from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.readers.corpus import Corpus
+from vllm_logits.dump.readers.items import Item
+from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.store import manifest
@@ -51,7 +52,7 @@ def write_chats(file: Path, count: int, words: int) -> Path:
 
 
 def corpus_of(file: Path) -> Corpus:
-    return Corpus([str(file)], None, records.reading(Task(view=View()), None), file.parent / "out")
+    return Corpus([str(file)], None, layouts.reading(Task(view=View()), None), file.parent / "out")
 
 
 def measure_reading(folder: Path) -> None:

@@ -28,6 +28,7 @@ if not torch.cuda.device_count():
 # After a fork torch rebuilds its thread pool on first use, which fails if two threads race to it.
 os.register_at_fork(after_in_child=lambda: torch._C.set_num_threads(torch.get_num_threads()))
 pytest.register_assert_rewrite("support")
+pytest_plugins = [f"fixtures.{name}" for name in ("engines", "servers", "stores", "tokenizers")]
 
 
 @pytest.fixture(scope="session")
@@ -70,10 +71,14 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share engines or servers, and so a process."""
+    """Tests that share an engine or a server run in one process."""
+    shared = {"servers": {"server", "stock", "guarded", "public", "teacher"}, "engine": {"llm"}}
+    used = {}
     for item in items:
-        folder = item.path.parent.name
-        group = item.path.stem if folder == "tests" else folder
+        used.setdefault(item.path, set()).update(item.fixturenames)
+    for item in items:
+        groups = (group for group, names in shared.items() if names & used[item.path])
+        group = next(groups, f"{item.path.parent.name}-{item.path.stem}")
         item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from vllm_logits import cpu
 from vllm_logits.cpu import stand_ins
-from vllm_logits.plugin import survey, versions
-from vllm_logits.plugin.seams import method_of
+from vllm_logits.plugin.compat import survey, versions
+from vllm_logits.plugin.compat.seams import method_of
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

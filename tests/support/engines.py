@@ -12,7 +12,7 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.tokenizers import cached_get_tokenizer
 
-from vllm_logits.plugin import versions
+from vllm_logits.plugin.compat import versions
 
 VLLM = versions.installed()
 HAS_NGRAM = VLLM >= (0, 32)  # before, it selects the V1 model runner

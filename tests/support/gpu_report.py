@@ -23,14 +23,15 @@ STEPS = (
     ("Installation", "-c 'from vllm_logits.cli import main; main()' doctor", 60, 12),
     (
         "Kernels",
-        f"{PYTEST} test_staging.py test_triton.py test_compute.py "
+        f"{PYTEST} compute/test_staging.py compute/test_triton.py compute/test_chunks.py "
         "-k 'ring or their_check or (triton and not compile)'",
         120,
         4,
     ),
     (
         "Engines",
-        f"{PYTEST} engine/test_gpu.py engine/test_self_check.py -k 'gpu or runs_once'",
+        f"{PYTEST} plugin/worker/test_gpu.py plugin/frontend/test_self_check.py "
+        "-k 'gpu or runs_once'",
         300,
         8,
     ),

@@ -13,14 +13,15 @@ from vllm_logits.compute import results, views
 from vllm_logits.compute.results import Results
 from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.memory import return_freed_memory
-from vllm_logits.plugin import batch_rows, versions
-from vllm_logits.plugin.assemble import SequenceRows
-from vllm_logits.plugin.batch_rows import BatchRows
-from vllm_logits.plugin.carrier import Packet, StepPackets
-from vllm_logits.plugin.row_buffer import RowBuffer
-from vllm_logits.plugin.selection import AskingRequest, SelectedRows
-from vllm_logits.plugin.step import Step
-from vllm_logits.plugin.worker_state import made_state
+from vllm_logits.plugin.compat import versions
+from vllm_logits.plugin.frontend.assemble import SequenceRows
+from vllm_logits.plugin.frontend.row_buffer import RowBuffer
+from vllm_logits.plugin.ipc.carrier import Packet, StepPackets
+from vllm_logits.plugin.worker import batch_rows
+from vllm_logits.plugin.worker.batch_rows import BatchRows
+from vllm_logits.plugin.worker.selection import AskingRequest, SelectedRows
+from vllm_logits.plugin.worker.step import Step
+from vllm_logits.plugin.worker.worker_state import made_state
 from vllm_logits.request.spec import Spec
 
 M_MMAP_THRESHOLD = -3

@@ -5,11 +5,12 @@ import functools
 
 from vllm_logits import View, tokens
 from vllm_logits.cli import scorers
-from vllm_logits.dump import records, tally
+from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Cutter
-from vllm_logits.dump.corpus import Corpus
 from vllm_logits.dump.encoder import Encoder
-from vllm_logits.dump.items import Item
+from vllm_logits.dump.readers.corpus import Corpus
+from vllm_logits.dump.readers.items import Item
+from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
 
 
@@ -28,7 +29,7 @@ class Reader:
         self.teacher, self.decode = teacher, teacher.tokenizer.decode
 
     def corpus(self, *patterns, kind=None, encoding=None, task=None, **choice):
-        reading = records.reading(task or Task(view=View()), encoding)
+        reading = layouts.reading(task or Task(view=View()), encoding)
         return Corpus(list(map(str, patterns)), kind, reading, patterns[0] / "out", **choice)
 
     def blocks(self, *patterns, kind=None, encoding=None, skip=False, start=0, **options):

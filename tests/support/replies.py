@@ -1,4 +1,4 @@
-from vllm_logits import wire
+from vllm_logits.protocol import wire
 
 
 def decode_binary(body, piece=1 << 16):

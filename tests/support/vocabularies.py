@@ -19,7 +19,7 @@ from tokenizers.models import BPE
 from support.docs import ROOT
 from support.models import COMMON
 from vllm_logits.cli import engine
-from vllm_logits.plugin import chat_renderer
+from vllm_logits.plugin.frontend import chat_renderer
 
 TRL = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 MISTRAL = Path(importlib.util.find_spec("mistral_common").origin).parent / "data"

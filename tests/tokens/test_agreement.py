@@ -18,7 +18,7 @@ from support.reading import Reader, teacher_of
 from support.servers import FORK, serve
 
 from vllm_logits import Client, View, score
-from vllm_logits.dump.items import BadRecord
+from vllm_logits.dump.readers.items import BadRecord
 from vllm_logits.dump.server import Server
 from vllm_logits.dump.task import Task
 

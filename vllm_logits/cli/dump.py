@@ -11,10 +11,12 @@ from typer import Option
 
 from vllm_logits.cli import dump_flags, engine, scorers
 from vllm_logits.cli.terminal import engine_log, fail, printable, reporting, say
-from vllm_logits.dump import formats, job, records
-from vllm_logits.dump.corpus import Corpus
-from vllm_logits.dump.items import normal_name
+from vllm_logits.dump import job
 from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.readers import formats
+from vllm_logits.dump.readers.corpus import Corpus
+from vllm_logits.dump.readers.items import normal_name
+from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.scoring.inputs import read_windows
@@ -172,7 +174,7 @@ def dump(
     )
 
     with reporting():
-        reading, splits = records.reading(task, encoding), dump_flags.names(split)
+        reading, splits = layouts.reading(task, encoding), dump_flags.names(split)
         corpus = Corpus(patterns, kind, reading, Path(folder), splits, exclude or ())
         writer = Writer(Path(folder))
     with writer, engine_log(verbose) as terminal:

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm_logits.checks import OptionError, check_names, is_integer
 from vllm_logits.cli.terminal import fail
-from vllm_logits.dump.columns import ALPACA
-from vllm_logits.dump.items import normal_name
+from vllm_logits.dump.readers.items import normal_name
+from vllm_logits.dump.records.columns import ALPACA
 from vllm_logits.dump.sparse import TOP_K
 from vllm_logits.dump.task import SAMPLING_OPTIONS, Task
 from vllm_logits.request.options import View, given_options

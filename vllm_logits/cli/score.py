@@ -12,7 +12,7 @@ from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine, report
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, reporting, say
 from vllm_logits.logits import Logits
-from vllm_logits.plugin import chat_renderer
+from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.scoring.engine import score as score_on
 from vllm_logits.scoring.inputs import Windows, read_windows
 from vllm_logits.tokens import Encoder, Input

@@ -10,17 +10,18 @@ from typing import Any
 from vllm_logits.cli import engine
 from vllm_logits.cli.terminal import needing
 from vllm_logits.client import ServerError
-from vllm_logits.dump import local, pipeline, sparse
+from vllm_logits.dump import local, sparse
 from vllm_logits.dump.blocks import Block
 from vllm_logits.dump.examples import Example, example_of
-from vllm_logits.dump.items import BadRecord
 from vllm_logits.dump.job import Run
+from vllm_logits.dump.readers.items import BadRecord
+from vllm_logits.dump.runners import pipeline
 from vllm_logits.dump.server import Server
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head
 from vllm_logits.logits import dtype_name
-from vllm_logits.plugin import chat_renderer
+from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.store import manifest
 from vllm_logits.tokens import Input, Options, media
 
@@ -68,7 +69,7 @@ def on_engines(
 
     def run_on_ray(blocks: Iterator[Block], folder: Path, commit: Any, advance: Any) -> None:
         with needing("ray"):
-            from vllm_logits.dump import cluster
+            from vllm_logits.dump.runners import cluster
         device = os.environ.get("LOGITS_DEVICE", "")
         gpus = args.tensor_parallel_size * args.pipeline_parallel_size * (device.lower() != "cpu")
         work = (task, _background(teacher, task), folder.absolute())

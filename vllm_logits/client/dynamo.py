@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from vllm_logits import nvext, wire
 from vllm_logits.client import errors, served, unpacker
 from vllm_logits.client.errors import ServerError
 from vllm_logits.client.transport import Transport, to_json
+from vllm_logits.protocol import nvext, wire
 
 _NOT_DYNAMOS = ("logits", "return_token_ids")
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_logits import nvext
 from vllm_logits.outputs import FAILED_IN_ENGINE
+from vllm_logits.protocol import nvext
 
 NO_PLUGIN = (
     "The server's reply has no {field}. Install vllm-logits where the server runs, check that "

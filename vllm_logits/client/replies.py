@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_logits import wire
 from vllm_logits.checks import refuse
 from vllm_logits.client.errors import NO_PLUGIN, ServerError, check_not_aborted, require_list
 from vllm_logits.client.unpacker import Unpacker, take_piece
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
+from vllm_logits.protocol import wire
 
 
 @dataclass(kw_only=True)

@@ -10,10 +10,10 @@ from typing import Any
 import httpx2
 import orjson
 
-from vllm_logits import wire
 from vllm_logits.client import errors
 from vllm_logits.client.address import Address, without_login
 from vllm_logits.client.errors import ServerError, decoding
+from vllm_logits.protocol import wire
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 _READ_BYTES = 1 << 20

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from vllm_logits import nvext
 from vllm_logits.client.errors import ServerError
+from vllm_logits.protocol import nvext
 
 _LOST = (
     "Dynamo lost some of this reply's rows: {what}. That happens if a request moves to another "

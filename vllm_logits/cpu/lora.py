@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_logits.plugin.patching import wrap
+from vllm_logits.plugin.compat.patching import wrap
 
 
 def install(operators: ModuleType) -> None:

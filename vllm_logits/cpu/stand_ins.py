@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_logits.cpu import bookkeeping, delta_rule, experts, lora, sampling
-from vllm_logits.plugin.patching import when_imported, wrap
+from vllm_logits.plugin.compat.patching import when_imported, wrap
 
 _GPU, _LAYERS = "vllm.v1.worker.gpu", "vllm.model_executor.layers"
 _FASTER: dict[str, Callable[..., Any]] = {

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from vllm_logits.memory import available_bytes
-from vllm_logits.plugin import versions
+from vllm_logits.plugin.compat import versions
 
 _GIB = 1 << 30
 _SHARE_NODES = "VLLM_CPU_SIM_MULTI_NUMA"

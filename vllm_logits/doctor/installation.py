@@ -12,7 +12,7 @@ import torch
 
 from vllm_logits.compute.kernels import cuda, native
 from vllm_logits.doctor import Finding
-from vllm_logits.plugin import survey, versions
+from vllm_logits.plugin.compat import survey, versions
 
 
 def examine() -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.examples import Example
-from vllm_logits.dump.items import BadRecord, InputError, Item
+from vllm_logits.dump.readers.items import BadRecord, InputError, Item
 from vllm_logits.tokens import Warnings
 
 Encode = Callable[[Item, int, Warnings], Example]

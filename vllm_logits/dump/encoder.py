@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_logits.dump import records
 from vllm_logits.dump.examples import Example
-from vllm_logits.dump.items import BadRecord, Item, short_of_memory
+from vllm_logits.dump.readers.items import BadRecord, Item, short_of_memory
+from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher
 from vllm_logits.memory import available_bytes, format_bytes, total_bytes
@@ -38,7 +38,7 @@ class Encoder:
         if item.problem:
             raise BadRecord(item.problem)
         try:
-            record_id, content = records.read(item.value, self._task, self._options)
+            record_id, content = layouts.read(item.value, self._task, self._options)
             tokens = self._tokens(content, warnings)
         except TokenError as error:
             raise BadRecord(str(error)) from None

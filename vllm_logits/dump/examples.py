@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vllm_logits.dump.items import Item
+from vllm_logits.dump.readers.items import Item
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record
 

@@ -11,12 +11,12 @@ from typing import Any
 from vllm_logits import files
 from vllm_logits.dump import repeats, resume, summary
 from vllm_logits.dump.blocks import Block, Cutter
-from vllm_logits.dump.corpus import Corpus
 from vllm_logits.dump.encoder import Encoder
 from vllm_logits.dump.examples import Example
-from vllm_logits.dump.items import InputError
-from vllm_logits.dump.pipeline import Advance, Commit
 from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.readers.corpus import Corpus
+from vllm_logits.dump.readers.items import InputError
+from vllm_logits.dump.runners.pipeline import Advance, Commit
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, fingerprint
 from vllm_logits.dump.writer import Writer

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm_logits.dump.examples import Example, answered, scored
-from vllm_logits.dump.items import BadRecord, short_of_memory
-from vllm_logits.dump.pipeline import Result
+from vllm_logits.dump.readers.items import BadRecord, short_of_memory
+from vllm_logits.dump.runners.pipeline import Result
 from vllm_logits.dump.task import Task
 from vllm_logits.request.options import View
 from vllm_logits.scoring.plan import Plan, Prefill

@@ -17,7 +17,7 @@ import numpy as np
 from vllm_logits.client import identity
 from vllm_logits.dump.blocks import Encoded
 from vllm_logits.dump.examples import Example, Scored, add_to_checksum
-from vllm_logits.dump.items import BadRecord, Item
+from vllm_logits.dump.readers.items import BadRecord, Item
 from vllm_logits.dump.teacher import Teacher
 from vllm_logits.store import Store, StoreError, manifest
 from vllm_logits.store.shard import Outline, Shard

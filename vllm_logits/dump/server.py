@@ -13,8 +13,8 @@ import torch
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.client import Client, ServerError, batches, discovery, errors, identity, watching
 from vllm_logits.dump.examples import Example, answered, scored
-from vllm_logits.dump.items import BadRecord
-from vllm_logits.dump.pipeline import Result
+from vllm_logits.dump.readers.items import BadRecord
+from vllm_logits.dump.runners.pipeline import Result
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.teacher import Teacher, revision_of
 from vllm_logits.head import Head

@@ -7,8 +7,8 @@ import torch
 
 from vllm_logits import transforms
 from vllm_logits.dump.examples import Example, Scored, example_of
-from vllm_logits.dump.items import BadRecord
-from vllm_logits.dump.pipeline import NOT_FINITE, Result, Scorer, is_finite
+from vllm_logits.dump.readers.items import BadRecord
+from vllm_logits.dump.runners.pipeline import NOT_FINITE, Result, Scorer, is_finite
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record, manifest
 

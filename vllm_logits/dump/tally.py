@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_logits.dump.items import Item
+from vllm_logits.dump.readers.items import Item
 from vllm_logits.tokens import Warnings
 
 # For each kind, the `count` of records, and where the `first` is.

@@ -10,11 +10,11 @@ from typing import Any
 
 import vllm
 
-from vllm_logits.plugin import survey, versions
-from vllm_logits.plugin.admit import asks, field_asks
+from vllm_logits.plugin.compat import survey, versions
+from vllm_logits.plugin.compat.patching import when_imported, wrap, wrap_seam
+from vllm_logits.plugin.compat.seams import ENTRANCES
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.patching import when_imported, wrap, wrap_seam
-from vllm_logits.plugin.seams import ENTRANCES
+from vllm_logits.plugin.frontend.admit import asks, field_asks
 
 logger = logging.getLogger("vllm.logits")
 
@@ -39,7 +39,7 @@ def install() -> None:
 
 
 def _declare_attributes(outputs: ModuleType) -> None:
-    from vllm_logits.plugin import attributes
+    from vllm_logits.plugin.frontend import attributes
 
     attributes.declare(outputs.RequestOutput, outputs.CompletionOutput)
 

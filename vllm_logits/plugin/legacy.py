@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vllm_logits.checks import OptionError
-from vllm_logits.plugin.row_buffer import RowBuffer
+from vllm_logits.plugin.frontend.row_buffer import RowBuffer
 from vllm_logits.request.columns import Column
 from vllm_logits.request.cost import Asked, Cost
 from vllm_logits.request.options import LogitsParams, View

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from vllm_logits.checks import OptionError, refuse
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import from_output
-from vllm_logits.plugin import chat_renderer
+from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.request import cost
 from vllm_logits.request.arrays import MAX_NEXT_IDS
 from vllm_logits.request.columns import Column, HeadShape

@@ -13,7 +13,7 @@ A *target* is a token that a row should predict. docs/tokens.md states the rule.
     turns      finds the assistant's turns; `boundaries` learns how a template delimits them
     media      refuses the tokens that stand for images and sound
 
-Chat templates are run by a `Renderer`. The real one is vLLM's, in `plugin/chat_renderer.py`.
+Chat templates are run by a `Renderer`. vLLM's is in `plugin/frontend/chat_renderer.py`.
 """
 
 from vllm_logits.tokens.encoder import Encoder

@@ -16,13 +16,13 @@ from typing import Any, Self
 import orjson
 from msgspec.structs import replace
 
-from vllm_logits import nvext
 from vllm_logits.checks import OptionError, refuse
 from vllm_logits.logits import Logits
 from vllm_logits.memory import format_bytes
-from vllm_logits.plugin import admit
-from vllm_logits.plugin.http import access, limits
+from vllm_logits.plugin.frontend import admit
 from vllm_logits.plugin.http.reply import encode_chunk, generated_fields
+from vllm_logits.plugin.serving import access, limits
+from vllm_logits.protocol import nvext
 from vllm_logits.request import cost
 from vllm_logits.request.options import LogitsParams, parse_params
 from vllm_logits.request.settings import Settings

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import orjson
 
-from vllm_logits import nvext
 from vllm_logits.checks import OptionError
 from vllm_logits.outputs import FAILED_IN_ENGINE
-from vllm_logits.plugin.admit import unclaimed_field
 from vllm_logits.plugin.dynamo import questions
 from vllm_logits.plugin.dynamo.exchange import Exchange
-from vllm_logits.plugin.http.limits import Refused
+from vllm_logits.plugin.frontend.admit import unclaimed_field
+from vllm_logits.plugin.serving.limits import Refused
+from vllm_logits.protocol import nvext
 
 Chunks = AsyncGenerator[dict[str, Any], None]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vllm_logits.plugin import survey
+from vllm_logits.plugin.compat import survey
+from vllm_logits.plugin.compat.patching import wrap, wrap_seam
+from vllm_logits.plugin.compat.seams import Seam
 from vllm_logits.plugin.dynamo import handlers
-from vllm_logits.plugin.patching import wrap, wrap_seam
-from vllm_logits.plugin.seams import Seam
 
 logger = logging.getLogger("vllm.logits")
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_logits.checks import OptionError, check_names, refuse
-from vllm_logits.plugin import chat_renderer
 from vllm_logits.plugin.dynamo.exchange import BUDGET, WAY_OUT
+from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.plugin.http import head, model, own_routes, tokenize
-from vllm_logits.plugin.http.limits import Refused
+from vllm_logits.plugin.serving.limits import Refused
 from vllm_logits.request.settings import Settings
 from vllm_logits.tokens import TokenError
 

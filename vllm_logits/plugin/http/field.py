@@ -10,8 +10,8 @@ from http import HTTPStatus
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from vllm_logits.plugin.admit import ONLY_OUR_ROUTES
-from vllm_logits.plugin.http.metrics import metrics
+from vllm_logits.plugin.frontend.admit import ONLY_OUR_ROUTES
+from vllm_logits.plugin.serving.metrics import metrics
 
 FIELD_KEY = "vllm_logits.field"  # of a request's `FieldWatch`, in its ASGI scope
 

@@ -6,16 +6,18 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from vllm_logits.checks import OptionError
-from vllm_logits.plugin import legacy, versions
-from vllm_logits.plugin.admit import ONLY_OUR_ROUTES, field_asks
+from vllm_logits.plugin import legacy
+from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.http import access, reply
+from vllm_logits.plugin.frontend.admit import ONLY_OUR_ROUTES, field_asks
+from vllm_logits.plugin.http import reply
 from vllm_logits.plugin.http.ask import Ask
 from vllm_logits.plugin.http.field import FIELD_KEY
-from vllm_logits.plugin.http.limits import Refused
-from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.http.tee import LogitsTee, Tee
 from vllm_logits.plugin.http.writer import WRITER_KEY
+from vllm_logits.plugin.serving import access
+from vllm_logits.plugin.serving.limits import Refused
+from vllm_logits.plugin.serving.metrics import metrics
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import no_room
 

@@ -15,9 +15,10 @@ from starlette.responses import Response
 
 from vllm_logits.checks import VALUE_DTYPES, is_integer, refuse
 from vllm_logits.head import fetch
-from vllm_logits.plugin.http import access, own_routes
-from vllm_logits.plugin.http.limits import InflightBudget, Refused
+from vllm_logits.plugin.http import own_routes
 from vllm_logits.plugin.http.writer import WRITER_KEY
+from vllm_logits.plugin.serving import access
+from vllm_logits.plugin.serving.limits import InflightBudget, Refused
 from vllm_logits.request.settings import Settings
 
 PATH = "/v1/logits/head"

@@ -6,12 +6,12 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vllm_logits.plugin.admit import unclaimed_field
+from vllm_logits.plugin.frontend.admit import unclaimed_field
 from vllm_logits.plugin.http import head, model, tokenize
 from vllm_logits.plugin.http.field import FIELD_KEY, FieldWatch
-from vllm_logits.plugin.http.limits import InflightBudget
-from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.http.writer import WRITER_KEY, ReplyWriter
+from vllm_logits.plugin.serving.limits import InflightBudget
+from vllm_logits.plugin.serving.metrics import metrics
 
 logger = logging.getLogger("vllm.logits")
 

@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from vllm_logits.checks import refuse
-from vllm_logits.plugin import weights
 from vllm_logits.plugin.http import own_routes
+from vllm_logits.plugin.worker import weights
 
 PATH = "/v1/logits/model"
 _TURN = asyncio.Lock()  # One checksum at a time lets the engine take steps between them.

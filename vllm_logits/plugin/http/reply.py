@@ -7,12 +7,12 @@ from typing import Any
 
 import orjson
 
-from vllm_logits import wire
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.http.tee import LogitsTee
 from vllm_logits.plugin.http.writer import Body
+from vllm_logits.protocol import wire
 
 _BYTES_ON_THE_LOOP = 1 << 16
 

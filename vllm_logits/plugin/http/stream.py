@@ -14,8 +14,8 @@ from typing import Any
 
 import orjson
 
-from vllm_logits.plugin import versions
-from vllm_logits.plugin.admit import prompt_length
+from vllm_logits.plugin.compat import versions
+from vllm_logits.plugin.frontend.admit import prompt_length
 from vllm_logits.plugin.http.reply import encode_chunk, generated_fields, size_of
 from vllm_logits.plugin.http.tee import LogitsTee
 

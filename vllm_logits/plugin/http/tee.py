@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from vllm_logits.outputs import GENERATED
-from vllm_logits.plugin import admit
-from vllm_logits.plugin.http import access, limits
+from vllm_logits.plugin.frontend import admit
 from vllm_logits.plugin.http.ask import Ask
-from vllm_logits.plugin.http.metrics import metrics
 from vllm_logits.plugin.http.writer import ReplyWriter
+from vllm_logits.plugin.serving import access, limits
+from vllm_logits.plugin.serving.metrics import metrics
+from vllm_logits.protocol.wire import PIECE_BYTES
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import Destination, Spec
-from vllm_logits.wire import PIECE_BYTES
 
 
 class Tee:

@@ -17,7 +17,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from vllm_logits.checks import OptionError, refuse
-from vllm_logits.plugin import chat_renderer, versions
+from vllm_logits.plugin.compat import versions
+from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.plugin.http import own_routes
 from vllm_logits.plugin.http.field import FIELD_KEY
 from vllm_logits.tokens import Encoder, Input

@@ -11,9 +11,9 @@ from typing import Any
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Send
 
-from vllm_logits.plugin.http.limits import InflightBudget
-from vllm_logits.plugin.http.metrics import metrics
-from vllm_logits.wire import PIECE_BYTES, Piece
+from vllm_logits.plugin.serving.limits import InflightBudget
+from vllm_logits.plugin.serving.metrics import metrics
+from vllm_logits.protocol.wire import PIECE_BYTES, Piece
 
 WRITER_KEY = "vllm_logits.writer"  # of a request's `ReplyWriter`, in its ASGI scope
 

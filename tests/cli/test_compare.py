@@ -1,0 +1,172 @@
+import json
+import re
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from support.commands import fails, forked, installed, succeeds
+from support.corpora import ENGINE, RECORDS, TEXTS, write_jsonl
+from support.models import SMOLLM, tokenizer
+from support.oracle import Oracle
+from typer.testing import CliRunner
+
+from vllm_logits import open_store
+from vllm_logits.cli import app, compare_output
+from vllm_logits.dump.runners import pipeline
+from vllm_logits.store import compare as comparing
+from vllm_logits.store import manifest
+
+
+def compare(*arguments):
+    return CliRunner().invoke(app, ["compare", *map(str, arguments)])
+
+
+@pytest.fixture(scope="module")
+def truth(models, oracle):
+    """The two models' log-probabilities at every position, and the targets."""
+    ids = [tokenizer().encode(text) for text in TEXTS]
+    both = (oracle, Oracle(models["tied"]))
+    p, q = (torch.cat(list(map(model.logits, ids))).log_softmax(1) for model in both)
+    return p, q, torch.tensor([target for own in ids for target in (*own[1:], -100)])
+
+
+@pytest.mark.parametrize("view", ["--dense", "--top-k=100"])
+def test_against_transformers(models, corpus, store, truth, tmp_path, view):
+    succeeds(forked("dump", models["tied"], corpus, other := tmp_path / "b", view, *ENGINE))
+    report = json.loads(compare(store, other, "--json").stdout)
+    p, q, targets = truth
+    kl = (p.exp() * (p - q)).sum(1)
+    assert report["kl_is_exact"] == (view == "--dense")
+    if report["kl_is_exact"]:
+        want = {name: getattr(kl, name)().item() for name in ("mean", "median", "max")}
+        assert {name: report["kl"][name] for name in want} == pytest.approx(want, rel=1e-3)
+        assert [w["kl"] for w in report["worst"]] == pytest.approx(
+            kl.topk(10).values.tolist(), rel=1e-3
+        )
+    else:
+        assert kl.mean() / 4 < report["kl"]["mean"] < kl.mean()
+    if report["kl_is_exact"]:
+        lengths = [len(text.encode()) for text in TEXTS]
+        sums = torch.stack([own.sum() for own in kl.split(lengths)])
+        error = (sums - torch.tensor(lengths) * kl.mean()).std() * len(sums) ** 0.5 / len(kl)
+        assert report["standard_errors"]["kl_mean"] == pytest.approx(float(error), rel=1e-2)
+    agreed = (p.argmax(1) == q.argmax(1)).sum().item()
+    assert report["top1_agreement"] * len(kl) == pytest.approx(agreed)
+    first, second = (torch.nn.functional.nll_loss(rows, targets).exp() for rows in (p, q))
+    assert report["perplexity"]["ratio"] == pytest.approx(float(second / first), rel=1e-3)
+
+    table = compare(store, other, "--plot", tmp_path / "kl.png").stdout
+    assert ("exact" if report["kl_is_exact"] else "a lower bound") in table
+    assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_store_is_no_distance_from_itself(store):
+    report = json.loads(compare(store, store, "--json").stdout)
+    assert (report["kl"]["max"], report["top1_agreement"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m["settings"].update(tokenizer="other"), "different tokenizers"),
+        (lambda m: m["shards"].pop(), "Dump the same input"),
+        (lambda m: m["shards"].reverse(), "Record 0 has other tokens"),
+        (lambda m: m["settings"].update(view={}), "no dense, hidden or top-k rows"),
+    ],
+)
+def test_stores_that_cannot_be_compared(store, tmp_path, change, message):
+    other = shutil.copytree(store, tmp_path / "b")
+    change(changed := manifest.read(other))
+    manifest.write(other, changed)
+    result = compare(store, other)
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+@pytest.mark.wide
+def test_two_models_in_one_command(models, tmp_path):
+    """The second has a head that cannot be rebuilt, and the records have gaps."""
+    ids = tokenizer().encode(TEXTS[3])
+    labels = [token_id if i % 4 else -100 for i, token_id in enumerate(ids)]
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"id": "=x", "input_ids": ids, "labels": labels}])
+    first = changed(models["mimo"], tmp_path / "m", lambda x: x["lm_head.weight"].mul_(0.5))
+    (config := first / "config.json").write_text(config.read_text().replace("MiMo", "Qwen2"))
+    pair, flags = (str(first), models["mimo"]), ["--per-token", tmp_path / "t.jsonl", "--json"]
+    report = json.loads(succeeds(installed("compare", *pair, "--corpus", corpus, *flags, *ENGINE)))
+    positions = [i - 1 for i, label in enumerate(labels) if label != -100]
+    p, q = (Oracle(model).logits(ids)[positions].log_softmax(1) for model in pair)
+    lines = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
+    assert [(x["id"], x["position"], x["token_id"]) for x in lines] == [
+        ("=x", position, ids[position + 1]) for position in positions
+    ]
+    assert [x["kl"] for x in lines] == pytest.approx((p.exp() * (p - q)).sum(1).tolist(), rel=1e-3)
+    want = [float(row[ids[position + 1]]) for row, position in zip(q, positions, strict=True)]
+    assert [x["logprob_b"] for x in lines] == pytest.approx(want, abs=1e-3)
+    assert (report["kl_is_exact"], report["a"], report["b"]) == (True, *pair)
+    fails(forked("compare", models["llama"], SMOLLM, "--corpus", corpus), "different tokenizers")
+
+
+def changed(model, folder, change):
+    weights = shutil.copytree(model, folder) / "model.safetensors"
+    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(weights).items()}
+    change(tensors)
+    safetensors.torch.save_file(tensors, weights)
+    return folder
+
+
+@pytest.mark.parametrize("view", ["--dense", "--top-k=2"])
+def test_rows_that_overflowed_are_never_a_small_number(models, tmp_path, view):
+    def overflow(tensors):
+        tensors["model.embed_tokens.weight"][tokenizer().encode("!")] = 1e6
+
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": "all is well"}, {"text": "!broken"}])
+    model, flags = changed(models["llama"], tmp_path / "m", overflow), [view, *ENGINE]
+    succeeds(forked("dump", model, corpus, tmp_path / "a", *flags))
+    command = ["dump", model, corpus, tmp_path / "b", *flags, "--dtype=float16"]
+    fails(forked(*command), "line 2: its rows hold NaN or infinity")
+    # Earlier releases stored such rows.
+    succeeds(forked(*command, before=lambda: setattr(pipeline, "is_finite", lambda _: True)))
+    for pair, side in (("ab", "b"), ("ba", "a")):
+        report = json.loads(compare(*(tmp_path / name for name in pair), "--json").stdout)
+        assert (report["nan_rows"][side], report["kl"]["mean"]) == (7, "inf")
+        assert report["top1_agreement"] <= 11 / 18
+    shown = compare(tmp_path / "a", tmp_path / "b", "--plot", tmp_path / "kl.svg")
+    assert shown.stdout.startswith("7 of 18 rows of B are NaN")
+    assert shown.exit_code == 0
+    assert re.search(r"\nA: .*, float32\nB: .*, float16\n", shown.stdout)
+
+
+@pytest.mark.parametrize(
+    ("other", "flags", "cause"),
+    [
+        ("llama", [], "A and B are the same model"),
+        ("tied", ["--dtype", "float32", "--dtype=bfloat16"], "--dtype is given twice"),
+    ],
+)
+def test_sides_that_cannot_differ_as_meant_are_refused(models, corpus, other, flags, cause):
+    done = compare(models["llama"], models[other], "--corpus", corpus, *flags)
+    assert (done.exit_code, cause in done.stderr) == (1, True)
+
+
+def test_heads_that_are_padded_differently(models, store, tmp_path):
+    def pad(tensors):
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, 1))
+
+    model = changed(models["llama"], tmp_path / "m", pad)
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"vocab_size": 265}))
+    corpus = write_jsonl(tmp_path / "c.jsonl", RECORDS)
+    succeeds(forked("dump", model, corpus, tmp_path / "b", "--dense", *ENGINE))
+    assert json.loads(compare(store, tmp_path / "b", "--json").stdout)["kl"]["max"] < 1e-5
+
+
+def test_the_plot_names_both_and_fits_its_data(store):
+    result = comparing.compare(open_store(store), open_store(store))
+    result.kl = torch.linspace(0.01, 0.2, len(result.kl)).numpy()
+    result.report |= {"a": "first $^$", "b": "second"}
+    (figure := compare_output.figure_of(result)).draw_without_rendering()
+    [axes], title = figure.axes, figure.get_suptitle()
+    assert ("B is from A" in title, axes.get_title("left")) == (True, "A: first $^$\nB: second")
+    assert 0.005 < axes.get_xlim()[0] < 0.01 < 0.2 < axes.get_xlim()[1] < 0.4

@@ -1,0 +1,1 @@
+"""Finds the id and the content of a record."""

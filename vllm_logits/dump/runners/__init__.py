@@ -1,0 +1,1 @@
+"""Scores blocks of examples, and writes them as shards."""

@@ -1,0 +1,146 @@
+"""Scores on several engines, with Ray Data. The store's folder must be shared by all nodes.
+
+The driver first tokenizes the corpus into one file for each block. Replicas turn those into
+shards, in any order, and the driver alone commits them, in order. A block whose replica dies is
+done again: a shard's name has its checksum, so two tries never collide.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+import ray.data
+
+from vllm_logits.dump.blocks import Block
+from vllm_logits.dump.examples import Example
+from vllm_logits.dump.readers.items import Item
+from vllm_logits.dump.runners import pipeline
+from vllm_logits.dump.writer import PLAN
+
+_TRIES = 6
+_ARRAYS = ("token_ids", "positions")
+
+
+class Replica:
+    def __init__(self, start: Callable[[], pipeline.Scorer], folder: Path, count: int) -> None:
+        _count_try(folder, "starts", count * _TRIES, "Replicas keep dying")
+        self._score, self._folder = start(), folder
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        done = []
+        for number in batch["number"].tolist():
+            block = _load(self._folder, number)
+            _count_try(self._folder, str(number), _TRIES, f"Block {number} keeps killing replicas")
+            results = list(self._score(block.examples))
+            lengths = list(map(pipeline.num_tokens, block.examples, results))
+            shard = pipeline.write_shard(self._folder, block, results)
+            done.append(json.dumps([number, shard, lengths, block.rejects, block.warnings]))
+        return {"done": done}
+
+
+def run(
+    blocks: Iterator[Block],
+    start: Callable[[], pipeline.Scorer],
+    folder: Path,
+    commit: pipeline.Commit,
+    advance: pipeline.Advance,
+    replicas: int | None,
+    gpus_each: int,
+) -> None:
+    """`start` runs once in each replica. Without GPUs, `gpus_each` is 0."""
+    folder = folder.absolute()
+    (folder / PLAN).mkdir()
+    numbers = [_save(folder, block) for block in blocks]
+    if not numbers:
+        return
+    ray.init(ignore_reinit_error=True, include_dashboard=False)
+    try:
+        replicas = _fit(replicas, gpus_each)
+        items = ray.data.from_items(
+            [{"number": n} for n in numbers], override_num_blocks=len(numbers)
+        )
+        # Ray would end the run after 30 minutes without a result, and a shard can take longer.
+        items.context.execution_no_progress_timeout_s = -1
+        results = items.map_batches(
+            Replica,
+            batch_size=1,
+            fn_constructor_args=(start, folder, replicas),
+            compute=ray.data.ActorPoolStrategy(size=replicas, max_tasks_in_flight_per_actor=2),
+            num_cpus=0 if gpus_each else 1,
+            num_gpus=gpus_each,
+        )
+        finished, expected = {}, numbers[0]
+        for row in results.iter_rows():
+            number, *outcome = json.loads(row["done"])
+            finished[number] = outcome
+            while expected in finished:
+                block = _load(folder, expected)
+                shard, lengths, block.rejects, block.warnings = finished.pop(expected)
+                commit(block, shard)
+                for example, length in zip(block.examples, lengths, strict=True):
+                    advance(example, length)
+                expected += 1
+        if expected <= numbers[-1]:
+            raise RuntimeError(f"Ray ended without block {expected}. Run the same command again.")
+    finally:
+        ray.shutdown()
+
+
+def _fit(replicas: int | None, gpus_each: int) -> int:
+    """Ray would wait for ever for replicas that have no room."""
+    kind, each = ("GPU", gpus_each) if gpus_each else ("CPU", 1)
+    have = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
+    room = int(sum(count // each for count in have))  # a replica lies within one node
+    replicas = replicas or (max(1, room) if gpus_each else 1)
+    if replicas > room:
+        fix = "Lower --replicas, or add nodes" if room else "Use fewer for each, or larger nodes"
+        raise ValueError(
+            f"Ray has room for {room} replicas, not {replicas}: each needs {each} {kind}s on one "
+            f"node, and its nodes have {', '.join(f'{count:g}' for count in have)}. {fix}."
+        )
+    return replicas
+
+
+def _count_try(folder: Path, name: str, most: int, failure: str) -> None:
+    """Ray would start a replica again, and give it the same block, for ever."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        (folder / PLAN / f"{name}.tries").open("ab") as file,
+    ):
+        file.write(b".")
+        if file.tell() > most:
+            raise RuntimeError(
+                f"{failure}. Look in Ray's log for the cause, such as lack of memory."
+            )
+
+
+def _save(folder: Path, block: Block) -> int:
+    examples = [
+        vars(each) | {"item": vars(each.item)} | {n: getattr(each, n).tolist() for n in _ARRAYS}
+        for each in block.examples
+    ]
+    plain = vars(block) | {"examples": examples, "format_version": 2}
+    (folder / PLAN / f"{block.number}.json").write_text(json.dumps(plain, default=repr))
+    return block.number
+
+
+def _load(folder: Path, number: int) -> Block:
+    try:
+        plain = json.loads((folder / PLAN / f"{number}.json").read_bytes())
+    except FileNotFoundError:
+        raise OSError(
+            f"This node cannot see {folder}. Use a folder that all nodes share."
+        ) from None
+    examples = [
+        Example(
+            **each
+            | {"item": Item(**each["item"])}
+            | {n: np.array(each[n], np.int32) for n in _ARRAYS}
+        )
+        for each in plain["examples"]
+    ]
+    return Block(number, examples, plain["rejects"], plain["warnings"], plain["checkpoint"])

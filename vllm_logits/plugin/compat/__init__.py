@@ -1,0 +1,1 @@
+"""What we wrap and read in vLLM, and how its releases differ."""

@@ -1,0 +1,1 @@
+"""Code that runs in vLLM's engine core, beside the scheduler."""

@@ -1,0 +1,308 @@
+"""Renders chats with the code of vLLM's chat route, so that they get the ids that a server gives.
+
+The route renders only prompts. For gpt-oss and Mistral, whose chats are rendered by code and not by
+a template, this module adds what a finished last turn needs.
+"""
+
+import asyncio
+import copy
+import datetime
+import functools
+import json
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVarTuple
+
+from vllm_logits.plugin.compat import versions
+from vllm_logits.tokens import Encoder, Options, TokenError, media
+from vllm_logits.tokens.inputs import Message
+
+_Ts = TypeVarTuple("_Ts")
+_ASKS_FOR_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_THREAD = ThreadPoolExecutor(1)
+
+
+def encoder_of_model(model_config: Any, chat_template: str | None = None) -> Encoder:
+    """Needs no engine. The tokenizer is vLLM's choice, which need not be that of transformers."""
+    return encoder_of(_new_renderer(model_config), chat_template)
+
+
+def tokenizer_of(model_config: Any) -> Any:
+    """Returns the tokenizer of that encoder. It loads far sooner, and an engine then reuses it."""
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    if _is_converted_tekken(tokenizer := cached_tokenizer_from_config(model_config)):
+        return encoder_of_model(model_config).texts.tokenizer
+    return tokenizer
+
+
+def encoder_of(
+    renderer: Any, chat_template: str | None = None, trusts_requests: bool = True
+) -> Encoder:
+    """Uses an engine's renderer. `trusts_requests` lets an input bring a template of its own."""
+    new_route = functools.partial(
+        versions.new_chat_route,
+        renderer,
+        chat_template=chat_template,
+        trust_request_chat_template=trusts_requests,
+    )
+    return _encoder(renderer, new_route, chat_template)
+
+
+def encoder_of_server(route: Any) -> Encoder:
+    """Uses a copy of a server's `OnlineRenderer`, and so its template and default variables."""
+    return _encoder(route.renderer, lambda: route, versions.template_settings(route).chat_template)
+
+
+def _encoder(renderer: Any, new_route: Callable[[], Any], chat_template: str | None) -> Encoder:
+    if not chat_template and _is_converted_tekken(renderer.tokenizer):
+        renderer = _new_renderer(renderer.model_config, tokenizer_mode="mistral")
+    placeholders = media.placeholder_ids(renderer.model_config.hf_config)
+    return Encoder(renderer.get_tokenizer, ChatRenderer(renderer, new_route), placeholders)
+
+
+def _is_converted_tekken(tokenizer: Any) -> bool:
+    """Beside weights in transformers' format, vLLM converts tekken, and so loses BOS and chats."""
+    has_tekken = Path(getattr(tokenizer, "name_or_path", ""), "tekken.json").is_file()
+    return has_tekken and not getattr(tokenizer, "chat_template", True)
+
+
+def _new_renderer(model_config: Any, **changes: Any) -> Any:
+    from vllm.config import VllmConfig
+    from vllm.renderers import renderer_from_config
+
+    model_config = copy.copy(model_config)
+    # The quantization would be checked against this machine's GPU.
+    vars(model_config).update(changes, quantization=None)
+    return renderer_from_config(VllmConfig(model_config=model_config))
+
+
+class _ThreadlessLoop(asyncio.SelectorEventLoop):
+    """The route hands work to threads, to keep a server responsive. Here that only costs time."""
+
+    def run_in_executor(self, executor: Any, func: Callable[[*_Ts], Any], *args: *_Ts) -> Any:
+        done = self.create_future()
+        done.set_result(func(*args))
+        return done
+
+    def __del__(self, *_: Any) -> None:
+        self.close()
+
+
+class ChatRenderer:
+    """A `tokens.inputs.Renderer`. The route is made for the first chat, as its import is slow."""
+
+    def __init__(self, renderer: Any, new_route: Callable[[], Any]) -> None:
+        self._renderer, self._new_route = renderer, new_route
+        self._is_gpt_oss = renderer.model_config.hf_config.model_type == "gpt_oss"
+        self._template = functools.lru_cache(maxsize=8)(self._resolve_template)
+        self._takes = functools.lru_cache(maxsize=8)(self._try_contents)
+
+    def __copy__(self) -> "ChatRenderer":
+        """A copy has a route and an event loop of its own, so another thread can use it."""
+        return ChatRenderer(self._renderer, self._new_route)
+
+    @functools.cached_property
+    def stop_ids(self) -> frozenset[int]:
+        listed = self._renderer.model_config.try_get_generation_config().get("eos_token_id")
+        ids = {self._tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+        return frozenset(ids - {None})
+
+    def variables(self, options: Options) -> frozenset[str] | None:
+        if source := self._template(options.chat_template, bool(options.tools)):
+            return _names_in(source)
+        # The code of these two takes no others. That of other models takes its own.
+        return frozenset(["reasoning_effort"]) if self._is_gpt_oss or self._is_mistral else None
+
+    def render(self, messages: list[Message], options: Options, opens_turn: bool) -> list[int]:
+        if self._is_gpt_oss and options.chat_template is None:
+            return self._render_harmony(messages, options, opens_turn)
+        if self._is_mistral:
+            options = _without_variables(options)
+        if not self._is_mistral or messages[-1]["role"] != "assistant" or opens_turn:
+            return self._run(messages, options, add_generation_prompt=opens_turn)
+        # Mistral's encoder takes a last turn of the assistant only as one to continue.
+        ids = self._run(messages, options, add_generation_prompt=False, continue_final_message=True)
+        eos = self._tokenizer.eos_token_id
+        return ids if ids[-1] == eos else [*ids, eos]
+
+    def _render_harmony(
+        self, messages: list[Message], options: Options, opens_turn: bool
+    ) -> list[int]:
+        """The route always opens a new turn, and drops the reasoning of every finished one."""
+        options, last = _without_variables(options), messages[-1]
+        start, body, end = self._tokenizer.convert_tokens_to_ids(
+            ["<|start|>", "<|message|>", "<|return|>"]
+        )
+
+        def finished(own: list[Message]) -> tuple[list[int], list[int]]:
+            """Returns the ids before the last Harmony message, and those of that message."""
+            ids = self._with_date(self._run(own, options), options)[:-2]
+            first = len(ids) - 1 - ids[::-1].index(start)
+            return ids[:first], ids[first:]
+
+        if opens_turn:
+            return self._with_date(self._run(messages, options), options)
+        if last["role"] != "assistant" or "tool_calls" in last:
+            return [token for ids in finished(messages) for token in ids]
+        # The route would leave an empty answer out, so a word stands in for it.
+        earlier, answer = finished([*messages[:-1], last | {"content": last["content"] or "-"}])
+        answer = answer[:-1] if last["content"] else answer[: answer.index(body) + 1]
+        analysis = finished([last | {"content": ""}])[1] if "reasoning" in last else []
+        return [*earlier, *analysis, *answer, end]
+
+    def _with_date(self, ids: list[int], options: Options) -> list[int]:
+        """Harmony's system message, which comes first, names the day on which it is rendered."""
+        today = datetime.date.today().isoformat()
+        if options.date in (None, today):
+            return ids
+        stop = ids.index(self._tokenizer.convert_tokens_to_ids("<|end|>"))
+        text = self._tokenizer.decode(ids[:stop]).replace(today, options.date, 1)
+        return [*self._tokenizer.encode(text, add_special_tokens=False), *ids[stop:]]
+
+    def _run(self, messages: list[Message], options: Options, **switches: bool) -> list[int]:
+        route, loop = self._route, self._loop
+        settings = versions.template_settings(route)
+        # The route checks this too, but choosing the content format would run the template first.
+        if options.chat_template is not None and not settings.trust_request_chat_template:
+            raise TokenError(
+                "This server takes no chat template with a request. Start it with that template, "
+                "or give vllm serve --trust-request-chat-template."
+            )
+        fields = {
+            "tools": options.tools,
+            "documents": options.documents,
+            "reasoning_effort": options.reasoning_effort,
+            "response_format": options.response_format,
+            "chat_template_kwargs": options.template_kwargs,
+        }
+        body = {"messages": messages} | {name: x for name, x in fields.items() if x} | switches
+        try:
+            source = self._template(options.chat_template, bool(options.tools))
+            dated = _with_fixed_date(source, options.date)
+            route.use_harmony = self._is_gpt_oss and options.chat_template is None
+            settings.chat_template = self._defaults[0] if dated == source else dated
+            settings.chat_template_content_format = self._content_format(messages, source)
+            if options.chat_template is not None:
+                body["chat_template"] = dated or options.chat_template
+            # The route changes its request, so it gets a copy.
+            request = _request_type().model_validate(json.loads(json.dumps(body)))
+            _put_names_first(request.messages)
+            rendered = _run_until_complete(loop, route.render_chat(request))
+            if hasattr(rendered, "error"):
+                raise ValueError(rendered.error.message)
+        except Exception as error:  # A template can raise anything.
+            raise TokenError(
+                f"vLLM cannot render the chat ({str(error)[:500]}). Change the chat, or use "
+                "another template, with --chat-template FILE."
+            ) from error
+        return list(rendered[1][0]["prompt_token_ids"])
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return self._renderer.get_tokenizer()
+
+    @property
+    def _is_mistral(self) -> bool:
+        return getattr(self._tokenizer, "IS_MISTRAL_TOKENIZER", False)
+
+    @functools.cached_property
+    def _route(self) -> Any:
+        route = versions.copy_chat_route(self._new_route(), self._renderer)
+        # No answer is parsed here, so tools need no parser.
+        route.parser, route.enable_auto_tools = None, True
+        return route
+
+    @functools.cached_property
+    def _defaults(self) -> tuple[str | None, str]:
+        """The route's own template and content format, which `_run` writes over."""
+        settings = versions.template_settings(self._route)
+        return settings.chat_template, settings.chat_template_content_format
+
+    @functools.cached_property
+    def _loop(self) -> _ThreadlessLoop:
+        return _ThreadlessLoop()
+
+    def _content_format(self, messages: list[Message], template: str) -> str:
+        """Keeps texts as texts. vLLM would make parts of them for any template that loops over one.
+
+        Gemma 4's template then adds spaces, or prints a system message as a Python list.
+        """
+        has_parts = any(isinstance(message.get("content"), list) for message in messages)
+        if self._defaults[1] != "auto" or not template or not self._takes(template, False):
+            return self._defaults[1]
+        return "auto" if has_parts and self._takes(template, True) else "string"
+
+    def _try_contents(self, template: str, as_parts: bool) -> bool:
+        """Whether the template renders contents that are all texts, or all lists of parts."""
+        roles = ["system"] * ("system" in template and as_parts) + ["user", "assistant"]
+        contents = ([{"type": "text", "text": f"zqx{x}"}] if as_parts else f"zqx{x}" for x in roles)
+        chat = [{"role": role, "content": x} for role, x in zip(roles, contents, strict=True)]
+        try:
+            text = self._tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+        except Exception:
+            return False
+        return "zqxuser" in text and "zqxassistant" in text and "'zqx" not in text
+
+    def _resolve_template(self, given: str | None, has_tools: bool) -> str:
+        from vllm.renderers.hf import HfRenderer, resolve_chat_template
+
+        if not isinstance(self._renderer, HfRenderer) or (self._is_gpt_oss and given is None):
+            return ""
+        chosen = given or self._defaults[0]
+        tools: list[Any] | None = [] if has_tools else None
+        config = self._renderer.model_config
+        return resolve_chat_template(self._tokenizer, chosen, tools, model_config=config) or ""
+
+
+@functools.cache
+def _request_type() -> Any:
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.renderers import TokenizeParams
+
+    class AnyLength(ChatCompletionRequest):
+        """Windows can score a chat that is longer than the model takes."""
+
+        def build_tok_params(self, model_config: Any) -> Any:
+            return TokenizeParams(None, add_special_tokens=False)
+
+    return AnyLength
+
+
+def _put_names_first(messages: list[Message]) -> None:
+    """Validation puts a call's arguments before its name. Mistral's templates keep that order."""
+    for call in (call for message in messages for call in message.get("tool_calls") or ()):
+        call["function"] = {"name": call["function"]["name"]} | call["function"]
+
+
+def _run_until_complete(loop: _ThreadlessLoop, work: Any) -> Any:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return loop.run_until_complete(work)
+    # A notebook's thread runs a loop already, and a thread can run only one.
+    return _THREAD.submit(loop.run_until_complete, work).result()
+
+
+def _without_variables(options: Options) -> Options:
+    """Code that renders chats has no variables, but takes the effort as a field of the request."""
+    effort = options.reasoning_effort or options.template_kwargs.get("reasoning_effort")
+    return options.replace(template_kwargs={}, reasoning_effort=effort)
+
+
+@functools.lru_cache(maxsize=8)
+def _names_in(template: str) -> frozenset[str]:
+    import jinja2
+
+    return frozenset(text for _, kind, text in jinja2.Environment().lex(template) if kind == "name")
+
+
+@functools.lru_cache(maxsize=8)
+def _with_fixed_date(template: str, date: str | None) -> str:
+    """Writes the date into a template that asks for the present one."""
+    if date is None:
+        return template
+    day = datetime.date.fromisoformat(date)
+    return _ASKS_FOR_DATE.sub(lambda call: call[1] + day.strftime(call[2]) + call[1], template)

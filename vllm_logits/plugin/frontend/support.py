@@ -1,0 +1,98 @@
+"""The engine modes in which rows would be wrong, and are refused instead."""
+
+from typing import Any
+
+from vllm_logits.checks import OptionError
+from vllm_logits.plugin.compat import versions
+from vllm_logits.request.spec import Spec
+from vllm_logits.tokens import TokenError, media
+
+
+def check_request(request: Any) -> None:
+    if request.resumable:
+        raise OptionError(
+            "logits",
+            "is not available with streaming input, where the prompt changes as the request "
+            "runs. Send the whole prompt as one request.",
+        )
+
+
+def check_media(request: Any, config: Any) -> None:
+    """Ids that a client has copied from a chat with an image come without that image."""
+    if not request.mm_features and request.prompt_embeds is None:
+        placeholders = media.placeholder_ids(config.model_config.hf_config)
+        try:
+            media.check_no_placeholder(request.prompt_token_ids, placeholders)
+        except TokenError as error:
+            raise OptionError(
+                "logits.prompt", f"is not available for this prompt. {error}"
+            ) from None
+
+
+def check_params(spec: Spec, params: Any) -> None:
+    if "processed" in spec.parts and params.trace_decode_token_ids:
+        raise OptionError(
+            "logits.processed",
+            "is not available with trace_decode_token_ids, whose tokens are not drawn at all. "
+            "Leave them out, or ask for output instead.",
+        )
+
+
+def check_engine(spec: Spec, config: Any) -> None:
+    if versions.uses_older_runner(config):
+        raise OptionError(
+            "logits",
+            "is not available with vLLM's V1 model runner, which this engine's settings select. "
+            "Upgrade vLLM, or start the engine with VLLM_USE_V2_MODEL_RUNNER=1.",
+        )
+    if config.model_config.is_diffusion:
+        raise OptionError(
+            "logits",
+            "is not available from a diffusion model, whose tokens do not each come from one "
+            "row of logits. Use an autoregressive model.",
+        )
+    if spec.first_prompt_position is not None and (why := _why_no_prompt_rows(config)):
+        raise OptionError("logits.prompt", f"is not available {why}, or ask for output instead.")
+    if "processed" in spec.parts and (why := _why_no_processed_rows(config)):
+        raise OptionError("logits.processed", f"is not available {why}, or ask for output instead.")
+
+
+def _why_no_prompt_rows(config: Any) -> str | None:
+    if config.model_config.is_encoder_decoder:
+        return "from an encoder-decoder model, whose encoder has no head. Use a decoder-only model"
+    if config.cache_config.kv_sharing_fast_prefill:
+        return (
+            "with kv_sharing_fast_prefill, which skips the last layers for prompt tokens. "
+            "Start the engine without it"
+        )
+    replays = hasattr(config.model_config.hf_text_config, "kv_source_layer_ids")
+    if replays and config.cache_config.swa_bounded_replay:
+        return (
+            "with this model's bounded replay, which skips the last layers for most prompt "
+            "tokens. Start the engine with --no-swa-bounded-replay"
+        )
+    if (lora := config.lora_config) is not None:
+        targets, by_default = lora.target_modules, versions.lora_adapts_head_by_default(lora)
+        if by_default if targets is None else "lm_head" in " ".join(targets):
+            return (
+                "while LoRA may adapt lm_head, which vLLM does for generated tokens only. "
+                "Start the engine with LoRA target modules that leave out lm_head"
+            )
+    return None
+
+
+def _why_no_processed_rows(config: Any) -> str | None:
+    if config.parallel_config.enable_batch_sharded_sampling:
+        return (
+            "with batch-sharded sampling, where each rank processes only some requests. "
+            "Start the engine without it"
+        )
+    speculation = config.speculative_config
+    if speculation and (method := speculation.rejection_sample_method) not in ("standard", "block"):
+        return (
+            f"with rejection_sample_method={method!r}, which keeps drafts that the model's "
+            "distribution would not. Use 'standard' or 'block'"
+        )
+    if config.watermark_config is not None:
+        return "with a watermark, whose key takes part in each draw. Start the engine without one"
+    return None

@@ -1,0 +1,1 @@
+"""What `vllm serve` and Dynamo's workers share."""

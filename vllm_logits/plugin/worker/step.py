@@ -1,0 +1,132 @@
+"""The rows of one step in a worker: where each kind gets its logits, and when it is computed.
+
+A step waits for the device only to compile kernels, to checksum a changed head, or when its results
+fill the ring of `compute/staging.py`. Its work is queued on the main stream before a drafter or a
+CUDA graph reuses the hidden states.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from vllm_logits.compute import chunks, plan
+from vllm_logits.compute.projection import Projection
+from vllm_logits.plugin.errors import NO_PROCESSED_ROWS
+from vllm_logits.plugin.ipc.carrier import Packet, StepPackets
+from vllm_logits.plugin.worker.batch_rows import BatchRows
+from vllm_logits.plugin.worker.selection import SelectedRows
+from vllm_logits.plugin.worker.worker_state import WorkerState
+
+logger = logging.getLogger("vllm.logits")
+
+
+class Step:
+    """A `taps.Observer`. Every rank has one, and all make the same calls of the head.
+
+    Processed rows are computed straight from the sampler's tensor, as soon as it has drawn. Raw
+    rows are copied before the sampler writes over them, and computed once their targets are known.
+
+    Args:
+        selected: From `selection.select`.
+        hidden_states: `[tokens, H]`, the head's input for every token of the step.
+        head: The model's `compute_logits`.
+        head_id: The name that goes with hidden states, if any are wanted.
+    """
+
+    def __init__(
+        self,
+        state: WorkerState,
+        selected: dict[str, list[SelectedRows]],
+        batch: Any,
+        hidden_states: torch.Tensor,
+        head: Callable[[torch.Tensor], torch.Tensor],
+        head_id: str | None,
+    ) -> None:
+        self._state, self._batch, self._hidden_states = state, batch, hidden_states
+        self._head, self._head_id, self._packets = head, head_id, StepPackets()
+        self._prompt, self._output = (self._passes(x, selected[x]) for x in ("prompt", "output"))
+        self._raw = [rows for rows in self._output if plan.needs_head(rows.segments)]
+        self._saw_raw = self._needs_raw_again = False
+        self._processed = selected["processed"]  # Those that the sampler has yet to show.
+        self.wants_processed = bool(self._processed)
+        self._requests_seen = self._rows_seen = 0
+
+    def see_raw(self, logits: torch.Tensor) -> None:
+        self._saw_raw = True
+        segments = (segment for rows in self._raw for segment in rows.segments)
+        size = sum(segment.count * segment.head.logits.row_bytes for segment in segments)
+        # A head that is fused with its sampler gives logits of width 0.
+        self._needs_raw_again = size > (self._state.budget.copies if logits.shape[1] else 0)
+        if self._state.is_output_rank and not self._needs_raw_again:
+            for number, rows in enumerate(self._raw):
+                rows.copy_from(logits, self._state.workspace, f"raw {number}")
+
+    def see_processed(
+        self, logits: torch.Tensor, token_ids: torch.Tensor, counts: torch.Tensor
+    ) -> None:
+        first_request, first_row = self._requests_seen, self._rows_seen
+        self._requests_seen, self._rows_seen = first_request + len(counts), first_row + len(logits)
+        shown = [each for each in self._processed if each.batch_index < self._requests_seen]
+        self._processed = self._processed[len(shown) :]
+        for rows in self._passes("processed", shown):
+            rows.read_from(logits, first_row)
+            rows.sampled = token_ids, counts, first_request
+            self._compute(rows)
+
+    def finish(self, token_ids: torch.Tensor, counts: torch.Tensor) -> StepPackets:
+        """Computes the other rows, given what vLLM has sampled for the whole batch."""
+        self._packets.failures |= {each.request.id: NO_PROCESSED_ROWS for each in self._processed}
+        if self._needs_raw_again:
+            self._run_head_again()
+        # With batch-sharded sampling, no rank ever holds all the raw logits.
+        for rows in [*self._prompt, *(() if self._saw_raw else self._raw)]:
+            vocab_size = rows.segments[0].head.vocab_size
+            rows.project = Projection(self._head, vocab_size, self._state.workspace)
+            rows.is_collective = self._state.is_tensor_parallel
+        # Output rows come first, since a head may give the same buffer at each call.
+        for rows in [*self._output, *self._prompt]:
+            rows.sampled = token_ids, counts, 0
+            self._compute(rows)
+        if (staging := self._state.workspace.staging) is not None:
+            self._packets.land = functools.partial(staging.land, staging.sent)
+        return self._packets
+
+    def _run_head_again(self) -> None:
+        """It runs on all the sampled rows, as vLLM ran it: a LoRA on the head relies on their
+        order, and vLLM's own result has been freed by now.
+        """
+        logits: torch.Tensor | Exception
+        try:
+            logits = self._head(self._hidden_states[self._batch.logits_indices])
+        except Exception as error:
+            if self._state.is_tensor_parallel:  # The other ranks would be left waiting.
+                raise
+            logits = error.with_traceback(None)
+        for rows in self._raw:
+            rows.read_from(logits)
+
+    def _passes(self, source: str, segments: Iterable[SelectedRows]) -> list[BatchRows]:
+        groups = plan.passes(segments, self._state.budget)
+        return [BatchRows(source, each, self._batch, self._hidden_states) for each in groups]
+
+    def _compute(self, rows: BatchRows) -> None:
+        state, fail = self._state, functools.partial(self._fail, rows)
+        if not state.is_output_rank:
+            chunks.join_head_calls(rows.segments, rows, state.budget)
+        elif results := chunks.compute(rows.segments, rows, state.workspace, fail, state.budget):
+            self._packets.packets.append(Packet.of(results, rows.segments, self._head_id))
+        rows.release()
+
+    def _fail(self, rows: BatchRows, index: int, error: Exception) -> None:
+        """An exception that left the worker would kill the engine, and every request in it."""
+        if self._state.is_mirrored:  # Ending a request on this rank alone would hang the others.
+            raise error
+        segment, failures = rows.segments[index], self._packets.failures
+        part = rows.source if segment.is_generated else "prompt"
+        if not failures:
+            logger.error("Computing %s logits failed.", part, exc_info=error)
+        cause = f"computing its {part} rows raised {type(error).__name__}: {error}"
+        failures[segment.request.id] = cause

@@ -1,0 +1,67 @@
+"""Compiles the kernels that steps with logits need, all at once, so that no later step has to.
+
+That happens in the first such step, so an engine that nobody asks runs none of them.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_logits.compute.kernels import cuda
+from vllm_logits.plugin.worker import reserve
+from vllm_logits.plugin.worker.worker_state import made_state
+from vllm_logits.request.settings import Settings
+
+logger = logging.getLogger("vllm.logits")
+
+# Triton compiles a kernel anew for a size of 1, for a multiple of 16, and for any other.
+_BATCH_SIZES = (1, 2, 16)
+
+
+def at_start(warm_up: Callable[..., Any], worker: Any) -> Any:
+    """With `--jit-monitor-mode error`, vLLM allows no compilation after its own warm-up."""
+    runner = worker.model_runner
+    is_strict = runner.vllm_config.observability_config.jit_monitor_mode == "error"
+    if is_strict and runner.is_last_pp_rank and reserve.gives_rows(runner.vllm_config):
+        once(runner)
+    return warm_up(worker)
+
+
+def once(runner: Any) -> None:
+    state = made_state(runner)
+    if state.is_warm or runner.device.type != "cuda":
+        return
+    from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+
+    state.is_warm, model = True, runner.model_config
+    try:
+        with gpu_sync_allowed():
+            compile_top_k_top_p(model.get_vocab_size(), runner.device)
+            if state.is_output_rank:
+                settings = Settings.of(runner.vllm_config)
+                compile_kernels(model.head_dtype, model.get_vocab_size(), runner.device, settings)
+    except Exception:  # An exception that left the worker would kill the engine.
+        logger.exception("The kernels for logits will each be compiled when first needed.")
+
+
+def compile_kernels(
+    dtype: torch.dtype, vocab_size: int, device: torch.device, settings: Settings
+) -> None:
+    """Compiles and checks every Triton kernel of ours that an allowed view can launch."""
+    largest = min(vocab_size, settings.ids_per_row) if "top_k" in settings.allowed_views else 0
+    for each in {dtype, torch.float32}:
+        for top_k in cuda.top_k_classes(int(largest)):
+            cuda.trusted(device, each, vocab_size, top_k)
+
+
+def compile_top_k_top_p(vocab_size: int, device: torch.device) -> None:
+    """A step with `processed` rows uses this kernel of vLLM's, which not every release warms up."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+
+    for rows, has_k, has_p in itertools.product(_BATCH_SIZES, (True, False), (True, False)):
+        k = torch.ones(rows, dtype=torch.int32, device=device) if has_k else None
+        p = torch.full((rows,), 0.5, device=device) if has_p else None
+        apply_top_k_top_p(torch.zeros(rows, vocab_size, device=device), k, p)

@@ -1,0 +1,48 @@
+"""What the plugin keeps in a worker. It hangs on vLLM's model runner."""
+
+from typing import Any
+
+from vllm_logits.compute.budget import Budget
+from vllm_logits.compute.device import Workspace
+from vllm_logits.compute.staging import CopyStream, Staging
+from vllm_logits.plugin.ipc.carrier import StepPackets
+from vllm_logits.plugin.worker.selection import AskingRequest
+from vllm_logits.request.settings import Settings
+
+
+class WorkerState:
+    """One for each last-stage rank, from the first request that asks for logits.
+
+    Attributes:
+        is_output_rank: Whether this rank's output reaches a scheduler.
+        is_tensor_parallel: Whether other ranks take part in each call of the head.
+        is_mirrored: Whether each rank runs a scheduler of its own, and all must stay the same.
+        is_warm: Whether the kernels have been compiled.
+        packets: The step's, between `sample` and the end of `sample_tokens`.
+    """
+
+    def __init__(self, runner: Any) -> None:
+        from vllm.distributed import get_pcp_group, get_tp_group
+
+        self.requests: dict[str, AskingRequest] = {}
+        self.packets: StepPackets | None = None
+        self.is_warm = False
+        tensor, context = get_tp_group(), get_pcp_group()
+        # Under torchrun, as RL trainers use it, every rank runs the whole engine.
+        launched = runner.parallel_config.distributed_executor_backend == "external_launcher"
+        self.is_output_rank = launched or tensor.rank_in_group == context.rank_in_group == 0
+        self.is_tensor_parallel = tensor.world_size > 1
+        self.is_mirrored = launched and tensor.world_size * context.world_size > 1
+        self.budget, self.workspace = Budget.of(Settings.of(runner.vllm_config)), Workspace()
+        if runner.device.type == "cuda":
+            self.workspace.staging = Staging(CopyStream(runner.device), self.budget.in_transit)
+
+
+def state_of(runner: Any) -> WorkerState | None:
+    return vars(runner).get("_logits")
+
+
+def made_state(runner: Any) -> WorkerState:
+    if state_of(runner) is None:
+        runner._logits = WorkerState(runner)
+    return runner._logits

@@ -1,0 +1,1 @@
+"""The wire formats and error codes that server and client share."""
