@@ -10,8 +10,6 @@ from vllm_logits.logits import Logits
 # `CompletionOutput` for the others. HTTP replies use the same names.
 ATTRIBUTES = {"prompt": "prompt_logits", "output": "logits", "processed": "processed_logits"}
 GENERATED = {part: name for part, name in ATTRIBUTES.items() if part != "prompt"}
-# How the error of a request whose rows failed begins. The client looks for it.
-FAILED_IN_ENGINE = "This request could not be given its logits"
 
 
 def from_output(output: Any, part: str | None = None, choice: int = 0) -> Logits:

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_logits.outputs import FAILED_IN_ENGINE
 from vllm_logits.protocol import nvext
+from vllm_logits.protocol.errors import FAILED_IN_ENGINE, code_in
 
 NO_PLUGIN = (
     "The server's reply has no {field}. Install vllm-logits where the server runs, check that "
@@ -73,7 +73,7 @@ def from_reply(status: int | None, reply: Any, sent: dict[str, Any] | None = Non
         message += " " + NO_PLUGIN.format(field="logits")
     elif status in (502, 504):
         message += " Check that the server behind the proxy is up, and the proxy's own timeout."
-    elif status in (400, 500) and not is_vllms and FAILED_IN_ENGINE not in message:
+    elif status in (400, 500) and not is_vllms and code_in(message) is None:
         message += proxy_hint(sent)
     return (BadRequest if status == 400 else ServerError)(message, status)
 
@@ -104,7 +104,7 @@ def decoding(hint: str = "") -> Iterator[None]:
 
 def blames_a_prompt(error: ServerError) -> bool:
     """Whether the other prompts of the request might succeed without one of them."""
-    return error.status in (400, 413) or FAILED_IN_ENGINE in str(error)
+    return error.status in (400, 413) or code_in(str(error)) in FAILED_IN_ENGINE
 
 
 def lacks_route(error: ServerError) -> bool:

@@ -8,6 +8,7 @@ from vllm_logits.dump.examples import Example, answered, scored
 from vllm_logits.dump.readers.items import BadRecord, short_of_memory
 from vllm_logits.dump.runners.pipeline import Result
 from vllm_logits.dump.task import Task
+from vllm_logits.protocol.errors import Code
 from vllm_logits.request.options import View
 from vllm_logits.scoring.plan import Plan, Prefill
 from vllm_logits.scoring.running import Request, check_finished, request_of, run_in_order
@@ -55,6 +56,6 @@ def _refusal(output: Any, example: Example) -> BadRecord | None:
     if not isinstance(output, Exception):
         check_finished(output)
         return None
-    if getattr(output, "is_temporary", False):
+    if getattr(output, "code", None) == Code.SHORT_OF_MEMORY:
         raise short_of_memory(example.item, str(output))
     return BadRecord(str(output))

@@ -2,16 +2,18 @@
 
 import functools
 
+from vllm_logits.protocol.errors import Code
+
 NO_PROCESSED_ROWS = (
     "this model's sampler does not show the logits that it draws from, as when it is fused with "
     "the head. Ask for output instead of processed"
 )
 
 
-def refusal(message: str, option: str = "logits", is_temporary: bool = False) -> ValueError:
+def refusal(message: str, option: str = "logits", code: Code | None = None) -> ValueError:
     """A ValueError that vLLM also treats as the client's fault: no traceback, and a 400."""
     error = _refusal_type()(message)
-    vars(error).update(parameter=option, is_temporary=is_temporary)
+    vars(error).update(parameter=option, code=code)
     return error
 
 

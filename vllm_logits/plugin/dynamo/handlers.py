@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import orjson
 
 from vllm_logits.checks import OptionError
-from vllm_logits.outputs import FAILED_IN_ENGINE
 from vllm_logits.plugin.dynamo import questions
 from vllm_logits.plugin.dynamo.exchange import Exchange
 from vllm_logits.plugin.frontend.admit import unclaimed_field
 from vllm_logits.plugin.serving.limits import Refused
 from vllm_logits.protocol import nvext
+from vllm_logits.protocol.errors import FAILED_IN_ENGINE, code_in
 
 Chunks = AsyncGenerator[dict[str, Any], None]
 
@@ -190,7 +190,7 @@ def _reporting() -> Iterator[None]:
     except (OptionError, VLLMValidationError) as error:
         _refuse(str(error))
     except GenerationError as error:
-        if FAILED_IN_ENGINE not in str(error):
+        if code_in(str(error)) not in FAILED_IN_ENGINE:
             raise
         _refuse(str(error), HTTPStatus.INTERNAL_SERVER_ERROR)
 

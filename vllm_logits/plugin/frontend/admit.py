@@ -18,6 +18,7 @@ from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.frontend import support
 from vllm_logits.plugin.ipc import mailbox
+from vllm_logits.protocol.errors import Code
 from vllm_logits.request import cost
 from vllm_logits.request.columns import Column, HeadShape
 from vllm_logits.request.options import LogitsParams, View, parse_params, views_of
@@ -214,8 +215,8 @@ def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
                 for hashes in prompt.get("mm_hashes", {}).values():
                     versions.forget_media(renderer, hashes)
         if isinstance(error, OptionError):
-            is_temporary = isinstance(error, cost.ShortOfMemory)
-            raise refusal(str(error), error.option, is_temporary) from None
+            code = Code.SHORT_OF_MEMORY if isinstance(error, cost.ShortOfMemory) else None
+            raise refusal(str(error), error.option, code) from None
         raise
 
 

@@ -7,14 +7,15 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from vllm_logits.outputs import FAILED_IN_ENGINE, GENERATED
+from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.compat import versions
-from vllm_logits.plugin.errors import refusal
+from vllm_logits.plugin.errors import NO_PROCESSED_ROWS, refusal
 from vllm_logits.plugin.frontend.admit import asks
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
 from vllm_logits.plugin.ipc import carrier
 from vllm_logits.plugin.ipc.carrier import Packet, Slice
+from vllm_logits.protocol.errors import Code, tagged
 from vllm_logits.request.spec import Spec
 
 logger = logging.getLogger("vllm.logits")
@@ -184,7 +185,8 @@ def _error_output(state: Any, cause: str) -> Any:
     """`AsyncLLM` raises the error. `LLM` returns the other results, and this as the stop reason."""
     from vllm.v1.engine import EngineCoreOutput, FinishReason
 
-    message = f"{FAILED_IN_ENGINE}: {cause}."
+    code = Code.NO_PROCESSED_ROWS if cause == NO_PROCESSED_ROWS else Code.ROWS_FAILED
+    message = tagged(f"This request could not be given its logits: {cause}.", code)
     logger.error("Request %s: %s", state.request_id, message)
     return EngineCoreOutput(
         state.request_id,
