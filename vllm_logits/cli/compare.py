@@ -1,4 +1,4 @@
-"""`vllm-logits compare`: how far one model's logits are from another's."""
+"""`vllm-logits compare`: measures how far one model's logits are from another's."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from vllm_logits.store import compare as comparing
 
 _file = functools.partial(Option, metavar="FILE")
 _DUMP = (sys.executable, "-P", "-m", "vllm_logits.cli", "dump")
-# With these, the two dumps would not be of the same texts, or not by the two models.
+# With these flags, the two dumps would not score the same texts, or not with the two models.
 _NOT_FOR_TWO_MODELS = ("--generate", "--server", "--sparse", "--model", "--tokenizer")
 _DUMP_EACH = "Dump each side with its own flags, and compare the two stores."
 
@@ -65,14 +65,12 @@ def compare(
         elif not any(map(Path.is_dir, folders)):
             fail(f"{a} and {b} are not folders of stores. For two models, give --corpus FILE.")
         stores = [open_store(folder) for folder in folders]
-        with contextlib.ExitStack() as writing:
-            watch = None
-            if per_token is not None:
-                lines = writing.enter_context(files.replacing(per_token)).open("w")
-                watch = functools.partial(
-                    compare_output.write_positions, writing.enter_context(lines)
-                )
-            result = comparing.compare(stores[0], stores[1], watch)
+        if per_token is None:
+            result = comparing.compare(stores[0], stores[1])
+        else:
+            with files.replacing(per_token) as partial, partial.open("w") as lines:
+                write = functools.partial(compare_output.write_positions, lines)
+                result = comparing.compare(stores[0], stores[1], write)
         for side, given, store in zip("ab", (a, b), stores, strict=True):
             model = store.manifest["settings"]["model"]
             result.report[side] = given if corpus is not None else f"{given} ({model})"
@@ -87,7 +85,7 @@ def compare(
 
 def _precision(store: Store) -> str:
     """Names the dtypes and the quantisation, which may be all that the two sides differ in."""
-    # Of a server, only the dtype that it was seen to have is known.
+    # A store from a server has no engine settings, only the dtype that the client observed.
     run = store.manifest["settings"]["engine"] | (store.manifest.get("observed") or {})
     facts = [run.get("dtype"), run.get("quantization")]
     if run.get("kv_cache_dtype") not in (None, "auto"):
@@ -97,7 +95,7 @@ def _precision(store: Store) -> str:
 
 @contextlib.contextmanager
 def _dumps_of(models: list[str], corpus: str, flags: list[str]) -> Iterator[list[Path]]:
-    """Each model runs in a process of its own, which gives back all of its GPU's memory."""
+    """Yields a temporary store for each model. A process for each frees the GPU between them."""
     names = [flag.partition("=")[0].replace("_", "-") for flag in flags if flag.startswith("--")]
     for name in names:
         if name in _NOT_FOR_TWO_MODELS:
@@ -116,7 +114,7 @@ def _dumps_of(models: list[str], corpus: str, flags: list[str]) -> Iterator[list
         folders = [Path(name, side) for side in "AB"]
         for model, folder in zip(models, folders, strict=True):
             command = [*_DUMP, model, corpus, str(folder)]
-            # Hidden states and a head give every logit, in a small part of the space.
+            # Hidden states and a head give every logit, in a fraction of the disk space.
             status = subprocess.call([*command, "--hidden", *flags], stdout=sys.__stderr__)
             if status == NO_HEAD_STATUS:
                 say(f"Keeping every logit instead, in {name}. Set TMPDIR if that lacks room.")

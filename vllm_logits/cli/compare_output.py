@@ -1,4 +1,4 @@
-"""A comparison of two stores as a table, as JSON, and as a plot."""
+"""Formats a comparison of two stores as a table, as JSON, and as a plot."""
 
 import json
 import math
@@ -16,8 +16,8 @@ from vllm_logits.cli.terminal import printable
 from vllm_logits.store import Record, manifest
 from vllm_logits.store.compare import Comparison, Differences
 
-_LEAST_PLOTTED = 1e-9  # a log axis has no 0, and float32 resolves no less
-_MOST_NAME_CHARS = 80
+_MIN_KL = 1e-9  # The plot's log axis has no 0, and a smaller KL is only rounding error.
+_MAX_NAME_CHARS = 80
 
 
 def as_json(facts: dict[str, Any]) -> str:
@@ -25,10 +25,10 @@ def as_json(facts: dict[str, Any]) -> str:
 
 
 def write_positions(file: TextIO, record: Record, found: Differences) -> None:
-    """A JSON line for each."""
+    """Writes a line of JSON for each position in `found`."""
     names = [name for name in found._fields if not name.startswith("nan_")]
-    for values in zip(*(getattr(found, name).tolist() for name in names), strict=True):
-        line = {"id": record.id} | dict(zip(names, map(_strict, values), strict=True))
+    for values in zip(*_strict([getattr(found, name).tolist() for name in names]), strict=True):
+        line = {"id": record.id} | dict(zip(names, values, strict=True))
         file.write(json.dumps(line | {"format_version": 1}) + "\n")
 
 
@@ -59,9 +59,7 @@ def show(facts: dict[str, Any], store: Path) -> None:
     names = ("KL", "record", "position", "after", "A's best", "B's best")
     table = report.table(*(Column(name, overflow="fold") for name in names))
     for place in facts["worst"]:
-        texts = (
-            decode(ids) for ids in (place["context_ids"], [place["best_a"]], [place["best_b"]])
-        )
+        texts = map(decode, (place["context_ids"], [place["best_a"]], [place["best_b"]]))
         cells = (f"{place['kl']:.3g}", printable(str(place["id"])), str(place["position"]), *texts)
         table.add_row(*map(Text, cells))
     console.print(table)
@@ -72,8 +70,8 @@ def figure_of(result: Comparison) -> Any:
 
     facts, figure = result.report, Figure(figsize=(8, 4.5), layout="tight")
     axes, finite = figure.subplots(), result.kl[np.isfinite(result.kl)]
-    shown = finite[finite > _LEAST_PLOTTED]
-    low, high = (shown.min() / 1.5, shown.max() * 1.5) if len(shown) else (_LEAST_PLOTTED, 1)
+    shown = finite[finite > _MIN_KL]
+    low, high = (shown.min() / 1.5, shown.max() * 1.5) if len(shown) else (_MIN_KL, 1)
     axes.hist(shown, np.geomspace(low, high, 61).tolist())
     for name, style in (("mean", "-"), ("p99", "--")):
         if low < (value := facts["kl"][name]) < high:
@@ -83,7 +81,7 @@ def figure_of(result: Comparison) -> Any:
     notes = "".join(f"; {count:,} {what}" for what, count in hidden.items() if count)
     axes.set(xscale="log", xlim=(low, high), xlabel=_kl_title(facts), ylabel="positions")
     figure.suptitle(f"How far B is from A, at {facts['positions']:,} positions{notes}")
-    names = (f"{side.upper()}: {_label(facts, side)[-_MOST_NAME_CHARS:]}" for side in "ab")
+    names = (f"{side.upper()}: {_label(facts, side)[-_MAX_NAME_CHARS:]}" for side in "ab")
     axes.set_title("\n".join(names), loc="left", fontsize="small", parse_math=False)
     return figure
 
@@ -94,17 +92,12 @@ def plot(result: Comparison, file: Path) -> None:
 
 
 def _label(facts: dict[str, Any], side: str) -> str:
-    return printable(
-        ", ".join(facts[name] for name in (side, f"{side}_precision") if name in facts)
-    )
+    return printable(", ".join(filter(None, (facts[side], facts.get(f"{side}_precision")))))
 
 
 def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _strict(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_strict, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    """Replaces NaN and infinities, which strict JSON lacks, with "nan", "inf" and "-inf"."""
+    return json.loads(json.dumps(value), parse_constant=lambda name: str(float(name)))
 
 
 def _kl_title(facts: dict[str, Any]) -> str:
@@ -118,6 +111,6 @@ def _decoder(store: Path) -> Callable[[list[int]], str]:
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_file(str(store / manifest.TOKENIZER))
-    except Exception:  # the ids will do
+    except Exception:  # A store may have no tokenizer. The ids are then shown as they are.
         return str
     return lambda ids: report.quote(tokenizer.decode(ids, skip_special_tokens=False))

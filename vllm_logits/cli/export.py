@@ -1,4 +1,4 @@
-"""`vllm-logits export`: a store as a file for other tools."""
+"""`vllm-logits export`: converts a store into a file that other tools read."""
 
 import enum
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`vllm-logits head`: a model's head as a file, for those who only have its server."""
+"""`vllm-logits head`: saves a model's LM head, for clients that cannot load the model."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""A scored text as plain data, and as a table."""
+"""Formats the result of `score` as JSON data and as a table. `compare` shares the table style."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
 
 
 def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, Any]:
-    """Row r rates token r + 1: the first token has no rating, and the last row rates the next."""
+    """Returns what `score --json` prints. Row r predicts token r + 1, so token 0 has no row."""
     logsumexp = logits.logsumexp.double()
     probabilities = _numbers((logits.target_logits - logsumexp).exp())
     top_probabilities = _numbers((logits.top_logits - logsumexp[:, None]).exp())
@@ -32,7 +32,7 @@ def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, 
     def token(token_id: int) -> dict[str, Any]:
         return {"id": token_id, "text": vocabulary.label(token_id)}
 
-    def outlook(row: int) -> dict[str, Any]:
+    def prediction(row: int) -> dict[str, Any]:
         top = zip(top_ids[row], top_logits[row], top_probabilities[row], strict=True)
         return {
             "entropy": entropies[row],
@@ -43,23 +43,20 @@ def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, 
     tokens[0]["top"] = []
     for row, token_id in enumerate(token_ids[1:]):
         rating = {"logit": targets[row], "probability": probabilities[row], "rank": ranks[row]}
-        tokens.append(token(token_id) | rating | outlook(row))
-    return {"tokens": tokens, "next": outlook(-1), "perplexity": perplexity(logits)}
+        tokens.append(token(token_id) | rating | prediction(row))
+    return {"tokens": tokens, "next": prediction(-1), "perplexity": perplexity(logits)}
 
 
 def perplexity(logits: Logits) -> float | None:
-    """None for a text of one token."""
+    """Returns the text's perplexity, or None if it is not finite or the text is one token."""
     value = (logits.logsumexp.double() - logits.target_logits)[:-1].mean().exp().item()
     return value if math.isfinite(value) else None
 
 
 def show(scored: dict[str, Any]) -> None:
-    numbers = [
-        Column(h, justify="right", no_wrap=True) for h in ("logit", "prob", "rank", "entropy")
-    ]
-    rows = table(
-        Column("token", overflow="fold"), *numbers, Column("best alternatives", overflow="fold")
-    )
+    first, last = (Column(name, overflow="fold") for name in ("token", "best alternatives"))
+    numbers = ("logit", "prob", "rank", "entropy")
+    rows = table(first, *(Column(name, justify="right", no_wrap=True) for name in numbers), last)
     for token in scored["tokens"]:
         probability = token["probability"]
         style = "" if probability is None else next(s for p, s in _STYLES if probability >= p)
@@ -79,7 +76,7 @@ def show_summary(num_tokens: int, perplexity: float | None) -> None:
 def console() -> Console:
     made = Console(highlight=False, markup=False)
     if not made.is_terminal:
-        made.width = 10_000  # a line for each row, whatever reads them
+        made.width = 10_000  # Rows are never wrapped for a pipe or a file.
     return made
 
 
@@ -114,6 +111,6 @@ def quote(text: str) -> str:
 
 
 def _numbers(values: torch.Tensor) -> Any:
-    """As nested lists, with None for what JSON has no number for."""
+    """Returns a tensor as nested lists, with None for NaN and infinity, which JSON lacks."""
     array = values.double().numpy()
     return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()

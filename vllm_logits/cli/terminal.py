@@ -1,4 +1,4 @@
-"""Keeps the terminal readable: users' text stays text, and vLLM's log stays out of the way."""
+"""Prints the commands' messages and errors safely, and keeps vLLM's log off the terminal."""
 
 import contextlib
 import os
@@ -11,18 +11,18 @@ from typing import NoReturn, TextIO
 
 import typer
 
-# The last line of a traceback, after whatever prefix vLLM's logger gave it.
+# This matches the last line of a traceback, after any prefix that vLLM's logger gave it.
 _EXCEPTION_LINE = re.compile(r"\b\w+(?:Error|Exception): .+")
 _SECRET = re.compile(r"(?<=://)[^\s/]*:\S*(?=@)|(--api.?key[= ])\S+")
 
 
 def printable(text: str) -> str:
-    """Spells out control and direction characters, which a terminal would obey."""
+    """Escapes control and text-direction characters, which a terminal would act on."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def without_secrets(text: str) -> str:
-    """Hides keys, and logins in URLs, in a message that repeats words of the command line."""
+    """Hides API keys, and passwords in URLs, in a message that quotes the command line."""
     return _SECRET.sub(r"\1***", text)
 
 
@@ -38,14 +38,14 @@ def fail(message: str, *more_lines: str) -> NoReturn:
 
 
 def check_writable(file: Path) -> None:
-    """Before a model loads, rather than after."""
+    """Ends the command if a file cannot be written. Call it before the slow work."""
     if file.is_dir() or not os.access(file.parent, os.W_OK):
         fail(f"Cannot write {file}. Give a file name in a folder that can be written to.")
 
 
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
-    """For a command without an engine: bad input or a bad disk ends it with the cause."""
+    """Ends the command with a one-line error if the block meets bad input or a failing disk."""
     try:
         yield
     except (ValueError, OSError) as error:
@@ -54,6 +54,7 @@ def reporting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def needing(extra: str) -> Iterator[None]:
+    """Turns a failed import in the block into an error that names the extra to install."""
     try:
         yield
     except ImportError as error:
@@ -64,14 +65,15 @@ def needing(extra: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def engine_log(verbose: bool) -> Iterator[TextIO]:
-    """Sends what vLLM and its children print to stderr, or nowhere. Stdout is for results.
+    """Hides what vLLM and its child processes print, or with `verbose` sends it to stderr.
 
-    Yields the real stderr. An exception ends the command with its cause, or, if `verbose`,
-    with its traceback.
+    Stdout is kept for results. Yields the real stderr. An exception ends the command with its
+    cause, or if `verbose` with its traceback.
     """
     with tempfile.TemporaryFile() as log, open(os.dup(2), "w") as terminal:
+        target = 2 if verbose else log.fileno()
         try:
-            with _redirected(2 if verbose else log.fileno()):
+            with _redirected(sys.stdout, 1, target), _redirected(sys.stderr, 2, target):
                 yield terminal
         except (typer.Exit, typer.BadParameter):
             raise
@@ -80,29 +82,24 @@ def engine_log(verbose: bool) -> Iterator[TextIO]:
                 raise
             cause = str(error) or type(error).__name__
             log.seek(0)
-            # An engine in another process leaves its own error in the log.
+            # If the engine core fails, vLLM raises only a pointer to the error in its log.
             causes = _EXCEPTION_LINE.findall(log.read().decode(errors="replace"))
             if "root cause above" in cause.lower() and causes:
                 cause = causes[0]
-            is_ours = type(error).__module__.startswith("vllm_logits") or isinstance(error, OSError)
-            if is_ours:
+            if type(error).__module__.startswith("vllm_logits") or isinstance(error, OSError):
                 fail(cause, *getattr(error, "__notes__", ()))
             fail(*cause.splitlines(), "Run again with --verbose for vLLM's log.")
 
 
 @contextlib.contextmanager
-def _redirected(target: int) -> Iterator[None]:
-    def point(descriptors: dict[int, int]) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        for descriptor, source in descriptors.items():
-            os.dup2(source, descriptor)
-
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    point(dict.fromkeys(saved, target))
+def _redirected(stream: TextIO, descriptor: int, target: int) -> Iterator[None]:
+    """Points a file descriptor, and so also that of child processes, at `target`."""
+    stream.flush()
+    saved = os.dup(descriptor)
+    os.dup2(target, descriptor)
     try:
         yield
     finally:
-        point(saved)
-        for copy in saved.values():
-            os.close(copy)
+        stream.flush()
+        os.dup2(saved, descriptor)
+        os.close(saved)
