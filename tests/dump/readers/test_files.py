@@ -401,3 +401,10 @@ def test_a_shard_from_the_hub_names_its_whole_split(reader, tmp_path):
     with pytest.raises(InputError, match="train_gen, train_sft"):
         reader.read(tmp_path)
     assert reader.read(tmp_path, wanted_splits=["train_sft"]) == [[0, "sft"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_stream_that_cannot_peek_is_decoded_by_the_same_rule(encoding):
+    raw = "café\r\n".encode(encoding)
+    assert formats.open_text(io.BytesIO(raw)).read() == "café\n"
+    assert formats.open_text(io.BytesIO(raw), encoding, newline="").read() == "café\r\n"

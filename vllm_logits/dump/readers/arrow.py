@@ -1,47 +1,42 @@
 """Reads Parquet files, and Arrow's files and streams, such as those that `datasets` saves."""
 
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vllm_logits.dump.readers.items import Parsed, Reading, Records, Unreadable, normal_name
+from vllm_logits.dump.readers import items
+from vllm_logits.dump.readers.items import Parsed, ParseError, Reading, Records
 
-KINDS = ("parquet", "arrow")
-_BATCH_ROWS = 64
-_FILE_MAGIC = b"ARROW1"
+BATCH_ROWS = 64
 
 
-def read(content: Any, kind: str, reading: Reading) -> Records:
-    """A record's line is its row's number. Only the columns that `reading` names are read."""
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise Unreadable(
-            1, f"{kind.title()} needs pyarrow. Install the extra: pip install '.[parquet]'"
-        ) from None
+def read_parquet(content: Any, reading: Reading) -> Records:
+    file = _pyarrow().parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
+    names = needed_columns(file.schema_arrow.names, reading)
+    return records(file.iter_batches(BATCH_ROWS, columns=names), reading, file.metadata.num_rows)
 
-    def wanted(names: list[str]) -> list[str]:
-        if not any(normal_name(name) in reading.columns for name in names):
-            expected = " or ".join(reading.columns)
-            raise Unreadable(1, f"it has the columns {names}, but no {expected}. Give --column")
-        return [name for name in names if normal_name(name) in (*reading.columns, *reading.others)]
 
-    batches: Iterable[Any]
-    if kind == "parquet":
-        file = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
-        batches = file.iter_batches(_BATCH_ROWS, columns=wanted(file.schema_arrow.names))
-        count = file.metadata.num_rows
+def read_ipc(content: Any, reading: Reading) -> Records:
+    if content.peek(6).startswith(b"ARROW1"):  # This tells Arrow's files from its streams.
+        source = _pyarrow().ipc.open_file(content)
+        batches = map(source.get_batch, range(source.num_record_batches))
     else:
-        if content.peek(len(_FILE_MAGIC)).startswith(_FILE_MAGIC):
-            source = pyarrow.ipc.open_file(content)
-            whole = map(source.get_batch, range(source.num_record_batches))
-        else:
-            whole = source = pyarrow.ipc.open_stream(content)
-        names, count = wanted(source.schema.names), None
-        batches = (batch.select(names) for batch in whole)
+        batches = source = _pyarrow().ipc.open_stream(content)
+    names = needed_columns(source.schema.names, reading)
+    return records((batch.select(names) for batch in batches), reading)
+
+
+def needed_columns(names: list[str], reading: Reading) -> list[str]:
+    if not any(items.normal_name(name) in reading.columns for name in names):
+        expected = " or ".join(reading.columns)
+        raise ParseError(1, f"it has the columns {names}, but no {expected}. Give --column")
+    return list(filter(reading.needs, names))
+
+
+def records(batches: Iterable[Any], reading: Reading, count: int | None = None) -> Records:
+    """Yields the rows of Arrow batches, numbered from 1. `count` is their total, if it is known."""
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        nulls = _Nulls(row)
-        fields = {name: nulls.without(value) for name, value in row.items()}
+        nulls = _NullRemover(row.get("tools") or row.get("functions"))
+        fields = {name: nulls.remove(value) for name, value in row.items()}
         problem, warnings = None, {}
         if nulls.unclear and reading.drops_nulls:
             warnings["Null arguments of tool calls were left out"] = repr(nulls.unclear[0])
@@ -54,26 +49,31 @@ def read(content: Any, kind: str, reading: Reading) -> Records:
         yield Parsed(number, fields, problem, warnings, count and number / count)
 
 
-class _Nulls:
-    """Removes the nulls of one row, which a chat template would print.
+def _pyarrow() -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ParseError(1, "it needs pyarrow. Install it: pip install '.[parquet]'") from None
+    return pyarrow
 
-    A column gives each object the keys of all the others, as nulls. Among a tool call's arguments,
-    only the tool's schema can tell those from a real null.
 
-    Attributes:
-        unclear: The names of the removed arguments that may have been real.
+class _NullRemover:
+    """Removes the nulls inside one row's objects, which a chat template would print.
+
+    Arrow gives each object in a column the keys of all the others, as nulls. Among a tool call's
+    arguments, only the tool's schema can tell those from a real null.
     """
 
-    def __init__(self, row: dict[str, Any]) -> None:
-        self.unclear: list[str] = []
-        self._tools = row.get("tools") or row.get("functions") or []
+    def __init__(self, tools: Any) -> None:
+        self._tools = tools
+        self.unclear: list[str] = []  # The removed arguments that may have been real nulls.
 
-    def without(self, value: Any) -> Any:
+    def remove(self, value: Any) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return list(map(self.without, value))
+            return list(map(self.remove, value))
         if not isinstance(value, dict):
             return value
-        kept = {key: self.without(each) for key, each in value.items() if each is not None}
+        kept = {key: self.remove(each) for key, each in value.items() if each is not None}
         if isinstance(value.get("arguments"), dict):
             kept["arguments"] = self._arguments(value["arguments"], self._schema(value.get("name")))
         return kept
@@ -94,21 +94,15 @@ class _Nulls:
 
     def _schema(self, name: Any) -> Any:
         for tool in _objects(self._tools):
-            if isinstance(function := tool.get("function") or tool, dict) and (
-                function.get("name") == name
-            ):
+            function = tool.get("function") or tool
+            if isinstance(function, dict) and function.get("name") == name:
                 return {"properties": {}} | next(_objects(function.get("parameters")), {})
         return None
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    """Yields the objects in a list, any of which may be JSON text."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            return
-    if isinstance(value, dict):
+    """Yields an object, or the objects in a list. Any of them may be JSON text."""
+    if isinstance(value := items.parse_if_json(value), dict):
         yield value
     elif isinstance(value, list):
         for each in value:

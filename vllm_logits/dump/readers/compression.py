@@ -1,4 +1,4 @@
-"""Opens a compressed file, so that it gives all of its content or an error."""
+"""Decompresses a file as it is read. A damaged file raises an error, and never just ends early."""
 
 import bz2
 import io
@@ -20,14 +20,14 @@ def decompressed(raw: io.BufferedReader, file: Path) -> Any:
     if (is_gzip := raw.peek(2)[:2] == b"\x1f\x8b") or codec == "gzip":
         codec = "gzip" if is_gzip else None
     if codec in _DECOMPRESSORS:
-        return io.BufferedReader(_Streams(raw, _DECOMPRESSORS[codec]))
+        return io.BufferedReader(_MultiStreamReader(raw, _DECOMPRESSORS[codec]))
     return compr[codec](raw, mode="rb")
 
 
-class _Streams(io.RawIOBase):
-    """Reads xz or bzip2 streams that follow each other.
+class _MultiStreamReader(io.RawIOBase):
+    """Reads a file that holds one or more xz or bzip2 streams.
 
-    Python's own readers take padding, or a later stream that is damaged, for the end of the file.
+    `lzma.open` and `bz2.open` mistake padding, or a later stream that is damaged, for the end.
     """
 
     def __init__(self, raw: io.BufferedReader, new_decompressor: Callable[[], Any]) -> None:

@@ -1,6 +1,5 @@
 """Finds the input files, and reads them one after the other."""
 
-import dataclasses
 import fnmatch
 import glob
 import hashlib
@@ -13,9 +12,10 @@ from typing import Any
 from vllm_logits.dump.readers import compression, formats, splits
 from vllm_logits.dump.readers.items import InputError, Item, Reading
 
-# Files that come with a dataset and describe it.
-_QUALIFIER = r"([-_.](?!\d+\.\w+$).*)?"  # a mere number makes it one of many records
-_ABOUT_THE_DATA = re.compile(
+# This matches the names of licences, READMEs and the like. A name may go on, as in LICENSE-MIT.txt,
+# but not with a mere number: license_0001.txt is one of many data files.
+_QUALIFIER = r"([-_.](?!\d+\.\w+$).*)?"
+_METADATA = re.compile(
     r"((?i:copying|notice|changelog|citation|authors|checksums?|(md5|sha\d+)(sums?)?)"
     rf"|(?i:(data(set)?[-_])?(licen[cs]e|readme|requirements)){_QUALIFIER}"
     rf"|(.*[-_.])?(LICEN[CS]E|COPYING|NOTICE|README){_QUALIFIER})\.(?i:txt|text|md|rst|cff)"
@@ -27,11 +27,7 @@ _NOT_RECORDS = re.compile(r"\.(md|rst|py|ipynb|sh|ya?ml|toml|lock|log|crc|png|jp
 
 
 class Corpus:
-    """The input files, in order.
-
-    Attributes:
-        left_out: What the folders and globs hold and is not read, with the reason.
-    """
+    """The input files in order, as a `readers.Corpus`. Its `size` and offsets count bytes."""
 
     def __init__(
         self,
@@ -44,11 +40,11 @@ class Corpus:
     ) -> None:
         self._kind, self._reading, self._store = kind, reading, store.resolve()
         self._excluded = excluded
-        self._folder_of: dict[Path, Path] = {}  # for each file that was found in one
+        self._folder_of: dict[Path, Path] = {}  # The input folder in which a file was found.
         self.left_out: dict[str, str] = {}
         found = [file for pattern in self._data_among(patterns) for file in self._expand(pattern)]
-        others = dict.fromkeys(splits.other_splits(self._folder_of, list(wanted_splits)))
-        self.left_out |= {str(file): "it is not in the split" for file in others}
+        others = dict.fromkeys(splits.unwanted_files(self._folder_of, wanted_splits))
+        self.left_out |= {str(file): splits.NOT_CHOSEN for file in others}
         if not (found := [file for file in found if file not in others]):
             raise InputError("--exclude leaves no input file.")
         distinct = {file.resolve(): file for file in found}
@@ -57,7 +53,7 @@ class Corpus:
             if file.absolute() != (read := distinct[file.resolve()]).absolute():
                 self.left_out[str(file)] = f"it is the same file as {read}"
         for file in self.files:
-            self.left_out.pop(str(file), None)  # if it was also given by name
+            self.left_out.pop(str(file), None)  # It may also have been given by its name.
             if file.suffix.lower() in compression.UNSUPPORTED:
                 raise InputError(
                     f"{file} is packed in a way that dump cannot read, whatever --format says. "
@@ -71,7 +67,7 @@ class Corpus:
         self.size = sum(file.stat().st_size for file in self.files)
 
     def describe(self) -> list[dict[str, Any]]:
-        """By name and content, so that a corpus can be moved."""
+        """Identifies each file by its name and content, so that a moved corpus still resumes."""
         described = []
         for file in self.files:
             with file.open("rb") as content:
@@ -80,25 +76,21 @@ class Corpus:
         return described
 
     def __iter__(self) -> Iterator[Item]:
-        """An item's `offset` counts from the start of the corpus."""
-        before = 0
+        start = 0
         for file in self.files:
-            for item in formats.read(file, str(self._kind or formats.kind_of(file)), self._reading):
-                yield dataclasses.replace(item, offset=before + item.offset)
-            before += file.stat().st_size
+            kind = str(self._kind or formats.kind_of(file))
+            yield from formats.read(file, kind, self._reading, start)
+            start += file.stat().st_size
 
     def _data_among(self, patterns: list[str]) -> list[str]:
-        """A shell gives `data/*` as several names in one folder, its licence among them."""
-        about = {
-            p for p in patterns if _ABOUT_THE_DATA.fullmatch(Path(p).name) and Path(p).is_file()
-        }
+        """Leaves out a licence that is named beside data files, as when a shell expands data/*."""
+        about = [p for p in patterns if _METADATA.fullmatch(Path(p).name) and Path(p).is_file()]
         folders = {Path(pattern).parent for pattern in patterns if pattern not in about}
-        for pattern in patterns:
-            if pattern in about and Path(pattern).parent in folders:
-                self.left_out[pattern] = _DESCRIBES
+        self.left_out |= {p: _DESCRIBES for p in about if Path(p).parent in folders}
         return [pattern for pattern in patterns if pattern not in self.left_out]
 
     def _expand(self, pattern: str) -> list[Path]:
+        """Returns the data files that a file's name, a folder's name or a glob stands for."""
         given = Path(pattern)
         if given.is_file():
             return [] if self._is_excluded(given) else [given]
@@ -111,12 +103,11 @@ class Corpus:
         for match in [given] if is_name else map(Path, sorted(glob.glob(pattern, recursive=True))):
             if self._is_excluded(match):
                 continue
-            _check_leads_somewhere(match)
             if match.is_dir():
                 inside = dict.fromkeys(self._walk(match, ()), match)
                 self._folder_of |= inside
                 files += inside
-            elif _ABOUT_THE_DATA.fullmatch(match.name):
+            elif _METADATA.fullmatch(match.name):
                 self.left_out[str(match)] = _DESCRIBES
             else:
                 files.append(match)
@@ -126,21 +117,17 @@ class Corpus:
         return files
 
     def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        if folder.resolve() in (*above, self._store):  # a link back up, or our own output
+        if folder.resolve() in (*above, self._store):  # This is a link cycle, or our own output.
             return
         saved = _saved_by_datasets(folder)
         for path in sorted(folder.iterdir()):
             if path.name.startswith((".", "~$")):
                 self.left_out[str(path)] = "it is hidden"
+            elif self._is_excluded(path):
                 continue
-            if self._is_excluded(path):
-                continue
-            _check_leads_somewhere(path)
-            if path.is_dir() and path.name == "LICENSES":
-                self.left_out[str(path)] = _DESCRIBES
-            elif path.is_dir():
+            elif path.is_dir() and path.name != "LICENSES":
                 yield from self._walk(path, (*above, folder.resolve()))
-            elif _ABOUT_THE_DATA.fullmatch(path.name):
+            elif path.is_dir() or _METADATA.fullmatch(path.name):
                 self.left_out[str(path)] = _DESCRIBES
             elif saved is not None and path.name not in saved:
                 self.left_out[str(path)] = "it is not among the saved dataset's files"
@@ -150,27 +137,24 @@ class Corpus:
                 yield path
 
     def _is_excluded(self, path: Path) -> bool:
-        """A glob matches the end of a path, such as its name. Notes what it has left out."""
+        """Returns whether --exclude matches the end of a path. Refuses any other broken link."""
         for pattern in self._excluded:
             ending = pattern.removeprefix("./").removeprefix("**/").rstrip("/")
             if fnmatch.fnmatchcase(f"/{path}", f"*/{ending}"):
                 self.left_out[str(path)] = "--exclude names it"
                 return True
+        if not path.exists():
+            raise InputError(f"{path} is a link to nothing. Restore its target, or remove it.")
         return False
 
 
 def _holds_no_records(file: Path) -> bool:
-    is_empty = not formats.kind_of(file) and not file.stat().st_size  # such as Spark's _SUCCESS
+    is_empty = not formats.kind_of(file) and not file.stat().st_size  # Spark's _SUCCESS is one.
     return is_empty or bool(_NOT_RECORDS.fullmatch(file.suffix.lower()))
 
 
-def _check_leads_somewhere(path: Path) -> None:
-    if not path.exists():
-        raise InputError(f"{path} is a link to nothing. Restore what it points to, or remove it.")
-
-
 def _saved_by_datasets(folder: Path) -> set[str] | None:
-    """The files that `save_to_disk` wrote the records to. Caches of `map` may lie beside them."""
+    """Returns the data files of a saved `Dataset`, whose folder may also hold caches of `map`."""
     try:
         state = json.loads((folder / "state.json").read_bytes())
         names = {entry["filename"] for entry in state["_data_files"]}

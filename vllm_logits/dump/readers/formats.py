@@ -1,122 +1,72 @@
-"""Reads one file as items, in bounded memory, however it was saved."""
+"""Lists the file formats, and reads one file of any of them in bounded memory."""
 
 import io
-import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from vllm_logits.dump.readers import arrow, compression, items, tables
-from vllm_logits.dump.readers.items import (
-    TOO_LONG,
-    InputError,
-    Item,
-    Parsed,
-    Reading,
-    Records,
-    Unreadable,
-)
-from vllm_logits.dump.readers.json_values import JsonValues
+from vllm_logits.dump.readers import arrow, compression, json_values, lines, tables
+from vllm_logits.dump.readers.items import InputError, Item, ParseError, Reading, Records
 
-KINDS = ("jsonl", "json", *arrow.KINDS, *tables.KINDS, "txt")
-_ALIASES = {"ndjson": "jsonl", "text": "txt", "tab": "tsv", "pq": "parquet"}
-_ALIASES |= dict.fromkeys(("feather", "ipc"), "arrow")
+
+class Format(NamedTuple):
+    read: Callable[[Any, Reading], Records]  # It takes the open, decompressed file.
+    suffixes: tuple[str, ...] = ()
+    is_text: bool = True  # Whether `read` takes a text stream. Otherwise it takes a binary one.
+    newline: str | None = None  # This has the meaning that it has for `open`.
+
+
+# The keys are the values of --format.
+KINDS = {
+    "jsonl": Format(json_values.read_lines, (".jsonl", ".ndjson")),
+    "json": Format(json_values.read, (".json",)),
+    "parquet": Format(arrow.read_parquet, (".parquet", ".pq"), is_text=False),
+    "arrow": Format(arrow.read_ipc, (".arrow", ".feather", ".ipc"), is_text=False),
+    "csv": Format(partial(tables.read, "csv"), (".csv",), newline=""),
+    "tsv": Format(partial(tables.read, "tsv"), (".tsv", ".tab"), newline=""),
+    "tsv-quoted": Format(partial(tables.read, "tsv-quoted"), newline=""),
+    "tsv-unquoted": Format(partial(tables.read, "tsv-unquoted"), newline=""),
+    "txt": Format(lines.read, (".txt", ".text")),
+}
 _SAMPLE_BYTES = 4096
 
 
 def kind_of(file: Path) -> str | None:
-    suffix = (
-        (file.with_suffix("") if file.suffix.lower() in compression.CODECS else file)
-        .suffix[1:]
-        .lower()
-    )
-    suffix = _ALIASES.get(suffix, suffix)
-    return suffix if suffix in KINDS else None
+    """Returns the format that a file's name shows, such as "jsonl" for a.jsonl.gz."""
+    plain = file.with_suffix("") if file.suffix.lower() in compression.CODECS else file
+    return next((kind for kind in KINDS if plain.suffix.lower() in KINDS[kind].suffixes), None)
 
 
-def read(file: Path, kind: str, reading: Reading) -> Iterator[Item]:
-    line, size = 0, file.stat().st_size
+def read(file: Path, kind: str, reading: Reading, start: int = 0) -> Iterator[Item]:
+    """Yields a file's records. Their offsets are bytes of the file on disk, plus `start`."""
+    line, size, (parse, _, is_text, newline) = 0, file.stat().st_size, KINDS[kind]
     try:
         with file.open("rb") as raw, compression.decompressed(raw, file) as content:
-            for line, value, problem, warnings, share in _parse(content, kind, reading):
-                offset = raw.tell() if share is None else int(share * size)
-                yield Item(str(file), line, offset, value, problem, warnings or {})
-    except Unreadable as error:
+            stream = open_text(content, reading.encoding, newline) if is_text else content
+            for line, value, problem, warnings, progress in parse(stream, reading):
+                offset = raw.tell() if progress is None else int(progress * size)
+                yield Item(str(file), line, start + offset, value, problem, warnings or {})
+    except ParseError as error:
         raise InputError(f"{file}, line {error.args[0]}: {error.args[1]}.") from None
-    except Exception as error:  # each decompressor has its own
-        hint = " Name its encoding with --encoding." * isinstance(error, UnicodeError)
+    except Exception as error:  # Each decompressor raises its own type.
+        hint = " Name its encoding, as in --encoding utf-16-le." * isinstance(error, UnicodeError)
         cause = f"it cannot be read ({error}).{hint}"
         raise InputError(f"{file}, after line {line}: {cause}") from error
 
 
-def _parse(content: Any, kind: str, reading: Reading) -> Records:
-    if kind in arrow.KINDS:
-        yield from arrow.read(content, kind, reading)
-        return
-    # Bytes that do not decode become lone surrogates, for which their own record is refused.
-    encoding, newline = reading.encoding or _encoding(content), "" if kind in tables.KINDS else None
-    text = io.TextIOWrapper(content, encoding, "surrogateescape", newline)
-    if kind in tables.KINDS:
-        yield from tables.read(_whole_lines(text), kind, reading.columns)
-    elif kind == "json":
-        yield from map(_unwrapped, JsonValues(text))
-    else:
-        for number, line in _lines(text):
-            if line is None:
-                yield Parsed(number, None, TOO_LONG)
-            elif (own := line.removesuffix("\n").lstrip("\ufeff")).strip():
-                yield Parsed(number, own) if kind == "txt" else _json_line(number, own)
+def open_text(stream: Any, encoding: str | None = None, newline: str | None = None) -> TextIO:
+    """Decodes a binary stream. Bad bytes become lone surrogates, which `checked_text` refuses.
 
-
-def _encoding(content: Any) -> str:
-    """Only Unicode is told apart: code pages look alike, and a wrong one would change tokens."""
-    sample = content.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
-    encoding = json.detect_encoding(sample)
-    # Each line break of UTF-16 shows a NUL when read as UTF-8, and U+0A00 when read backwards.
-    text = sample.decode(encoding, "ignore")
-    if text.count("\0") + text.count("\u0a00") >= max(1, text.count("\n")):
-        raise Unreadable(1, "its encoding is unclear. Name it, as in --encoding utf-16-le")
-    return encoding
-
-
-def _lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
-    """None for a line that is too long."""
-    for number in itertools.count(1):
-        if not (line := text.readline(items.MAX_RECORD_CHARS + 1)):
-            return
-        fits = len(line.removesuffix("\n")) <= items.MAX_RECORD_CHARS
-        yield number, line if fits else None
-        while line and not fits and not line.endswith("\n"):
-            line = text.readline(1 << 20)
-
-
-def _whole_lines(text: TextIO) -> Iterator[str]:
-    for number, line in _lines(text):
-        if line is None:
-            raise Unreadable(number, TOO_LONG)
-        yield line.removeprefix("\ufeff") if number == 1 else line
-
-
-def _json_line(number: int, line: str) -> Parsed:
-    try:
-        return _unwrapped(Parsed(number, json.loads(line, strict=False)))
-    except (ValueError, RecursionError) as error:
-        cause = str(error)
-        if isinstance(error, json.JSONDecodeError):
-            cause = f"{error.msg} at column {error.colno}"
-        problem = f"it is not JSON ({cause}). If records span lines, give --format json"
-        return Parsed(number, line, problem)
-
-
-def _unwrapped(record: Parsed) -> Parsed:
-    """Reads a record that was encoded twice, and so is a string of JSON."""
-    value = items.parsed_cell(record.value)
-    if value is record.value:
-        return record
-    if isinstance(value, dict):
-        return record._replace(value=value)
-    problem = (
-        'it is a string that holds a JSON list. Write it as {"text": ...} or {"messages": ...}'
-    )
-    return record._replace(problem=problem)
+    Only UTF-8, UTF-16 and UTF-32 are detected, since code pages look alike and a wrong guess would
+    change the tokens. Raises `UnicodeError` if the encoding is not given and is unclear.
+    """
+    if not encoding:
+        stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+        sample = stream.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
+        text = sample.decode(encoding := json.detect_encoding(sample), "ignore")
+        # A UTF-16 line break shows a NUL if read as UTF-8, and U+0A00 in the wrong byte order.
+        if text.count("\0") + text.count("\u0a00") >= max(1, text.count("\n")):
+            raise UnicodeError("it holds NUL bytes, as UTF-16 and binary files do")
+    return io.TextIOWrapper(stream, encoding, "surrogateescape", newline)

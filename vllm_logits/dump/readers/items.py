@@ -1,4 +1,4 @@
-"""A record as its file has it, and the ways in which input can be wrong."""
+"""The types that all readers share: a record as it was read, and the errors of bad input."""
 
 import contextlib
 import json
@@ -11,28 +11,30 @@ from vllm_logits.tokens.messages import parsed
 
 MAX_RECORD_CHARS = 16 << 20
 TOO_LONG = f"the record has more than {MAX_RECORD_CHARS:,} characters. Split it"
+# Data in memory has this as its `Item.file`, followed by "/SPLIT" if it is a `DatasetDict`.
+IN_MEMORY = "<data>"
 
 
 class InputError(ValueError):
-    """The input cannot be read any further."""
+    """The input cannot be read any further, so the run stops."""
 
 
 class BadRecord(ValueError):
-    """One record cannot be stored, and the others can."""
+    """One record cannot be stored. The run can skip it and go on."""
 
 
-class Unreadable(Exception):
-    """Takes a line and a cause. The next record's start is unknown, so none can be skipped."""
+class ParseError(Exception):
+    """A reader cannot find where the next record starts. The arguments are a line and a cause."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read each file.
+    """The options that every reader is given.
 
     Attributes:
-        columns: The fields that can hold a record's content.
-        others: The other fields that matter.
-        drops_nulls: Whether a null in Parquet or Arrow is left out even where it may be real.
+        columns: The fields that can hold a record's content, such as "text".
+        others: The other fields that are used or checked, such as "id". No more need be read.
+        drops_nulls: Whether to drop null tool-call arguments in Arrow data that may be real nulls.
     """
 
     columns: list[str]
@@ -40,18 +42,18 @@ class Reading:
     encoding: str | None = None
     drops_nulls: bool = False
 
+    def needs(self, name: str) -> bool:
+        return normal_name(name) in self.columns or normal_name(name) in self.others
+
 
 class Parsed(NamedTuple):
-    """`problem` is set if the record could not even be parsed.
-
-    `share` is how much of the file is done, where its position does not show that.
-    """
+    """One record, as a format's reader yields it. `problem` says why it is a bad record."""
 
     line: int
     value: Any
     problem: str | None = None
     warnings: Warnings | None = None
-    share: float | None = None
+    progress: float | None = None  # The fraction of the file done, if `tell()` does not show it.
 
 
 Records = Iterator[Parsed]
@@ -59,7 +61,7 @@ Records = Iterator[Parsed]
 
 @dataclass(frozen=True)
 class Item:
-    """`offset` counts the bytes that have been read, for the progress bar."""
+    """A parsed record with its place. `offset` is how much of `Corpus.size` has been read."""
 
     file: str
     line: int
@@ -70,30 +72,38 @@ class Item:
 
     @property
     def place(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return format_place(self.file, self.line)
+
+
+def format_place(file: str, line: int) -> str:
+    """Names a record in a message. For data in memory, `line` is the record's index, from 0."""
+    source, _, split = file.partition("/")
+    if source != IN_MEMORY:
+        return f"{file}, line {line}"
+    return f"record {line} of the split {split}" if split else f"record {line}"
 
 
 def short_of_memory(item: Item, cause: str) -> InputError:
-    """It stops the run, and is no bad record: the same record may fit in a moment."""
+    """Returns an error that stops the run. The record is not a bad one, as it may fit later."""
     return InputError(
         f"The host is short of memory for {item.place}: {cause} Free some, or split that record. "
         "The same command then resumes."
     )
 
 
-def without(name: str) -> str:
+def ignore_hint(name: str) -> str:
     return f"To do without that, give --ignore {name}"
 
 
-def parsed_field(name: str, value: Any, can_be_ignored: bool = True) -> Any:
-    """A table holds a list or an object as JSON."""
+def parse_field(name: str, value: Any, can_be_ignored: bool = True) -> Any:
+    """Decodes a field that a table stores as JSON text. A text that is not JSON is an error."""
     try:
         return parsed(f"its {name}", value)
     except TokenError as error:
-        raise BadRecord(f"{error} {without(name)}" if can_be_ignored else str(error)) from None
+        raise BadRecord(f"{error} {ignore_hint(name)}" if can_be_ignored else str(error)) from None
 
 
-def parsed_cell(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """Returns the list or the object that a text holds as JSON, or else the value as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
@@ -106,15 +116,14 @@ def normal_name(name: str) -> str:
 
 
 def checked_text(text: str) -> str:
-    if len(text) > MAX_RECORD_CHARS:
-        raise BadRecord(TOO_LONG)
-    if not text:
-        raise BadRecord("its text is empty")
+    """Returns the text, or raises `BadRecord` if it is too long, empty or not valid Unicode."""
+    if not 0 < len(text) <= MAX_RECORD_CHARS:
+        raise BadRecord(TOO_LONG if text else "its text is empty")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         near = ascii(text[max(0, error.start - 20) : error.end + 20])
-        if not "\udc80" <= text[error.start] <= "\udcff":  # which stand for bytes
+        if not "\udc80" <= text[error.start] <= "\udcff":  # `open_text` maps bad bytes to these.
             raise BadRecord(
                 f"it holds half of a surrogate pair, near {near}, as when an emoji is cut in two. "
                 "Remove that half"

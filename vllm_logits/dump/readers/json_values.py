@@ -1,64 +1,90 @@
-"""Streams the records of a JSON file.
+"""Reads the records of JSON and JSON Lines files, one at a time.
 
-ijson would refuse NaN and raw line breaks, which Python and editors write, and would silently turn
-half a surrogate pair into "?".
+We do not use ijson to stream JSON. It would refuse NaN and raw line breaks, which Python and
+editors write, and it would silently turn half a surrogate pair into "?".
 """
 
 import json
 import re
 from typing import Any, TextIO
 
-from vllm_logits.dump.readers.items import MAX_RECORD_CHARS, TOO_LONG, Parsed, Records, Unreadable
+from vllm_logits.dump.readers import items, lines
+from vllm_logits.dump.readers.items import TOO_LONG, Parsed, ParseError, Reading, Records
 
-_SPACE = re.compile(r"[\s\ufeff]*")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_DECODER = json.JSONDecoder(strict=False)
 
 
-class JsonValues:
-    """The items of one array, or values that simply follow each other."""
+def read(text: TextIO, reading: Reading) -> Records:
+    """Yields the elements of one JSON array, or JSON values that simply follow each other."""
+    scanner = _Scanner(text)
+    in_array = scanner.take("[")
+    while scanner.peek() not in ("", "]"):
+        yield _record(scanner.line, scanner.value())
+        if in_array and not scanner.take(",") and scanner.peek() not in ("", "]"):
+            raise ParseError(scanner.line, "a comma is missing between two records")
+    if in_array != scanner.take("]") or scanner.peek():
+        raise ParseError(scanner.line, "the JSON array is cut short, or text follows it")
+
+
+def read_lines(text: TextIO, reading: Reading) -> Records:
+    for line in lines.read(text, reading):
+        try:
+            yield line if line.problem else _record(line.line, _DECODER.decode(line.value))
+        except (ValueError, RecursionError) as error:
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg} at column {error.colno}"
+            problem = f"it is not JSON ({cause}). If records span lines, give --format json"
+            yield line._replace(problem=problem)
+
+
+def _record(line: int, value: Any) -> Parsed:
+    """Makes a record of a JSON value. A record that was encoded twice is decoded once more."""
+    if isinstance(inner := items.parse_if_json(value), list) and inner is not value:
+        hint = 'Write it as {"text": ...} or {"messages": ...}'
+        return Parsed(line, value, f"it is a string that holds a JSON list. {hint}")
+    return Parsed(line, inner)
+
+
+class _Scanner:
+    """Reads JSON from a stream, through a buffer that grows only until it holds one value."""
 
     def __init__(self, text: TextIO) -> None:
-        self._text, self._buffer, self._at, self._line = text, "", 0, 1
+        self._text, self._buffer, self._at, self.line = text, "", 0, 1
 
-    def __iter__(self) -> Records:
-        in_array = self._take("[")
-        while self._peek() not in ("", "]"):
-            yield Parsed(self._line, self._value())
-            if in_array and not self._take(",") and self._peek() not in ("", "]"):
-                raise Unreadable(self._line, "a comma is missing between two records")
-        if in_array != self._take("]") or self._peek():
-            raise Unreadable(self._line, "the JSON array is cut short, or text follows it")
-
-    def _peek(self) -> str:
-        """Skips white space, and returns the next character."""
+    def peek(self) -> str:
+        """Skips white space, and returns the next character, or "" at the end."""
         while True:
-            space = _SPACE.match(self._buffer, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._buffer) or not self._fill():
-                return self._buffer[self._at : self._at + 1]
+            found = _NOT_SPACE.search(self._buffer, self._at)
+            self._advance(found.start() if found else len(self._buffer))
+            if found or not self._fill():
+                return found[0] if found else ""
 
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
         self._at += found
         return found
 
-    def _value(self) -> Any:
+    def value(self) -> Any:
         while True:
             try:
-                value, end = json.JSONDecoder(strict=False).raw_decode(self._buffer, self._at)
-                if end < len(self._buffer) or not self._fill():  # a number may go on
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                # A number at the end of the buffer may have more digits in the stream.
+                if end < len(self._buffer) or not self._fill():
                     self._advance(end)
                     return value
             except RecursionError:
-                raise Unreadable(self._line, "the record is nested too deeply") from None
+                raise ParseError(self.line, "the record is nested too deeply") from None
             except json.JSONDecodeError as error:
-                line = self._line + self._buffer.count("\n", self._at, error.pos)
-                if len(self._buffer) - self._at > MAX_RECORD_CHARS:
-                    raise Unreadable(line, f"it is not JSON ({error.msg}), or {TOO_LONG}") from None
+                line = self.line + self._buffer.count("\n", self._at, error.pos)
+                if len(self._buffer) - self._at > items.MAX_RECORD_CHARS:
+                    raise ParseError(line, f"it is not JSON ({error.msg}), or {TOO_LONG}") from None
                 if not self._fill():
-                    raise Unreadable(line, f"it is not JSON ({error.msg})") from None
+                    raise ParseError(line, f"it is not JSON ({error.msg})") from None
 
     def _advance(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
+        self.line += self._buffer.count("\n", self._at, to)
         self._at = to
 
     def _fill(self) -> bool:

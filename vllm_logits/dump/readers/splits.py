@@ -1,24 +1,41 @@
-"""Keeps a data set's test split from being mixed with its training data."""
+"""Chooses among a dataset's splits, so that test data is never mixed with training data unasked."""
 
 import functools
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_logits.dump.readers.items import InputError
 
-_EVERY_SPLIT = "all"
+NOT_CHOSEN = "it is not in the split"
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-_IN_A_NAME = re.compile(
+_SPLIT_WORD = re.compile(
     r"(?<![a-z])(train|test)(?:ing)?(?![a-z])|(?<![a-z])(validation|valid|val|dev|eval)(?![a-z])"
 )
 
 
-def other_splits(found: dict[Path, Path], wanted: list[str]) -> list[Path]:
-    """Takes the files that were found in folders, each with that folder.
+def choose(present: list[str], wanted: Sequence[str], is_certain: bool) -> Sequence[str] | None:
+    """Returns the splits to read, or None for all the input. Among several, one must be wanted.
 
-    Returns those that are in no wanted split. If none is wanted, several splits are refused.
+    Unless `is_certain`, the splits are guessed from file names, and count only if one is "train".
     """
+    training = [split for split in present if split.startswith("train")]
+    if not wanted and len(present) > 1 and (training or is_certain):
+        raise InputError(
+            f"The input has the splits {', '.join(present)}. Choose one, as in --split "
+            f"{(training or present)[0]}, or several, with commas. --split all reads everything."
+        )
+    if not wanted or list(wanted) == ["all"]:
+        return None
+    if missing := [split for split in wanted if split not in present]:
+        hint = f". It has {', '.join(present)}." if present else " in a folder. Leave --split out."
+        raise InputError(f"The input has no split {missing[0]!r}{hint}")
+    return wanted
+
+
+def unwanted_files(found: dict[Path, Path], wanted: Sequence[str]) -> list[Path]:
+    """Returns the files outside the wanted splits. `found` maps a file to its input folder."""
     saved_splits = functools.cache(_saved_splits)
     declared = {
         file: file.parent.name.lower()
@@ -27,28 +44,16 @@ def other_splits(found: dict[Path, Path], wanted: list[str]) -> list[Path]:
     }
     split_of = {file: declared.get(file) or _named_split(file, found[file]) for file in found}
     present = sorted({split for split in split_of.values() if split})
-    training = [split for split in present if split.startswith("train")]
-    if not wanted and len(present) > 1 and (training or len({*declared.values()}) > 1):
-        raise InputError(
-            f"The input has the splits {', '.join(present)}. Choose one, as in --split "
-            f"{(training or present)[0]}, or several, with commas. --split {_EVERY_SPLIT} reads "
-            "every file."
-        )
-    if not wanted or wanted == [_EVERY_SPLIT]:
-        return []
-    for split in wanted:
-        if split not in present:
-            advice = f"It has {', '.join(present)}." if present else "Leave --split out."
-            raise InputError(f"The input has no split {split!r} in a folder. {advice}")
-    return [file for file, split in split_of.items() if split not in wanted]
+    chosen = choose(present, wanted, is_certain=len({*declared.values()}) > 1)
+    return [file for file, split in split_of.items() if chosen and split not in chosen]
 
 
 def _named_split(file: Path, folder: Path) -> str | None:
-    """The file's own name counts first, and then the folders above it, from the nearest."""
-    if (shard := _HUB_SHARD.match(file.name.lower())) and _IN_A_NAME.search(shard[1]):
-        return shard[1]  # such as train_sft
+    """Returns the split in a file's name, or else in the name of the nearest folder above it."""
+    if (shard := _HUB_SHARD.match(file.name.lower())) and _SPLIT_WORD.search(shard[1]):
+        return shard[1]  # The Hub names a shard after its whole split, such as train_sft.
     for name in reversed(file.relative_to(folder).parts):
-        if word := _IN_A_NAME.search(name.lower()):
+        if word := _SPLIT_WORD.search(name.lower()):
             return word[1] or word[2]
     return None
 

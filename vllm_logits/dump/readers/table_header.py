@@ -1,23 +1,21 @@
-"""Finds the header of a CSV or TSV file, and the delimiter that it shows."""
+"""Finds the header of a CSV or TSV file, and infers the file's delimiter from it."""
 
 import csv
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vllm_logits.dump.readers.items import Unreadable, normal_name
+from vllm_logits.dump.readers.items import ParseError, normal_name
 
-_MOST_LINES_ABOVE = 30
+_MAX_LINES_ABOVE = 30
 
 
 class Header(NamedTuple):
-    """`title` is the first text above the header. `dialect` has the arguments of `csv.reader`."""
-
-    number: int
+    number: int  # This is the header's line number, from 1.
     line: str
     names: list[str]
-    dialect: dict[str, Any]
-    title: str
+    dialect: dict[str, Any]  # These are the keyword arguments for `csv.reader`.
+    title: str  # This is the first line of text above the header, or "".
 
 
 def find_header(
@@ -25,26 +23,26 @@ def find_header(
 ) -> tuple[Header, Iterator[str]]:
     """Returns the first line that names one of the columns, and the lines below it."""
     above: list[str] = []
-    for number in range(1, _MOST_LINES_ABOVE + 1):
+    for number in range(1, _MAX_LINES_ABOVE + 1):
         names, dialect = _as_header(line := next(lines, ""), kind, columns)
         if len(names) == 1 and names != ["text"]:  # It may be a title, such as Conversations.
             lines, ahead = itertools.tee(lines)
             following = _as_header(next(filter(str.strip, ahead), ""), kind, columns)[0]
             names = [] if len(following) > 1 else names
         if twice := [name for name in names if name in columns and names.count(name) > 1]:
-            raise Unreadable(number, f"the header names {twice[0]} twice. Rename one")
+            raise ParseError(number, f"the header names {twice[0]} twice. Rename one")
         if not names:
             if line.strip() and not line.startswith("sep="):
                 above.append(line.strip())
             continue
         if earlier := [each for each in above if _could_be_header(each, names, dialect)]:
-            raise Unreadable(
+            raise ParseError(
                 number,
                 f"{line.strip()[:80]!r} could be the header, but so could {earlier[0][:80]!r} "
                 "above it. Name a column of the upper line with --column, or delete that line",
             )
         return Header(number, line, names, dialect, above[0] if above else ""), lines
-    raise Unreadable(
+    raise ParseError(
         1,
         f"no header names a column {' or '.join(columns)}; the file begins "
         f"{''.join(above[:1])[:80]!r}. Name the column with --column",
@@ -52,7 +50,7 @@ def find_header(
 
 
 def _as_header(line: str, kind: str, columns: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """Returns the line's names under the first delimiter that shows one of the columns, or none."""
+    """Returns a line's cells and dialect, for the first delimiter that yields one of `columns`."""
     quoting = csv.QUOTE_NONE if kind == "tsv-unquoted" else csv.QUOTE_MINIMAL
     for delimiter in ("," if kind == "csv" else "\t", ",", ";", "\t", "|"):
         dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting}
@@ -67,9 +65,9 @@ def _as_header(line: str, kind: str, columns: list[str]) -> tuple[list[str], dic
 
 
 def _could_be_header(line: str, names: list[str], dialect: dict[str, Any]) -> bool:
-    """Whether a line above the one with these names may be the real header, and not a title.
+    """Returns whether a line above the supposed header may be the real header, and not a title.
 
-    That one would then be a record which happens to hold a word such as "text".
+    The supposed header, whose cells are `names`, would then be a record with a cell such as "text".
     """
     cells = [cell for cell in next(csv.reader([line], **dialect)) if cell.strip()]
     if len(names) == 1:

@@ -6,40 +6,39 @@ A table has no types and often no quotes, so a row that could be read in two way
 import csv
 import re
 from collections.abc import Iterator
+from typing import TextIO
 
-from vllm_logits.dump.readers.items import (
-    MAX_RECORD_CHARS,
-    Parsed,
-    Records,
-    Unreadable,
-    normal_name,
-)
+from vllm_logits.dump.readers import items
+from vllm_logits.dump.readers.items import Parsed, ParseError, Reading, Records, normal_name
+from vllm_logits.dump.readers.lines import numbered
 from vllm_logits.dump.readers.table_header import Header, find_header
 
-KINDS = ("csv", "tsv", "tsv-quoted", "tsv-unquoted")
 _IF_UNQUOTED = "If quotes in this file are plain text, give --format tsv-unquoted"
 _OR_QUOTED = f"{_IF_UNQUOTED}, and otherwise --format tsv-quoted"
-# No program quotes such a cell, unless it quotes the header too.
+# This matches a quoted cell that needs no quotes. A program that writes one quotes the header too.
 _NEEDLESSLY_QUOTED = re.compile(r'(^|\t)"[^"\t\r\n,;]+"(\t|\r?$)')
 _LIST_OF_INTEGERS = re.compile(r"\s*\[\s*\d+([\s,]+\d+)*\s*\]\s*")
+_Row = tuple[int, list[str], bool]
 
 
-def read(lines: Iterator[str], kind: str, columns: list[str]) -> Records:
-    """`lines` keep their own endings."""
-    csv.field_size_limit(MAX_RECORD_CHARS)
-    header, lines = find_header(lines, kind, columns)
+def read(kind: str, text: TextIO, reading: Reading) -> Records:
+    """Yields each row as a dict. `text` must keep its line endings, as the csv module requires."""
+    csv.field_size_limit(items.MAX_RECORD_CHARS)
+    header, lines = find_header(_lines(text), kind, columns := reading.columns)
     names, warnings = header.names, {}
     if header.title:
         warnings["Lines above a table's header were left out"] = repr(header.title[:80])
     rows = _with_neighbours(_rows(lines, header, kind))
     for before, (number, cells, is_header), after in rows:
-        # A line break in an unquoted cell leaves one line of full width if that cell is the first
-        # or the last, or if its text also holds the delimiter, which a space then follows.
+        # A line break in an unquoted cell splits its row into two lines. One of them can still have
+        # the header's width: if the cell is the first or the last, or if its text holds the
+        # delimiter, which in prose is followed by a space. The short neighbour gives that away.
         has_prose = any(cell.startswith(" ") for cell in cells[1:])
         is_cut = (after < len(names) and (has_prose or names[-1] in columns)) or (
             before < len(names) and (has_prose or names[0] in columns)
         )
         fields = {name: cell or None for name, cell in zip(names, cells, strict=False)}
+        contents = [fields.get(name) for name in columns if name not in ("input_ids", "text")]
         problem = None
         if len(cells) != len(names):
             problem = (
@@ -53,9 +52,7 @@ def read(lines: Iterator[str], kind: str, columns: list[str]) -> Records:
             )
         elif is_header:
             problem = "it repeats the header, as when files are joined. Delete it, or quote it"
-        elif _could_be_ids(
-            [fields.get(name) for name in columns if name not in ("input_ids", "text")]
-        ):
+        elif any(contents) and all(map(_LIST_OF_INTEGERS.fullmatch, filter(None, contents))):
             problem = (
                 "its lists could be token ids or text. Save the file as JSON Lines, which tells "
                 "them apart, or name a column of ids input_ids"
@@ -64,21 +61,25 @@ def read(lines: Iterator[str], kind: str, columns: list[str]) -> Records:
         warnings = {}
 
 
-_Row = tuple[int, list[str], bool]
+def _lines(text: TextIO) -> Iterator[str]:
+    for number, line in numbered(text):
+        if line is None:
+            raise ParseError(number, items.TOO_LONG)
+        yield line.removeprefix("\ufeff") if number == 1 else line
 
 
 def _rows(lines: Iterator[str], header: Header, kind: str) -> Iterator[_Row]:
     """Yields each row's line number, its cells, and whether it is a copy of the header's line."""
     # Many programs write tabs between cells and never quote.
     quoting_is_unknown = header.dialect["delimiter"] == "\t" and kind in ("csv", "tsv")
-    taken: list[str] = []
+    taken: list[str] = []  # The lines that the csv module has consumed for the current row.
 
-    def watched() -> Iterator[str]:
+    def recorded() -> Iterator[str]:
         for line in lines:
             taken.append(line)
             yield line
 
-    reader, width = csv.reader(watched(), strict=True, **header.dialect), len(header.names)
+    reader, width = csv.reader(recorded(), strict=True, **header.dialect), len(header.names)
     while True:
         number = header.number + reader.line_num + 1
         taken.clear()
@@ -86,25 +87,25 @@ def _rows(lines: Iterator[str], header: Header, kind: str) -> Iterator[_Row]:
             cells = next(reader, None)
         except csv.Error as error:
             cause = f"its quotes are wrong ({error}). Quote the cell, and double each quote in it"
-            raise Unreadable(number, cause + f". {_IF_UNQUOTED}" * quoting_is_unknown) from None
+            raise ParseError(number, cause + f". {_IF_UNQUOTED}" * quoting_is_unknown) from None
         if cells is None:
             return
         if quoting_is_unknown and _could_be_rows(taken, width):
             cause = f"quotes join {len(taken)} lines into one record, but they could be records"
-            raise Unreadable(number, f"{cause} of their own. {_OR_QUOTED}")
+            raise ParseError(number, f"{cause} of their own. {_OR_QUOTED}")
         if quoting_is_unknown and '"' not in header.line and _NEEDLESSLY_QUOTED.search(taken[0]):
-            raise Unreadable(number, f"a cell's quotes may be a part of its text. {_OR_QUOTED}")
+            raise ParseError(number, f"a cell's quotes may be a part of its text. {_OR_QUOTED}")
         names = list(map(normal_name, cells))
         if width > 1 and names != header.names and sorted(names) == sorted(header.names):
             cause = "it is a header with the columns in another order, as when files are joined"
-            raise Unreadable(number, f"{cause}. Give those files separately")
-        # A table of one column cannot tell a repeated header from a record.
+            raise ParseError(number, f"{cause}. Give those files separately")
+        # A repeated header is dropped, but with one column it cannot be told from a record.
         if "".join(cells).strip() and (width == 1 or names != header.names):
             yield number, cells, taken[0].strip("\ufeff\r\n") == header.line.strip("\r\n")
 
 
 def _with_neighbours(rows: Iterator[_Row]) -> Iterator[tuple[float, _Row, float]]:
-    """Adds the widths of the row before and the row after, which are infinite at the ends."""
+    """Yields each row between its two neighbours' widths. A missing neighbour's is infinite."""
     before, row = float("inf"), next(rows, None)
     while row is not None:
         after = next(rows, None)
@@ -113,12 +114,7 @@ def _with_neighbours(rows: Iterator[_Row]) -> Iterator[tuple[float, _Row, float]
 
 
 def _could_be_rows(lines: list[str], width: int) -> bool:
-    """Whether a later line of one record would also do as a record of its own."""
+    """Returns whether the lines that quotes join into one TSV row could be rows of their own."""
     later = [line for line in lines[1:] if line.strip()]
     is_row = (line.count("\t") >= min(1, width - 1) and line[0] != "\t" for line in later)
     return any(is_row) and (width == 1 or lines[0].count("\t") >= width - 1)
-
-
-def _could_be_ids(cells: list[str | None]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return bool(filled) and all(map(_LIST_OF_INTEGERS.fullmatch, filled))

@@ -1,1 +1,1 @@
-"""Finds the id and the content of a record."""
+"""Finds a record's id and its content among its fields. `layouts.read` is the way in."""

@@ -3,12 +3,12 @@
 import reprlib
 from typing import Any
 
-from vllm_logits.dump.readers.items import BadRecord, parsed_field, without
+from vllm_logits.dump.readers.items import BadRecord, ignore_hint, parse_field
 from vllm_logits.tokens import Input, Options, TokenError
 from vllm_logits.tokens.inputs import Message, is_messages
 from vllm_logits.tokens.messages import WEIGHT_KEYS, role_of, untrained_by
 
-# These are also fields of a chat request, and can change its tokens.
+# These have the same meaning as in a request to vLLM's chat route, and can change the tokens.
 _REQUEST_FIELDS = (
     "documents",
     "reasoning_effort",
@@ -29,7 +29,7 @@ FIELDS = (
 
 
 def with_fields(given: Input, fields: dict[str, Any], ignored: list[str]) -> Input:
-    """Takes a chat, and those of the record's `FIELDS` that are filled."""
+    """Returns the chat with `fields` applied, which are the record's `FIELDS` that are filled."""
     prompt, completion, options = given
     messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if is_messages(messages):
@@ -43,11 +43,10 @@ def with_fields(given: Input, fields: dict[str, Any], ignored: list[str]) -> Inp
 
 def _with_context(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
     """Puts a record's `system` and `history` before its messages."""
-    history = parsed_field("history", fields.get("history", []))
-    if not isinstance(history, list) or not all(
-        isinstance(pair, list) and len(pair) == 2 for pair in history
-    ):
-        raise BadRecord(f"its history must be a list of [question, answer]. {without('history')}")
+    history = parse_field("history", fields.get("history", []))
+    if not (isinstance(history, list) and all(type(x) is list and len(x) == 2 for x in history)):
+        hint = ignore_hint("history")
+        raise BadRecord(f"its history must be a list of [question, answer]. {hint}")
     earlier = [
         {"role": role, "content": text}
         for pair in history
@@ -58,7 +57,7 @@ def _with_context(messages: list[Message], fields: dict[str, Any]) -> list[Messa
     for name in filter(fields.__contains__, _SYSTEM_FIELDS):
         system = system or [{"role": "system", "content": fields[name]}]
         if (system[0].get("content") or system[0].get("value")) != fields[name]:
-            raise BadRecord(f"its {name} differs from its system message. {without(name)}")
+            raise BadRecord(f"its {name} differs from its system message. {ignore_hint(name)}")
     return [*system, *earlier, *rest]
 
 
@@ -76,35 +75,33 @@ def _check_all_are_trained(messages: Any) -> None:
             )
 
 
-def _options(usual: Options, fields: dict[str, Any]) -> Options:
-    own = {
-        name: fields[name] if name == "reasoning_effort" else _flag_or_json(name, fields[name])
-        for name in _REQUEST_FIELDS
-        if name in fields
-    }
-    for name in own:
+def _options(base: Options, fields: dict[str, Any]) -> Options:
+    """Returns the run's options, overridden by those in the record's fields."""
+    own = {}
+    for name in filter(fields.__contains__, _REQUEST_FIELDS):
+        own[name] = fields[name] if name == "reasoning_effort" else _parse_cell(name, fields[name])
         try:
             Options.read({name: own[name]})
         except TokenError as error:
-            raise BadRecord(f"{error} {without(name)}") from None
+            raise BadRecord(f"{error} {ignore_hint(name)}") from None
     tools = [tool for name in _TOOL_FIELDS for tool in _of_type(list, name, fields)]
     variables = _of_type(dict, "chat_template_kwargs", fields)
     if "enable_thinking" in fields:
-        switch = _flag_or_json("enable_thinking", fields["enable_thinking"])
+        switch = _parse_cell("enable_thinking", fields["enable_thinking"])
         variables = {"enable_thinking": switch} | variables
-    return usual.replace(**own, tools=tools, template_kwargs=usual.template_kwargs | variables)
+    return base.replace(**own, tools=tools, template_kwargs=base.template_kwargs | variables)
 
 
 def _of_type(kind: type, name: str, fields: dict[str, Any]) -> Any:
-    if not isinstance(value := parsed_field(name, fields.get(name)) or kind(), kind):
+    if not isinstance(value := parse_field(name, fields.get(name)) or kind(), kind):
         expected = "a list" if kind is list else "an object"
         raise BadRecord(
-            f"its {name} must be {expected}, not {reprlib.repr(value)}. {without(name)}"
+            f"its {name} must be {expected}, not {reprlib.repr(value)}. {ignore_hint(name)}"
         )
     return value
 
 
-def _flag_or_json(name: str, value: Any) -> Any:
-    """Spreadsheets write TRUE, and pandas True."""
+def _parse_cell(name: str, value: Any) -> Any:
+    """Decodes a JSON cell. A boolean may have any case: spreadsheets write TRUE, pandas True."""
     is_flag = isinstance(value, str) and value.lower() in ("true", "false")
-    return parsed_field(name, value.lower() if is_flag else value)
+    return parse_field(name, value.lower() if is_flag else value)

@@ -1,40 +1,38 @@
-"""Chooses the fields that hold a record's content, and refuses a record that would lose others."""
+"""Chooses the fields that hold a record's content, and checks that none of it is left unread."""
 
 import reprlib
 from typing import Any
 
-from vllm_logits.dump.readers.items import BadRecord, parsed_cell, without
+from vllm_logits.dump.readers.items import BadRecord, ignore_hint, parse_if_json
 from vllm_logits.tokens.inputs import is_messages
 from vllm_logits.tokens.media import USE_CHAT
 from vllm_logits.tokens.messages import MEDIA_KEYS, is_filled, role_of
 
-# The names of a prompt's field and perhaps a completion's, or of Alpaca's three.
+# These are the names of a content's fields: (prompt,), (prompt, completion), or `ALPACA`.
 Columns = tuple[str, ...]
 
 ALPACA = ("instruction", "input", "output")
 CHATS = ("messages", "conversations", "conversation")
 _USUAL = [("text",), *((name,) for name in CHATS), ("input_ids",), ("prompt", "completion"), ALPACA]
-_UNANSWERED = [("prompt",), ALPACA[:2]]
+_PROMPT_ONLY = [("prompt",), ALPACA[:2]]  # With --generate, a prompt alone is enough.
 _ANSWERS = ("completion", "response", "answer", "output")
 _PARTS_OF_A_TEXT = (("title", "text"), ("input", "prompt"))
 _QUESTIONS = ("question", "query", "problem", "input", "context")
 _PROMPTS = (*CHATS, "prompt", "instruction", *_QUESTIONS, "text")
-# Fields that are read only to be used beside a content, or to be refused.
+# These fields may belong to a record's content. They are read so that none is silently lost.
 OTHERS = (*_QUESTIONS, *_ANSWERS, "chosen", "rejected", "title", "chat_template", *MEDIA_KEYS)
 
 
 def candidates(chosen: list[str], generates: bool) -> list[str]:
-    """Returns the names of the fields that can hold a content."""
+    """Returns the fields that can hold a content. `chosen` is the value of --column."""
     if chosen:
-        return list(
-            dict.fromkeys([*chosen, *(part for name in chosen for part in name.split("+"))])
-        )
-    names = [name for columns in _USUAL + _UNANSWERED * generates for name in columns]
+        return list(dict.fromkeys([*chosen, *"+".join(chosen).split("+")]))
+    names = [name for columns in _USUAL + _PROMPT_ONLY * generates for name in columns]
     return [name for name in dict.fromkeys(names) if name not in ALPACA[1:]]
 
 
 def with_joined(fields: dict[str, Any], chosen: list[str]) -> dict[str, Any]:
-    """Adds a field for each name such as title+text, whose texts a blank line joins."""
+    """Adds a field for each name such as title+text, with those texts joined by a blank line."""
     joined = {}
     for name in (name for name in chosen if "+" in name and name not in fields):
         if missing := [part for part in name.split("+") if part not in fields]:
@@ -47,14 +45,16 @@ def with_joined(fields: dict[str, Any], chosen: list[str]) -> dict[str, Any]:
 
 
 def choose(fields: dict[str, Any], chosen: list[str], generates: bool) -> Columns:
+    """Returns the fields of the record's content, or raises if it has none or several."""
+
     def is_there(columns: Columns) -> bool:
         needed = [name for name in columns if name != "input" or columns[0] != "instruction"]
         return all(fields.get(name) is not None for name in needed)
 
-    groups = [[tuple(chosen)]] if chosen else [_USUAL, _UNANSWERED * generates]
+    groups = [[tuple(chosen)]] if chosen else [_USUAL, _PROMPT_ONLY * generates]
     present = next(filter(None, (list(filter(is_there, group)) for group in groups)), [])
     if not (chosen or (generates and present)):
-        _check_is_no_pair(fields)
+        _refuse_preference_pair(fields)
     if len(present) > 1:
         raise BadRecord(f"it has more than one content. Choose with {_flags(*present)}")
     if not present:
@@ -70,41 +70,38 @@ def choose(fields: dict[str, Any], chosen: list[str], generates: bool) -> Column
 
 def check_nothing_is_lost(columns: Columns, fields: dict[str, Any], is_text: bool) -> None:
     """Refuses a field that belongs to the content, and that would not be read."""
-    used = {part for name in columns for part in name.split("+")} | set(columns)
-    unused = [name for name in OTHERS if name not in used and is_filled(fields.get(name))]
-    for name in unused:
+    used = "+".join(columns).split("+")
+    for name in (name for name in OTHERS if name not in used and is_filled(fields.get(name))):
+        hint = ignore_hint(name)
         if name in MEDIA_KEYS:
-            raise BadRecord(f"it has {name}, which dump cannot use. {USE_CHAT} {without(name)}")
+            raise BadRecord(f"it has {name}, which dump cannot use. {USE_CHAT} {hint}")
         if name == "chat_template":
-            raise BadRecord(
-                f"it has {name}. Give one for all with --chat-template. {without(name)}"
-            )
+            raise BadRecord(f"it has {name}. Give one for all with --chat-template. {hint}")
         if name == "input" and columns[0] == "instruction":
-            raise BadRecord(
-                f"--column would drop its input. Give {_flags(ALPACA[:2] + columns[1:])}"
-            )
+            flag = _flags(ALPACA[:2] + columns[1:])
+            raise BadRecord(f"--column would drop its input. Give {flag}")
         if is_text and (name == "context" or (name, columns[0]) in _PARTS_OF_A_TEXT):
             first = f"{columns[0]}+{name}" if name == "input" else f"{name}+{columns[0]}"
-            joined = _flags((first, *columns[1:]))
-            raise BadRecord(f"it has {name}. To read that too, give {joined}. {without(name)}")
+            flag = _flags((first, *columns[1:]))
+            raise BadRecord(f"it has {name}. To read that too, give {flag}. {hint}")
         if name == "context" and columns[0] in CHATS:
-            raise BadRecord(f"it has {name}. Put that into a message. {without(name)}")
+            raise BadRecord(f"it has {name}. Put that into a message. {hint}")
 
 
 def _with_answer(columns: Columns, fields: dict[str, Any]) -> Columns:
-    """Looks for an answer beside a text or a chat."""
+    """Adds `completion` to a chat that awaits an answer. Refuses other answers as unclear."""
     [name] = columns
     if not (answers := [each for each in _ANSWERS if is_filled(fields.get(each))]):
         return columns
-    answer = parsed_cell(fields[answers[0]])
+    answer = parse_if_json(fields[answers[0]])
     if name in CHATS:
-        messages = parsed_cell(fields[name])
-        is_open = is_messages(messages) and role_of(messages[-1]) != "assistant"
-        if is_open and answers[0] == "completion":
+        messages = parse_if_json(fields[name])
+        awaits_answer = is_messages(messages) and role_of(messages[-1]) != "assistant"
+        if awaits_answer and answers[0] == "completion":
             return name, "completion"
         # After the assistant's turn, a completion may continue it or may be a copy of it.
-        is_unclear = is_open or answers[0] == "completion"
-    else:  # Ids often come with the texts that they were made from.
+        is_unclear = awaits_answer or answers[0] == "completion"
+    else:  # Token ids often come with the texts that they were made from, which is harmless.
         is_unclear = isinstance(answer, list) or name == "text"
     if is_unclear:
         flags = _flags((name, answers[0]), columns)
@@ -112,9 +109,9 @@ def _with_answer(columns: Columns, fields: dict[str, Any]) -> Columns:
     return columns
 
 
-def _check_is_no_pair(fields: dict[str, Any]) -> None:
+def _refuse_preference_pair(fields: dict[str, Any]) -> None:
     sides = [name for name in ("chosen", "rejected") if is_filled(fields.get(name))]
-    answer = parsed_cell(fields[sides[0]]) if sides else None
+    answer = parse_if_json(fields[sides[0]]) if sides else None
     if not isinstance(answer, str | list | dict):  # A flag or a score may have such a name too.
         return
     name = next((name for name in _PROMPTS if is_filled(fields.get(name))), "PROMPT")
