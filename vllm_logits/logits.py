@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_logits.arrays import AGGREGATES, ARRAYS, PER_ROW, merge_aggregates
 from vllm_logits.checks import refuse
 from vllm_logits.files import FilePath, Format, compact
 from vllm_logits.vocabulary import Vocabulary
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 NO_TARGET = -100
 HEAD_ID_TAG = "_vllm_logits_head_id"
 _FORMAT = Format("vllm-logits/logits", 2, "Logits.save")
-_VALUES = ("dense", "top_logits", "gathered", "pooled", "hidden")
+STORED_NAMES = (*ARRAYS, "positions")
 
 # None if it was not asked for. With Any in place of None, type checkers do not make a caller test
 # for that before each use of an array that it knows it asked for.
@@ -69,7 +70,7 @@ class Logits:
     _offsets: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        by_row = self._by_row()
+        by_row = per_row_arrays(self)
         counts = {array.shape[0] if array.ndim else None for array in by_row.values()}
         if len(counts) > 1 or None in counts:
             rows = {name: tuple(array.shape[:1]) for name, array in by_row.items()}
@@ -106,17 +107,17 @@ class Logits:
 
     def arrays(self) -> dict[str, torch.Tensor]:
         """The arrays that were computed, by name. The properties follow from these."""
-        return {name: array for name in ARRAY_NAMES if (array := getattr(self, name)) is not None}
+        return {name: array for name in ARRAYS if (array := getattr(self, name)) is not None}
 
     def __len__(self) -> int:
-        return next((array.shape[0] for array in self._by_row().values()), 0)
+        return next((array.shape[0] for array in per_row_arrays(self).values()), 0)
 
     def __repr__(self) -> str:
         shown = [f"rows={len(self)}", f"start={self.start}", f"vocab_size={self.vocab_size}"]
         if self.temperature != 1:
             shown.append(f"temperature={self.temperature:g}")
         for name, array in self.arrays().items():
-            if array.ndim > 1 or name == "pooled":
+            if array.ndim > 1 or name in AGGREGATES:
                 shown.append(f"{name}={dtype_name(array.dtype)}{list(array.shape)}")
         return f"Logits({', '.join(shown)})"
 
@@ -129,9 +130,11 @@ class Logits:
         first, stop, step = rows.indices(len(self))
         if step != 1:
             raise ValueError("Rows must stay consecutive. Index the arrays themselves instead.")
-        arrays: dict[str, Any] = {name: array[rows] for name, array in self._by_row().items()}
-        if self.pooled is not None and stop - first < len(self):
-            arrays["pooled"] = torch.full_like(self.pooled, -torch.inf) if stop <= first else None
+        arrays: dict[str, Any] = {name: x[rows] for name, x in per_row_arrays(self).items()}
+        if stop - first < len(self):
+            for name, array in aggregates(self).items():
+                identity = AGGREGATES[name].identity
+                arrays[name] = torch.full_like(array, identity) if stop <= first else None
         if self._offsets is None:
             return dataclasses.replace(self, start=self.start + first, **arrays)
         positions = self._host_positions()
@@ -153,12 +156,9 @@ class Logits:
                     f"but the first is {first!r}."
                 )
         joined: dict[str, Any] = {
-            name: torch.cat([getattr(p, name) for p in pieces]) for name in first._by_row()
+            name: torch.cat([getattr(p, name) for p in pieces]) for name in per_row_arrays(first)
         }
-        if first.pooled is not None:
-            joined["pooled"] = functools.reduce(
-                torch.maximum, (p.arrays()["pooled"] for p in pieces)
-            )
+        joined |= functools.reduce(merge_aggregates, map(aggregates, pieces))
         positions = torch.cat([piece._host_positions() for piece in pieces])
         return dataclasses.replace(first, **placed_at(positions, first.start), **joined)
 
@@ -178,7 +178,7 @@ class Logits:
         if dtype is not None and not getattr(dtype, "is_floating_point", False):
             refuse("dtype", "a floating-point dtype, such as torch.bfloat16", dtype)
         moved: dict[str, Any] = {
-            name: array.to(device, dtype if name in _VALUES else None)
+            name: array.to(device, None if ARRAYS[name].dtype else dtype)
             for name, array in self.arrays().items()
         }
         return dataclasses.replace(self, **moved)
@@ -244,11 +244,6 @@ class Logits:
         vars(self).update(state)
         self.__post_init__()
 
-    def _by_row(self) -> dict[str, torch.Tensor]:
-        arrays = self.arrays()
-        arrays.pop("pooled", None)
-        return arrays
-
     def _host_positions(self) -> torch.Tensor:
         return self.start + (torch.arange(len(self)) if self._offsets is None else self._offsets)
 
@@ -264,8 +259,14 @@ class Logits:
         return self.vocab_size, self.temperature, self.head_id, columns
 
 
-ARRAY_NAMES = tuple(field.name for field in dataclasses.fields(Logits) if field.type == Array)
-STORED_NAMES = (*ARRAY_NAMES, "positions")
+def per_row_arrays(rows: Logits) -> dict[str, torch.Tensor]:
+    """Returns the result's arrays that have a value for each row, by name."""
+    return {name: array for name in PER_ROW if (array := getattr(rows, name)) is not None}
+
+
+def aggregates(rows: Logits) -> dict[str, torch.Tensor]:
+    """Returns the result's arrays that summarize all its rows, such as `pooled`, by name."""
+    return {name: array for name in AGGREGATES if (array := getattr(rows, name)) is not None}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

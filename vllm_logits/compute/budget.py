@@ -1,18 +1,18 @@
 """Divides the setting `max_gpu_bytes` among its uses, and says what computing a row takes."""
 
-from typing import NamedTuple
+import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 
-from vllm_logits.request.columns import Column, Wanted
+from vllm_logits.arrays import ARRAYS, NARROW_OPTIONS, OPTIONS, Wanted
+from vllm_logits.request.columns import Column, HeadShape, columns
 from vllm_logits.request.settings import Settings
 
 MAX_CHUNK_ROWS = 256  # This is enough to keep the head's product compute-bound.
 # Beside a logit itself, for the head's temporaries and then for those of the torch kernels.
 _BYTES_PER_LOGIT, _BYTES_PER_DRAWN_LOGIT = 10, 6
-# A gathered or sampled value has an id, the value, and the value in another dtype.
-_BYTES_PER_VALUE = 12
-_BYTES_PER_TOP_ID = 192  # Torch needs this to find a large top k.
 
 
 class Budget(NamedTuple):
@@ -39,13 +39,15 @@ class Budget(NamedTuple):
 DEFAULT = Budget.of(Settings())
 
 
-def working_bytes(wanted: Wanted, logits: Column) -> int:
+@functools.lru_cache(maxsize=4096)
+def working_bytes(wanted: Wanted, head: HeadShape) -> int:
     """Returns the most that one row of this view adds to its chunk's memory."""
-    size = logits.dtype.itemsize
+    size = head.logits.dtype.itemsize
     per_logit = size + _BYTES_PER_LOGIT
     per_logit += size * wanted.dense + _BYTES_PER_DRAWN_LOGIT * bool(wanted.sample)
-    values = (wanted.gather + wanted.sample) * _BYTES_PER_VALUE + wanted.top_k * _BYTES_PER_TOP_ID
-    return logits.shape[0] * per_logit + values
+    arrays = columns(wanted, head).items()
+    values = sum(ARRAYS[name].working_bytes * math.prod(column.shape) for name, column in arrays)
+    return head.vocab_size * per_logit + values
 
 
 def pooled_bytes(logits: Column) -> int:
@@ -55,12 +57,13 @@ def pooled_bytes(logits: Column) -> int:
 
 def needed_bytes(settings: Settings, logits: Column, max_sampled: int) -> int:
     """Returns how much of the budget the allowed views can use, with this many sampled rows."""
-    allowed = settings.allowed_views
     budget, widest = Budget.of(settings), Column(torch.float32, logits.shape)
     ids = int(min(settings.ids_per_row, budget.chunk))
-    top_k, gather, sample = (ids * (view in allowed) for view in ("top_k", "gather", "sample"))
-    costliest = Wanted("dense" in allowed, top_k, gather, sample, "max_pool" in allowed)
-    row = working_bytes(costliest, widest)
+    allowed = (option for option in OPTIONS if option in settings.allowed_views)
+    options: dict[str, Any] = {x: ids if x in NARROW_OPTIONS else True for x in allowed}
+    costliest = Wanted(**options)
+    # The hidden size is not known here, so the vocabulary's size stands in for it.
+    row = working_bytes(costliest, HeadShape(widest, widest))
     # The row that a prompt's first token is drawn from may be wanted by two parts.
     most = Budget(
         chunk=MAX_CHUNK_ROWS * row,

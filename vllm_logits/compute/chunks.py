@@ -98,8 +98,7 @@ class _Pass:
         self._segments, self._source, self._workspace = segments, source, workspace
         self._has_written = False
         self._pooled: torch.Tensor | None = None  # `[slots, V]`, on the device
-        slots = (each.rows_of("pooled") * each.view.wanted.max_pool for each in segments)
-        self._pool_slots = [0, *itertools.accumulate(slots)]
+        self._pool_slots = [0, *itertools.accumulate(each.pool_slots for each in segments)]
         # A model's configuration says what its head gives; the first chunk's logits overrule that.
         self._expected_logits = segments[0].head.logits
 
@@ -127,8 +126,7 @@ class _Pass:
 
     def finish(self) -> None:
         if self._pooled is not None and self.results is not None:
-            segments = enumerate(self._segments)
-            whole = (Piece(i, segment, 0, segment.rows_of("pooled")) for i, segment in segments)
+            whole = (Piece(i, each, 0, each.pool_slots) for i, each in enumerate(self._segments))
             self.results.write("pooled", self._pooled, whole)
 
     def _place_for_dense(self, chunk: Chunk, row: Column) -> torch.Tensor | None:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from vllm_logits.arrays import AGGREGATES
 from vllm_logits.compute.budget import DEFAULT, MAX_CHUNK_ROWS, Budget, pooled_bytes, working_bytes
-from vllm_logits.request.columns import HeadShape, row_bytes
+from vllm_logits.request.columns import HeadShape, result_bytes
 from vllm_logits.request.spec import ViewSpec
 
 # A segment this large gets a buffer of its own, which its result can keep without a copy.
@@ -35,12 +36,16 @@ class Segment:
 
     @property
     def bytes(self) -> int:
-        sizes = row_bytes(self.view.wanted, self.head)
-        pooled_once = sizes.get("pooled", 0) * (self.count - self.rows_of("pooled"))
-        return sum(sizes.values()) * self.count - pooled_once
+        per_row, once = result_bytes(self.view.wanted, self.head)
+        return per_row * self.count + once * (self.count if self.pools_each_row else 1)
+
+    @property
+    def pool_slots(self) -> int:
+        """The number of rows of running maxima that the segment keeps on the device."""
+        return self.rows_of("pooled") if self.view.wanted.max_pool else 0
 
     def rows_of(self, array: str) -> int:
-        return self.count if array != "pooled" or self.pools_each_row else 1
+        return 1 if array in AGGREGATES and not self.pools_each_row else self.count
 
 
 class Piece(NamedTuple):
@@ -77,7 +82,7 @@ def passes(segments: Iterable[_S], budget: Budget = DEFAULT) -> list[list[_S]]:
         room = slots = 0
         for size, segment in sized:
             if segment.view.wanted.needs_head == needs_head:
-                pooled = segment.rows_of("pooled") if segment.view.wanted.max_pool else 0
+                pooled = segment.pool_slots
                 if size > room or size >= OWN_BUFFER_BYTES or pooled > slots:
                     found.append([])
                     room = _SHARED_BUFFER_BYTES
@@ -96,7 +101,7 @@ def chunks(segments: Sequence[Segment], budget: Budget = DEFAULT) -> Iterator[Ch
     pieces: list[Piece] = []
     first = rows = used = 0
     for index, segment in enumerate(segments):
-        weight, done = working_bytes(segment.view.wanted, segment.head.logits), 0
+        weight, done = working_bytes(segment.view.wanted, segment.head), 0
         while done < segment.count:
             room = min(MAX_CHUNK_ROWS - rows, (budget.chunk - used) // weight)
             if room <= 0 and pieces:

@@ -15,7 +15,7 @@ import orjson
 import pybase64
 import torch
 
-from vllm_logits.checks import VALUE_DTYPES
+from vllm_logits.arrays import ARRAYS
 from vllm_logits.files import SAFETENSORS_DTYPES
 from vllm_logits.logits import STORED_NAMES, Logits, described, dtype_name, stored_arrays
 from vllm_logits.outputs import ATTRIBUTES
@@ -24,16 +24,11 @@ PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without 
 
 _FORMAT = "vllm-logits/reply"
 _VERSIONS = ("1", "2")  # the second only adds `positions`
-_DTYPES = VALUE_DTYPES | {"int32": torch.int32, "int64": torch.int64}
+_DTYPES = {dtype_name(dtype): dtype for dtype in SAFETENSORS_DTYPES.values()}
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
-# Nested lists do not say what type they had. All but these are read as float32.
-_INTEGER_ARRAYS = {
-    "top_ids": np.int32,
-    "sample_ids": np.int32,
-    "target_ids": np.int64,
-    "positions": np.int64,
-    "target_ranks": np.int32,
-}
+# Nested lists carry no dtype, so they are read as these types. Logits are read as float32.
+_LIST_DTYPES = {name: dtype_name(x.dtype or torch.float32) for name, x in ARRAYS.items()}
+_LIST_DTYPES["positions"] = "int64"
 
 Piece = bytes | memoryview
 
@@ -263,7 +258,7 @@ def _decode_array(name: str, array: Any) -> torch.Tensor:
         raw = pybase64.b64decode_as_bytearray(array["data"], validate=True)
         return _tensor(raw, _DTYPES[array["dtype"]], array["shape"])
     # numpy reads "-inf", "inf" and "nan" as the numbers that they name.
-    return torch.from_numpy(np.array(array, _INTEGER_ARRAYS.get(name, np.float32)))
+    return torch.from_numpy(np.array(array, _LIST_DTYPES[name]))
 
 
 def _tensor(raw: memoryview | bytearray, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:

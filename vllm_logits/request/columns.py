@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from vllm_logits.arrays import AGGREGATES, ARRAYS, Wanted
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.logits import dtype_name
 
@@ -33,57 +34,43 @@ class HeadShape(NamedTuple):
     hidden: Column
     logits: Column
 
+    @classmethod
+    def of(
+        cls, hidden_size: int, vocab_size: int, dtype: torch.dtype, head_dtype: torch.dtype
+    ) -> "HeadShape":
+        """`dtype` is the type of the hidden states, and `head_dtype` is the type of the logits."""
+        return cls(Column(dtype, (hidden_size,)), Column(head_dtype, (vocab_size,)))
+
     @property
     def vocab_size(self) -> int:
         return self.logits.shape[0]
 
 
-class Wanted(NamedTuple):
-    """The options of a view that decide its arrays. A width of 0 leaves that array out."""
-
-    dense: bool = False
-    top_k: int = 0
-    gather: int = 0
-    sample: int = 0
-    max_pool: bool = False
-    hidden: bool = False
-    dtype: str | None = None
-    needs_head: bool = True
-
-
-_STATISTICS = {
-    "target_logits": Column(torch.float32),
-    "target_ranks": Column(torch.int32),
-    "logsumexp": Column(torch.float32),
-    "entropy": Column(torch.float32),
-}
-
-
 @functools.lru_cache(maxsize=4096)
 def columns(wanted: Wanted, head: HeadShape) -> Mapping[str, Column]:
-    """A result has one row of "pooled", and a row of each other array for each position."""
-    asked = VALUE_DTYPES[wanted.dtype] if wanted.dtype else None
-    dtype, found = asked or head.logits.dtype, {}
-    if wanted.dense:
-        found["dense"] = Column(dtype, head.logits.shape)
-    if wanted.top_k:
-        found["top_ids"] = Column(torch.int32, (wanted.top_k,))
-        found["top_logits"] = Column(dtype, (wanted.top_k,))
-    if wanted.gather:
-        found["gathered"] = Column(dtype, (wanted.gather,))
-    if wanted.sample:
-        found["sample_ids"] = Column(torch.int32, (wanted.sample,))
-    if wanted.max_pool:
-        found["pooled"] = Column(dtype, head.logits.shape)
-    if wanted.hidden:
-        found["hidden"] = Column(asked or head.hidden.dtype, head.hidden.shape)
-    found["target_ids"] = Column(torch.int64)
-    return found | _STATISTICS if wanted.needs_head else found
+    """Returns the column of each array of a view, by name. An aggregate counts as a single row."""
+    options = wanted._asdict()
+    sizes = {name: (len(x) if isinstance(x, tuple) else x,) for name, x in options.items()}
+    sizes |= {"vocab_size": head.logits.shape, "hidden_size": head.hidden.shape}
+    found, asked = {}, VALUE_DTYPES[wanted.dtype] if wanted.dtype else None
+    for name, array in ARRAYS.items():
+        if options[array.option] if array.option else wanted.needs_head or not array.needs_head:
+            dtype = array.dtype or asked or (head.logits if array.needs_head else head.hidden).dtype
+            found[name] = Column(dtype, tuple(n for each in array.shape for n in sizes[each]))
+    return found
 
 
 @functools.lru_cache(maxsize=4096)
 def row_bytes(wanted: Wanted, head: HeadShape) -> Mapping[str, int]:
     return {name: column.row_bytes for name, column in columns(wanted, head).items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def result_bytes(wanted: Wanted, head: HeadShape) -> tuple[int, int]:
+    """Returns the bytes that a result takes for each row, and those it takes once (aggregates)."""
+    sizes = row_bytes(wanted, head)
+    once = sum(sizes.get(name, 0) for name in AGGREGATES)
+    return sum(sizes.values()) - once, once
 
 
 def encode(message: Any) -> bytes:

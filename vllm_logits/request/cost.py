@@ -6,22 +6,15 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_logits.arrays import AGGREGATES, ARRAYS, Wanted
 from vllm_logits.checks import OptionError
 from vllm_logits.logits import dtype_name
 from vllm_logits.memory import available_bytes, format_bytes, total_bytes
-from vllm_logits.request.columns import Column, HeadShape, Wanted, columns
+from vllm_logits.request.columns import Column, HeadShape, columns
 from vllm_logits.request.spec import Spec
 
 _ALWAYS_FITS = 32 << 20  # not worth asking the system about
-_OPTION_OF = {
-    "dense": ".dense",
-    "top_ids": ".top_k",
-    "top_logits": ".top_k",
-    "gathered": ".gather",
-    "sample_ids": ".sample",
-    "pooled": ".max_pool",
-    "hidden": ".hidden",
-}
+_OPTION_OF = {name: f".{array.option}" for name, array in ARRAYS.items() if array.option}
 
 Asked = Sequence[tuple[Spec, int]]  # each request's spec and its `n`
 
@@ -63,7 +56,7 @@ def costs(asked: Asked) -> list[Cost]:
     rows: Counter[tuple[str, bool, str, Column]] = Counter()
     for (option, of_prompt, wanted, head), (results, all_rows, with_positions) in by_kind.items():
         for array, column in columns(wanted, head).items():
-            rows[option, of_prompt, array, column] += results if array == "pooled" else all_rows
+            rows[option, of_prompt, array, column] += results if array in AGGREGATES else all_rows
         if with_positions:
             rows[option, of_prompt, "positions", Column(torch.int64)] += with_positions
     return [

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pydantic import AfterValidator, PlainValidator
 
+from vllm_logits.arrays import HEAD_OPTIONS, HEADLESS_OPTIONS
 from vllm_logits.checks import VALUE_DTYPES, OptionError, refuse
 from vllm_logits.request import arrays, fields
 from vllm_logits.request.arrays import IdList, TokenIds
@@ -80,9 +81,8 @@ class View:
 
     @property
     def needs_head(self) -> bool:
-        return not self.hidden or any(
-            (self.dense, self.top_k, gathered_ids(self), self.sample, self.max_pool)
-        )
+        given = vars(self).get
+        return any(map(given, HEAD_OPTIONS)) or not any(map(given, HEADLESS_OPTIONS))
 
 
 def gathered_ids(view: View) -> TokenIds | None:
@@ -142,8 +142,9 @@ def _check_generated(view: View, part: str) -> None:
             f"{part}.gather",
             "takes a list for each row only in the prompt, whose rows are known. Give one list.",
         )
-    if view.hidden and part == "processed":
-        raise OptionError(f"{part}.hidden", "would be the same as output's. Ask there.")
+    for option in HEADLESS_OPTIONS:
+        if part == "processed" and getattr(view, option):
+            raise OptionError(f"{part}.{option}", "would be the same as output's. Ask there.")
 
 
 def parse_params(value: object, allow_empty: bool = False) -> LogitsParams:

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from vllm_logits.arrays import NARROW_OPTIONS, OPTIONS
 from vllm_logits.checks import OptionError, check_names, refuse
 from vllm_logits.request import fields
 from vllm_logits.request.fields import Count, Flag
 from vllm_logits.request.options import View, gathered_ids
 
-VIEWS = ("statistics", "top_k", "gather", "sample", "max_pool", "dense", "hidden")
+VIEWS = ("statistics", *OPTIONS)
 IDS_WITHOUT_DENSE = 256
 _LEAST_GPU_BYTES = 256 << 20  # A chunk must hold one row of the costliest view.
 
@@ -69,7 +70,7 @@ class Settings:
         return self.max_ids_per_row or unset
 
     def check_view(self, view: View) -> None:
-        for option in VIEWS[1:]:
+        for option in OPTIONS:
             if getattr(view, option) and option not in self.allowed_views:
                 raise OptionError(
                     option,
@@ -86,13 +87,10 @@ class Settings:
 
 def ids_in_a_row(view: View) -> dict[str, int]:
     """Returns how many ids each option of the view asks for in one row."""
-    ids = gathered_ids(view)
-    return {
-        "top_k": view.top_k or 0,
-        "gather": ids.shape[-1] if ids else 0,
-        "sample": view.sample or 0,
-        "next_ids": len(view.next_ids or ()),
-    }
+    widths = {option: getattr(view, option) or 0 for option in NARROW_OPTIONS}
+    if ids := gathered_ids(view):
+        widths["gather"] = ids.shape[-1]
+    return widths | {"next_ids": len(view.next_ids or ())}
 
 
 _DEFAULTS = Settings()

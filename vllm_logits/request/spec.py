@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_logits.arrays import Wanted
 from vllm_logits.checks import OptionError
 from vllm_logits.request import columns
-from vllm_logits.request.columns import HeadShape, Wanted
+from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.options import View, gathered_ids
 
 # The key of `extra_args` under which the spec travels. Only admission writes it.
@@ -133,17 +134,10 @@ def extra_args(params: Any) -> dict[str, Any]:
 
 
 def wanted_by(view: View) -> Wanted:
-    ids = gathered_ids(view)
-    return Wanted(
-        dense=view.dense,
-        top_k=view.top_k or 0,
-        gather=ids.shape[-1] if ids else 0,
-        sample=view.sample or 0,
-        max_pool=view.max_pool,
-        hidden=view.hidden,
-        dtype=view.dtype,
-        needs_head=view.needs_head,
-    )
+    given = {name: x for name in Wanted._fields if (x := getattr(view, name)) is not None}
+    if ids := gathered_ids(view):
+        given["gather"] = ids.shape[-1]
+    return Wanted(**given)
 
 
 def derived_seed(seed: int, index: int) -> int:

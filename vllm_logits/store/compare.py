@@ -12,7 +12,7 @@ import torch
 
 from vllm_logits import transforms
 from vllm_logits.head import Head
-from vllm_logits.logits import NO_TARGET, Logits, described
+from vllm_logits.logits import NO_TARGET, Logits, described, per_row_arrays
 from vllm_logits.store.dataset import Store
 from vllm_logits.store.record import Record, StoreError
 
@@ -205,7 +205,7 @@ def _chunks(pair: list[Logits], heads: list[Head | None]) -> Iterator[list[Logit
         wanted, pieces = shared[first : first + size], []
         for rows, own, head in zip(pair, positions, heads, strict=True):
             index = torch.searchsorted(own, wanted)
-            arrays = {name: x[index] for name, x in rows.arrays().items() if name != "pooled"}
+            arrays = {name: x[index] for name, x in per_row_arrays(rows).items()}
             piece = described(rows.description(), arrays | {"positions": wanted}).to(device)
             if piece.dense is None and head is not None:
                 piece.dense = head(piece)

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from vllm_logits.arrays import AGGREGATES
 from vllm_logits.files import FilePath
 from vllm_logits.head import Head
-from vllm_logits.logits import NO_TARGET, Logits
+from vllm_logits.logits import NO_TARGET, Logits, aggregates
 from vllm_logits.store import manifest
 from vllm_logits.store.record import Record, StoreError
 from vllm_logits.store.shard import Shard
@@ -108,17 +109,19 @@ class Store(torch.utils.data.Dataset[Record]):
         for own, record in zip(has_row, records, strict=True):
             own[record.logits.positions] = True
         is_predicted = torch.nn.functional.pad(has_row[:, :-1], (1, 0)) & is_token
-        batch = {
+        stacked = {
+            name: torch.stack([getattr(record.logits, name) for record in records])
+            for name in aggregates(records[0].logits)
+        }
+        dropped: dict[str, Any] = dict.fromkeys(AGGREGATES)
+        return {
             "id": [record.id for record in records],
             "input_ids": tokens,
             "attention_mask": is_token.long(),
             "labels": tokens.where(is_predicted, NO_TARGET),
             "row_mask": has_row,
-            "logits": Logits.concat(dataclasses.replace(r.logits, pooled=None) for r in records),
-        }
-        if records[0].logits.pooled is not None:
-            batch["pooled"] = torch.stack([record.logits.arrays()["pooled"] for record in records])
-        return batch
+            "logits": Logits.concat(dataclasses.replace(r.logits, **dropped) for r in records),
+        } | stacked
 
     def _shard(self, number: int) -> Shard:
         if number not in self._shards:

@@ -108,6 +108,6 @@ def _column(values: list[Any]) -> Any:
         return pa.array(values)
     joined = torch.cat(values)
     column = pa.array((joined.float() if joined.is_floating_point() else joined).numpy().ravel())
-    if joined.ndim == 2:
-        column = pa.ListArray.from_arrays(np.arange(len(joined) + 1) * joined.shape[1], column)
+    for size in reversed(joined.shape[1:]):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
     return pa.ListArray.from_arrays(np.cumsum([0, *map(len, values)]), column)

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from vllm_logits import files
+from vllm_logits.arrays import AGGREGATES
 from vllm_logits.logits import described, dtype_name, stored_arrays
 from vllm_logits.store.record import Record, StoreError
 from vllm_logits.transforms.sparse import SparseVector
@@ -25,7 +26,7 @@ from vllm_logits.transforms.sparse import SparseVector
 _FORMAT = {"format": "vllm-logits/shard", "format_version": "2"}
 _DTYPES = files.SAFETENSORS_DTYPES | {"U8": torch.uint8}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_ONE_FOR_EACH_RECORD = ("pooled", "sparse_ids", "sparse_weights")
+_ONE_FOR_EACH_RECORD = (*AGGREGATES, "sparse_ids", "sparse_weights")
 _MOST_HEADER_BYTES = 128 << 20
 
 

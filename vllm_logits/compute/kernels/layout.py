@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_logits.arrays import ARRAYS
+
 
 class Ragged(NamedTuple):
     """The layout of a flat array in which each row has its own number of values.
@@ -51,14 +53,9 @@ class Reduction(NamedTuple):
 
     @classmethod
     def empty(cls, logits: torch.Tensor, top: Ragged) -> "Reduction":
-        return cls(
-            top_ids=logits.new_empty(top.total, dtype=torch.int32),
-            top_logits=logits.new_empty(top.total),
-            target_logits=logits.new_empty(len(logits), dtype=torch.float32),
-            target_ranks=logits.new_empty(len(logits), dtype=torch.int32),
-            logsumexp=logits.new_empty(len(logits), dtype=torch.float32),
-            entropy=logits.new_empty(len(logits), dtype=torch.float32),
-        )
+        rows, total = len(logits), top.total
+        arrays = map(ARRAYS.__getitem__, cls._fields)
+        return cls(*(logits.new_empty(total if x.shape else rows, dtype=x.dtype) for x in arrays))
 
 
 def packed_rows(logits: torch.Tensor) -> torch.Tensor:

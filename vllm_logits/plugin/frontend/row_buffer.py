@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vllm_logits.arrays import AGGREGATES, Aggregation
 from vllm_logits.compute.results import as_rows
 from vllm_logits.logits import Logits, describe, placed_at
 from vllm_logits.memory import may_share
@@ -57,9 +58,9 @@ class RowBuffer:
             self._head_id = header.head_id
 
         data, held = packet.data, self.end - self.first
-        if self._pool is not None:
-            size = (count if self.is_generated else 1) * self._pool.column.row_bytes
-            self._pool.add(_cut(packet, "pooled", offsets["pooled"], size), self.is_generated)
+        for name, running in self._aggregates:
+            size = (count if self.is_generated else 1) * running.column.row_bytes
+            running.add(_cut(packet, name, offsets[name], size), self.is_generated)
         if not held and (count == self._view.num_rows or self._is_streamed):
             self._arrays = {
                 name: _keep(
@@ -95,6 +96,8 @@ class RowBuffer:
             name: as_rows(self._arrays.get(name, _NOTHING)[: count * size], self._columns[name])
             for name, size in self._sizes
         }
+        for name, running in self._aggregates:
+            fields[name] = running.read(held - count)
         if view.positions:
             positions = view.positions_of(self.first, self.first + count).copy()
             fields |= placed_at(torch.from_numpy(positions), view.start)
@@ -104,14 +107,13 @@ class RowBuffer:
             vocab_size=self._head.vocab_size,
             temperature=view.temperature,
             head_id=self._head_id,
-            pooled=self._pool.read(held - count) if self._pool else None,
             **fields,
         )
 
     def read_raw(self, count: int | None = None) -> Logits | RawRows:
         """Like `read`, for rows that are only sent on. It makes no tensors where it need not."""
         view, held = self._view, self.end - self.first
-        if self._pool is not None or view.positions or not held:
+        if self._aggregates or view.positions or not held:
             return self.read(count)
         count, arrays = held if count is None else min(count, held), {}
         for name, size in self._sizes:
@@ -125,8 +127,8 @@ class RowBuffer:
         taken, held = self.read(count), self.end - self.first
         count = held if count is None else min(count, held)
         self.first, self._capacity = self.first + count, held - count
-        if self._pool is not None:
-            self._pool.clear()
+        for _, running in self._aggregates:
+            running.clear()
         self._arrays = {
             name: _copy(self._arrays[name][count * size : held * size])
             for name, size in self._sizes
@@ -137,9 +139,13 @@ class RowBuffer:
     def _expect(self, head: HeadShape) -> None:
         """A model's head may give another dtype or width than its configuration says."""
         self._head, self._columns = head, columns(self._view.wanted, head)
-        sizes = row_bytes(self._view.wanted, head)
-        self._sizes = [(name, size) for name, size in sizes.items() if name != "pooled"]
-        self._pool = _Pool(self._columns["pooled"]) if self._view.wanted.max_pool else None
+        self._sizes: list[tuple[str, int]] = []  # The bytes in a row of each per-row array.
+        self._aggregates: list[tuple[str, _RunningAggregate]] = []
+        for name, size in row_bytes(self._view.wanted, head).items():
+            if how := AGGREGATES.get(name):
+                self._aggregates.append((name, _RunningAggregate(self._columns[name], how)))
+            else:
+                self._sizes.append((name, size))
 
     def _grow(self, rows: int) -> None:
         """A prompt gets all its room at once. Generated rows get twice what they had."""
@@ -155,33 +161,34 @@ class RowBuffer:
             self._arrays[name] = grown
 
 
-class _Pool:
-    """A running maximum. The newest generated rows wait, since a stop string may cut some off."""
+class _RunningAggregate:
+    """Keeps the newest generated rows out of the total, since a stop string may cut some off."""
 
-    def __init__(self, column: Column) -> None:
-        self.column = column
+    def __init__(self, column: Column, how: Aggregation) -> None:
+        self.column, self._how = column, how
         self.clear()
 
     def clear(self) -> None:
-        self._peak: torch.Tensor | None = None
+        self._total: torch.Tensor | None = None
         self._newest: torch.Tensor | None = None
 
     def add(self, raw: memoryview, may_be_cut: bool) -> None:
-        self._peak, self._newest = self._with(self._newest), as_rows(_copy(raw), self.column)
+        self._total, self._newest = self._with(self._newest), as_rows(_copy(raw), self.column)
         if not may_be_cut:
-            self._peak, self._newest = self._with(self._newest), None
+            self._total, self._newest = self._with(self._newest), None
 
     def read(self, cut: int) -> torch.Tensor:
-        """Without the last `cut` rows."""
+        """Returns the aggregate of all but the last `cut` rows."""
         newest = None if self._newest is None else self._newest[: max(0, len(self._newest) - cut)]
-        if (peak := self._with(newest)) is None:
-            return torch.full(self.column.shape, -torch.inf, dtype=self.column.dtype)
-        return peak
+        if (total := self._with(newest)) is None:
+            return torch.full(self.column.shape, self._how.identity, dtype=self.column.dtype)
+        return total
 
     def _with(self, rows: torch.Tensor | None) -> torch.Tensor | None:
         if rows is None or not len(rows):
-            return self._peak
-        return rows.amax(0) if self._peak is None else rows.amax(0).maximum(self._peak)
+            return self._total
+        reduced = self._how.reduce(rows, 0)
+        return reduced if self._total is None else self._how.merge(reduced, self._total)
 
 
 def _cut(packet: Packet, name: str, begin: int, size: int) -> memoryview:
