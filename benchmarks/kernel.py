@@ -9,15 +9,15 @@ from functools import partial
 import torch
 from timing import machine, medians
 
-from vllm_logits.compute.kernels import cuda, native, reduce_alike, reference
+from vllm_logits.compute.kernels import cuda, native, reduce_uniform, reference
 
 ON_GPU = torch.cuda.is_available()
 ROWS, VOCAB, TOP_K = 256 if ON_GPU else 128, 151_936, 128
-CALLS = 50 if ON_GPU else 1  # queued together, so that waiting for the device is spread over them
+CALLS = 50 if ON_GPU else 1  # Calls are queued together, to amortise the wait for the device.
 
 
 def shortest_torch(logits: torch.Tensor, targets: torch.Tensor) -> object:
-    """What one would write by hand: faster than the reference, as it ignores ties and -inf."""
+    """Reduces in plain torch. It is faster than the reference, as it ignores ties and -inf."""
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     ranks = (logits >= logits.gather(1, targets[:, None])).sum(1, dtype=torch.int32)
     return logits.topk(TOP_K), -logprobs.exp().mul_(logprobs).sum(1), ranks
@@ -32,27 +32,27 @@ def repeat(call: Callable[[], object]) -> None:
 
 def measure(logits: torch.Tensor, targets: torch.Tensor) -> None:
     problem = (logits, targets, TOP_K, 1.0)
-    kernels = {"torch reference": partial(reduce_alike, reference.reduce, *problem)}
+    kernels = {"torch reference": partial(reduce_uniform, reference.reduce, *problem)}
     others: dict[str, Callable[[], object]] = {
         "shortest torch": partial(shortest_torch, logits, targets),
         "one amax pass": partial(logits.amax, 1),
     }
     if ON_GPU:
-        kernels["Triton"] = partial(reduce_alike, cuda.reduce, *problem)
+        kernels["Triton"] = partial(reduce_uniform, cuda.reduce, *problem)
         kernels["Triton, statistics alone"] = partial(
-            reduce_alike, cuda.reduce, logits, targets, 0, 1.0
+            reduce_uniform, cuda.reduce, logits, targets, 0, 1.0
         )
         others["a copy, which moves twice the bytes"] = partial(logits.clone().copy_, logits)
     else:
         kernels |= {
             f"native {name}": partial(
-                reduce_alike, partial(native.reduce, instruction_set=name), *problem
+                reduce_uniform, partial(native.reduce, instruction_set=name), *problem
             )
             for name in native.instruction_sets()
         }
     cases = {name: partial(repeat, call) for name, call in (kernels | others).items()}
     seconds = medians(cases, rounds=9)
-    exact = reduce_alike(partial(reference.reduce, precision=torch.float64), *problem).entropy
+    exact = reduce_uniform(partial(reference.reduce, precision=torch.float64), *problem).entropy
     want = kernels["torch reference"]()
     for kernel in kernels.values():
         got = kernel()

@@ -12,9 +12,9 @@ namespace {
 
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
 constexpr int32_t kNoDraw = -100;
-constexpr int64_t kDrawsAtOnce = 64;  // they descend together, so their memory reads overlap
+constexpr int64_t kDrawsAtOnce = 64;  // Draws descend together, so their memory reads overlap.
 
-// SplitMix64's finaliser.
+// Applies SplitMix64's finaliser.
 uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
   x = (x ^ x >> 27) * 0x94D049BB133111EB;

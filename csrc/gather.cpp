@@ -4,7 +4,7 @@
 namespace logits {
 namespace {
 
-// Copies values as their bits. `lowest` is those of -inf.
+// Copies values as raw bits. `lowest` is the bit pattern of -inf.
 template <class Bits>
 void gather_as(Bits lowest, const Matrix& logits, const int32_t* ids, const int64_t* id_starts,
                const int64_t* offsets, char* gathered, int threads) {

@@ -10,7 +10,7 @@ const Isa* const* supported_isas() {
     auto next = found.begin();
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f")) *next++ = &kAvx512;
-    // Every CPU with these two also has F16C, which older compilers cannot ask about.
+    // Every CPU with AVX2 and FMA also has F16C, which older compilers cannot test for.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) *next++ = &kAvx2;
 #endif
     *next = &kPortable;

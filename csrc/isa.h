@@ -1,4 +1,4 @@
-// What each instruction set provides: two sweeps over one row of logits.
+// The interface that each instruction set implements: two sweeps over one row of logits.
 #pragma once
 
 #include <cstdint>
@@ -15,27 +15,29 @@ struct Row {
   int64_t size;
 };
 
-// With d = (x - max) * scale: the sums of 2^d and of d * 2^d. Both are NaN if any logit is.
+// With d = (x - max) * scale for each logit x, `mass` is the sum of 2^d and `moment` is the sum of
+// d * 2^d. Both are NaN if any logit is.
 struct Sums {
   double mass;
   double moment;
   int64_t num_candidates;
 };
 
-// Asks for the ids of the logits above `floor`, and of the first `max_ties` that equal it.
+// Selects the ids of the logits above `floor`, and of the first `max_ties` that equal it.
 struct Filter {
   float floor;
   int64_t max_ties;
-  int32_t* ids;  // null to ask for none; otherwise room for a whole row
+  int32_t* ids;  // This has room for a whole row, or is null to select nothing.
 };
 
 struct Sweeps {
   float (*read)(Row row, int64_t id);
-  // Cuts the row into runs of `run` logits (a multiple of kBlock) and writes kBlock peaks for
-  // each: peak i is the highest of the run's logits i, i + kBlock, i + 2 * kBlock and so on.
-  // NaN is passed over. Returns how many logits are at least `target`.
+  // Cuts the row into runs of `run` logits (a multiple of kBlock) and writes kBlock maxima for
+  // each: peak i is the highest of the run's logits i, i + kBlock, i + 2 * kBlock and so on. NaN is
+  // ignored. Returns how many logits are at least `target`.
   int64_t (*scan)(Row row, float target, int64_t run, float* peaks);
-  // Needs a finite `max`. It is bound by arithmetic, so it also prefetches the row at `ahead`.
+  // Returns the softmax sums, given a finite `max`, and applies the filter. It is compute-bound, so
+  // it also prefetches the row at `ahead`.
   Sums (*sum)(Row row, float max, float scale, Filter filter, const void* ahead);
 };
 
@@ -46,7 +48,7 @@ struct Isa {
 
 extern const Isa kPortable, kAvx2, kAvx512;
 
-// The instruction sets that this CPU runs, fastest first; null after the last.
+// Returns the instruction sets that this CPU supports, fastest first, ending with null.
 const Isa* const* supported_isas();
 
 }  // namespace logits

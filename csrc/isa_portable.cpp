@@ -1,4 +1,4 @@
-// Compiler vector types only: SSE2 on any x86-64, NEON on Arm.
+// This uses only the compiler's vector types, which give SSE2 on any x86-64 and NEON on Arm.
 #include "sweeps.h"
 
 namespace logits {

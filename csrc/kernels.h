@@ -12,19 +12,19 @@ struct Matrix {
   DType dtype;
   int64_t num_rows;
   int64_t vocab_size;
-  int64_t row_stride;  // in bytes
+  int64_t row_stride;  // The stride is in bytes.
 
   int64_t item_size() const { return dtype == DType::kFloat32 ? 4 : 2; }
   const char* row(int64_t r) const { return data + r * row_stride; }
 };
 
 struct Reduction {
-  const int64_t* target_ids;  // an id outside the vocabulary means no target
+  const int64_t* target_ids;  // An id outside the vocabulary means that there is no target.
   const float* temperatures;
   const int64_t* top_offsets;
 
-  int32_t* top_ids;  // ragged
-  char* top_logits;  // ragged, in the logits' dtype
+  int32_t* top_ids;  // This is ragged, by top_offsets.
+  char* top_logits;  // This is ragged too, and has the logits' dtype.
   float* target_logits;
   int32_t* target_ranks;
   float* logsumexp;
@@ -33,11 +33,11 @@ struct Reduction {
 
 void reduce(const Matrix& logits, const Reduction& reduction, const Isa& isa, int threads);
 
-// Row r's ids begin at ids[id_starts[r]]. An id outside the vocabulary gives -inf.
+// Gathers row r's ids, which begin at ids[id_starts[r]]. An id outside the vocabulary gives -inf.
 void gather(const Matrix& logits, const int32_t* ids, const int64_t* id_starts,
             const int64_t* offsets, char* gathered, int threads);
 
-// `masses` is float32: each row is proportional to its probabilities.
+// Draws ids with replacement. Each row of the float32 `masses` is proportional to probabilities.
 void draw(const Matrix& masses, const int64_t* seeds, const int64_t* positions,
           const int64_t* offsets, int32_t* ids, int threads);
 
@@ -49,10 +49,10 @@ struct Groups {
   int64_t count;
 };
 
-// Raises each row of `pooled`, which has the logits' dtype, to the highest of its group's logits.
+// Updates each row of `pooled`, which has the logits' dtype, with the maximum of its group.
 void pool(const Matrix& logits, const Groups& groups, char* pooled, int threads);
 
-// Two functions of the MKL that torch has loaded.
+// These are two functions of the MKL library that torch has loaded.
 struct Mkl {
   void (*sgemm)(const char*, const char*, const int*, const int*, const int*, const float*,
                 const float*, const int*, const float*, const int*, const float*, float*,
@@ -60,7 +60,8 @@ struct Mkl {
   int (*set_local_threads)(int);
 };
 
-// out [rows, vocab_size] = hidden [rows, width] * weight [vocab_size, width]^T + bias, if not null.
+// Computes out [rows, vocab_size] = hidden [rows, width] * weight [vocab_size, width]^T + bias. The
+// bias may be null.
 void multiply(const Mkl& mkl, const float* hidden, const float* weight, const float* bias,
               float* out, int rows, int vocab_size, int width, int threads);
 

@@ -14,7 +14,7 @@ using namespace nb::literals;
 namespace logits {
 namespace {
 
-// Logits and their copies have any dtype: numpy has no bfloat16, so that comes as int16.
+// Arrays of logits can have any dtype. numpy has no bfloat16, so 16-bit floats arrive as int16.
 using Rows = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Values = nb::ndarray<nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 template <class T, size_t N = 1>
@@ -156,7 +156,7 @@ NB_MODULE(_native, m) {
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16);
   m.def("isas", logits::isas);
-  // noconvert: results written into a converted copy would be lost.
+  // Outputs are marked noconvert, since results written into a converted copy would be lost.
   m.def("reduce", logits::reduce_arrays, "logits"_a, "dtype"_a, "target_ids"_a, "temperatures"_a,
         "top_offsets"_a, "top_ids"_a.noconvert(), "top_logits"_a.noconvert(),
         "target_logits"_a.noconvert(), "target_ranks"_a.noconvert(), "logsumexp"_a.noconvert(),

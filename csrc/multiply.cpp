@@ -1,4 +1,4 @@
-// The head's product, a tile of the vocabulary at a time, by torch's own BLAS.
+// Computes the LM head's matrix product with torch's own BLAS, a tile of the vocabulary at a time.
 //
 // A tile of the weight stays in a core's cache, which one large product does not achieve. All tiles
 // are in one parallel region: with a region for each, threads would wait for one another hundreds

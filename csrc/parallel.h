@@ -7,11 +7,11 @@
 
 namespace logits {
 
-// Hands out 0, 1, 2 and so on. A thread that the system holds back simply takes fewer.
+// Hands out task numbers from 0. A thread that gets less CPU time simply takes fewer tasks.
 class Tasks {
  public:
   explicit Tasks(int64_t count) : count_(count) {}
-  // The next task, or -1 if none is left.
+  // Returns the next task, or -1 if none is left.
   int64_t take() {
     const int64_t task = next_++;
     return task < count_ ? task : -1;
@@ -28,11 +28,11 @@ void in_parallel(int64_t count, int64_t values, int threads, Work work) {
   constexpr int64_t kWorthWaking = 1 << 16;
   Tasks tasks(count);
   std::atomic<bool> out_of_memory{false};
-  // All threads or one: any other number would make OpenMP shrink and regrow the shared pool.
+  // Use all threads or one: any other number would make OpenMP shrink and regrow the shared pool.
 #pragma omp parallel num_threads(threads) if (count > 1 && values >= kWorthWaking)
   try {
     work(tasks);
-  } catch (const std::bad_alloc&) {  // an exception may not leave a parallel region
+  } catch (const std::bad_alloc&) {  // An exception must not leave a parallel region.
     out_of_memory = true;
   }
   if (out_of_memory) throw std::bad_alloc();

@@ -7,14 +7,14 @@
 namespace logits {
 namespace {
 
-constexpr int64_t kTile = 4096;  // this much of a pooled row stays in the first-level cache
+constexpr int64_t kTile = 4096;  // This much of a pooled row stays in the L1 cache.
 
 // Compares values by their bits, as signed integers. `infinity` is the bits of +inf.
 template <class Bits>
 void pool_as(Bits infinity, const Matrix& logits, const Groups& groups, char* pooled, int threads) {
   const auto key = [infinity](Bits bits) -> Bits {
     const Bits size = bits & std::numeric_limits<Bits>::max();
-    return bits < 0 && size <= infinity ? -size : size;  // any NaN is above +inf
+    return bits < 0 && size <= infinity ? -size : size;  // Any NaN ranks above +inf.
   };
   const int64_t vocab_size = logits.vocab_size, num_tiles = (vocab_size + kTile - 1) / kTile;
   in_parallel(num_tiles, logits.num_rows * vocab_size, threads, [&](Tasks& tiles) {

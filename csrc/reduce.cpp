@@ -1,6 +1,6 @@
-// Each row is read from memory once and from cache once. The first sweep finds the peak of each of
-// many disjoint groups of logits. At least k logits reach the k-th highest peak, so the second
-// sweep, while it adds up the softmax, keeps only the few that do, and only those are sorted.
+// Each row is read from memory once and from cache once. The first sweep finds the maximum (peak)
+// of each of many disjoint groups of logits. At least k logits reach the k-th highest peak. The
+// second sweep adds up the softmax and keeps only those few logits, so only they need sorting.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -18,12 +18,12 @@ namespace {
 
 constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-constexpr int64_t kPeaksPerTopId = 4;  // leaves about 1.15 k candidates in a shuffled row
+constexpr int64_t kPeaksPerTopId = 4;  // This leaves about 1.15 * k candidates in a shuffled row.
 constexpr double kLn2 = 0.6931471805599453;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// A higher key comes first: NaN, then by value with -0 equal to 0, then by lower id.
+// Returns a key that is highest for NaN, then orders by value (-0 equals 0), then by lower id.
 uint64_t sort_key(float value, int32_t id) {
   value += 0.0f;
   uint32_t bits;
@@ -32,7 +32,7 @@ uint64_t sort_key(float value, int32_t id) {
   return uint64_t{order} << 32 | ~static_cast<uint32_t>(id);
 }
 
-// One thread's scratch space, and the work on one row.
+// Reduces one row at a time, and holds one thread's scratch space.
 class RowReducer {
  public:
   RowReducer(const Matrix& logits, const Reduction& reduction, const Sweeps& sweeps)
@@ -41,7 +41,7 @@ class RowReducer {
         sweeps_(sweeps),
         candidates_(out_.top_offsets[logits.num_rows] ? new int32_t[logits.vocab_size] : nullptr) {}
 
-  // Row `next` is fetched into the cache meanwhile.
+  // Reduces row `r`, and meanwhile prefetches row `next` into the cache.
   void operator()(int64_t r, int64_t next) {
     const Row row{logits_.row(r), logits_.vocab_size};
     const int64_t target_id = out_.target_ids[r];
@@ -62,7 +62,7 @@ class RowReducer {
       const float scale = static_cast<float>(1 / (kLn2 * temperature));
       sums = sweeps_.sum(row, max, scale, filter, logits_.row(next));
     }
-    if (std::isnan(sums.mass)) {  // NaN, +inf or nothing but -inf: the row has no softmax
+    if (std::isnan(sums.mass)) {  // A row with NaN, +inf or only -inf has no softmax.
       out_.logsumexp[r] = std::isfinite(max) || has_nan(row) ? kNan : max;
       out_.entropy[r] = kNan;
       sums.num_candidates = row.size;
@@ -76,7 +76,7 @@ class RowReducer {
   }
 
  private:
-  // A value that at least top_k logits reach. There are never fewer peaks than that.
+  // Returns a value that at least top_k logits reach. There are always at least top_k peaks.
   float floor(int64_t top_k) {
     if (!top_k) return kInf;
     const auto kth = peaks_.begin() + (top_k - 1);

@@ -47,12 +47,12 @@ class Blocks {
 
 constexpr float kUnderflow = -127;
 
-// 2^d for kUnderflow <= d <= 0, within 2e-7. It is exactly 1 at 0, and exactly 0 at kUnderflow.
+// Returns 2^d for kUnderflow <= d <= 0, within 2e-7. It is exactly 1 at 0, and 0 at kUnderflow.
 // With d = n + r, it is a minimax polynomial in r, times a float whose exponent bits are n + 127.
 template <class V>
 inline typename V::F exp2_nonpositive(typename V::F d) {
   using F = typename V::F;
-  constexpr float kRounder = 12582912.0f + 127;  // 1.5 * 2^23 leaves an integer in the low bits
+  constexpr float kRounder = 12582912.0f + 127;  // Adding 1.5 * 2^23 rounds into the low bits.
   const F biased = d + kRounder;
   const F r = d - (biased - kRounder);
   F series = r * 0.00132647273f + 0.00967151277f;
@@ -74,7 +74,7 @@ int64_t scan(Row row, float target, int64_t run, float* peaks) {
   using F = typename V::F;
   constexpr int kVectors = kBlock / V::kLanes;
   const Blocks<T> blocks(row);
-  typename V::I negated_count{};  // a comparison gives -1 where it holds
+  typename V::I negated_count{};  // A vector comparison gives -1 in each lane where it holds.
   for (int64_t first = 0; first < row.size; first += run, peaks += kBlock) {
     F peak[kVectors];
     for (F& p : peak) p = F{} - kInf;
@@ -127,7 +127,7 @@ Sums sum(Row row, float max, float scale, Filter filter, const void* ahead) {
         const int64_t hit = id + __builtin_ctzll(hits);
         if (hit >= row.size) break;
         filter.ids[sums.num_candidates++] = static_cast<int32_t>(hit);
-        // Later equals have higher ids, so they can never displace these.
+        // Later logits that tie with the floor have higher ids, so they cannot displace these.
         if (read<V, T>(row, hit) == filter.floor && --filter.max_ties == 0) {
           floor = __builtin_nextafterf(floor, kInf);
         }

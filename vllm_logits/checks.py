@@ -26,7 +26,7 @@ class OptionError(ValueError):
         return f"{self.option} {self.problem}"
 
     def under(self, parent: str) -> "OptionError":
-        """The same error, for an option that sits inside `parent`."""
+        """Returns the same error, with `parent` put before the path of its option."""
         return OptionError(f"{parent}.{self.option}", self.problem)
 
 
@@ -35,7 +35,7 @@ def refuse(option: str, expected: str, value: object) -> NoReturn:
 
 
 def check_names(given: Iterable[object], valid: Sequence[str], path: str) -> None:
-    """Refuses the first unknown name, and points to the valid one that is nearest."""
+    """Refuses the first unknown name, and suggests the most similar valid one."""
     for name in given:
         if name not in valid:
             [nearest] = difflib.get_close_matches(str(name)[:64].lower(), valid, n=1, cutoff=0)

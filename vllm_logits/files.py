@@ -1,4 +1,4 @@
-"""Our files: safetensors, with a format's name and version in the metadata."""
+"""Atomic writes, and safetensors files that have a format's name and version as metadata."""
 
 import contextlib
 import os
@@ -27,13 +27,13 @@ class Format:
     writer: str
 
     def save(self, path: FilePath, tensors: Tensors, metadata: dict[str, str]) -> None:
-        """The file appears whole or not at all. `metadata` may name an older `format_version`."""
-        import safetensors.torch  # here and below, so that the kernels need torch alone
+        """Writes the file atomically. `metadata` may name an older `format_version`."""
+        import safetensors.torch  # The import is lazy, so that the kernels need only torch.
 
         metadata = {"format": self.name, "format_version": str(self.version)} | metadata
         tensors = {name: compact(tensor.detach()).cpu() for name, tensor in tensors.items()}
         with replacing(path) as partial:
-            mode = partial.stat().st_mode  # safetensors would ignore the umask
+            mode = partial.stat().st_mode  # safetensors ignores the umask, so we restore the mode.
             try:
                 safetensors.torch.save_file(tensors, partial, metadata)
             except safetensors.SafetensorError as error:
@@ -42,7 +42,7 @@ class Format:
 
     @contextlib.contextmanager
     def loading(self, path: FilePath) -> Iterator[tuple[Tensors, dict[str, str]]]:
-        """Whatever the caller finds wrong with the contents is reported with the file's name."""
+        """Yields tensors and metadata. An error in the caller's block gets the file's name."""
         import safetensors
 
         try:
@@ -52,7 +52,7 @@ class Format:
                     raise ValueError(f"it was not written by {self.writer}")
                 if (version := int(metadata["format_version"])) > self.version:
                     raise ValueError(f"its format version is {version}; upgrade vllm-logits")
-                # Copies, since a mapped array would change with the file.
+                # The tensors are copied, since a memory-mapped one would change with the file.
                 yield {name: file.get_tensor(name).clone() for name in file.offset_keys()}, metadata
         except (safetensors.SafetensorError, KeyError, TypeError) as error:
             raise ValueError(f"Cannot load {path}: it is damaged ({error}).") from error
@@ -62,9 +62,9 @@ class Format:
 
 @contextlib.contextmanager
 def replacing(path: FilePath, named: Callable[[], Path] | None = None) -> Iterator[Path]:
-    """Yields a new file to fill. It replaces `path` only once it is whole, and on disk.
+    """Yields a temporary file to fill, which replaces `path` once it is complete and on disk.
 
-    `named` gives its final path instead, if that depends on the contents.
+    If the final path depends on the contents, `named` is called at the end to get it.
     """
     partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
     try:
@@ -72,7 +72,7 @@ def replacing(path: FilePath, named: Callable[[], Path] | None = None) -> Iterat
         yield partial
         _sync(partial)
         partial.replace(named() if named else path)
-        with contextlib.suppress(OSError):  # not every file system can
+        with contextlib.suppress(OSError):  # Not every file system can sync a directory.
             _sync(partial.parent)
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror or error}") from error
@@ -90,7 +90,7 @@ def _sync(path: Path) -> None:
 
 
 def compact(array: torch.Tensor) -> torch.Tensor:
-    """The array without the rest of the storage that it may be a slice of."""
+    """Returns a contiguous array that has its storage to itself. It copies only if necessary."""
     if array.is_contiguous() and array.untyped_storage().nbytes() == array.nbytes:
         return array
     return array.clone(memory_format=torch.contiguous_format)

@@ -1,16 +1,19 @@
-"""A name for a head that depends on its values alone: not on dtype, device or sharding."""
+"""Identifies an LM head by its values alone, whatever its dtype, device or sharding."""
 
 import hashlib
 import json
 
 import torch
 
-UNKNOWN = "unknown"  # of a head that could not be read; it matches no `Head`
+UNKNOWN = "unknown"  # This is the id of an unreadable head. It matches no `Head`.
 _BLOCK_VALUES = 1 << 20
 
 
 def checksum(weight: torch.Tensor, bias: torch.Tensor | None, first_id: int = 0) -> int:
-    """Of consecutive rows of a head. The checksums of its shards add up to that of the whole."""
+    """Returns the checksum of the `[N, H]` rows of a head that begin at the token `first_id`.
+
+    The checksums of a head's shards add up to that of the whole head, modulo 2^64.
+    """
     device, rows = weight.device, max(1, _BLOCK_VALUES // weight.shape[1])
     by_column = _odd_factors(torch.arange(weight.shape[1] + 1, device=device), 0x2545F4914F6CDD1D)
     total = torch.zeros((), dtype=torch.int64, device=device)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from vllm_logits.checks import VALUE_DTYPES, check_temperature, is_integer, refuse
-from vllm_logits.compute.kernels import reduce_alike
+from vllm_logits.compute.kernels import reduce_uniform
 from vllm_logits.logits import NO_TARGET, Logits
 
 __all__ = ["reduce"]
@@ -17,7 +17,7 @@ def reduce(
     top_k: int = 0,
     temperature: float = 1.0,
 ) -> Logits:
-    """Reduce each row of logits to its statistics and its top-k, on the tensor's own device.
+    """Reduces each row of logits to its statistics and its top-k, on the tensor's own device.
 
     Args:
         logits: `[R, V]`, in float32, bfloat16 or float16, with any strides.
@@ -36,7 +36,7 @@ def reduce(
     if not is_integer(top_k) or not 0 <= top_k <= logits.shape[1]:
         refuse("top_k", f"an integer from 0 to {logits.shape[1]}, the vocabulary's size", top_k)
     temperature = check_temperature("temperature", temperature)
-    return reduce_alike(
+    return reduce_uniform(
         None, logits.detach(), _targets(target_ids, logits), int(top_k), temperature
     )
 

@@ -1,4 +1,4 @@
-"""The result: rows of logits and their statistics."""
+"""`Logits`, the result of a request: rows of logits, and their statistics."""
 
 import dataclasses
 import functools
@@ -22,27 +22,27 @@ HEAD_ID_TAG = "_vllm_logits_head_id"
 _FORMAT = Format("vllm-logits/logits", 2, "Logits.save")
 STORED_NAMES = (*ARRAYS, "positions")
 
-# None if it was not asked for. With Any in place of None, type checkers do not make a caller test
-# for that before each use of an array that it knows it asked for.
+# An array is None if it was not requested. The type has Any in place of None, so that a type
+# checker does not make callers test for None before they use an array that they requested.
 Array = torch.Tensor | Any
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Logits:
-    """R rows of logits over a vocabulary of V tokens. An array is `None` if not asked for.
+    """R rows of logits over a vocabulary of V tokens. An array is `None` unless requested.
 
     Attributes:
         start: The position of the first row, in the prompt or among the generated tokens.
         vocab_size: V.
-        temperature: That of `logsumexp`, `entropy` and `sample_ids`. Logits are never divided.
+        temperature: It applies to `logsumexp`, `entropy` and `sample_ids`, but never to logits.
         head_id: With `hidden`, the `Head.id` of the head that these states belong to.
         dense: `[R, V]`, every logit.
         top_ids: `[R, K]` int32, highest logit first, and lower id first among equals.
         top_logits: `[R, K]`, the logits of `top_ids`.
         gathered: `[R, N]`, the logits of the ids asked for.
         sample_ids: `[R, N]` int32, draws with replacement from softmax(logits / temperature).
-        pooled: `[V]`, each token's highest logit over the rows. A part of the rows has none.
-        hidden: `[R, H]`, the head's input.
+        pooled: `[V]`, each token's highest logit over the rows. Slicing drops it.
+        hidden: `[R, H]`, the input of the LM head.
         target_ids: `[R]` int64, the token that followed; -100 where there is none.
         target_logits: `[R]` float32, its logit; NaN where there is none.
         target_ranks: `[R]` int32, how many logits are at least as high; 0 where there is none.
@@ -66,7 +66,7 @@ class Logits:
     target_ranks: Array = None
     logsumexp: Array = None
     entropy: Array = None
-    # `positions - start`, kept only if the rows are not consecutive.
+    # This is `positions - start`. It is None if the rows are consecutive.
     _offsets: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -75,11 +75,11 @@ class Logits:
         if len(counts) > 1 or None in counts:
             rows = {name: tuple(array.shape[:1]) for name, array in by_row.items()}
             raise ValueError(f"Every array needs the same number of rows, but they have {rows}.")
-        # `dataclasses.replace` may have given it other rows, which then count from `start`.
+        # If `dataclasses.replace` changed the number of rows, they count up from `start` again.
         if self._offsets is not None and len(self._offsets) != len(self):
             self._offsets = None
         if self.hidden is not None and self.head_id is not None:
-            # So that a `Head` can tell another model's states even from `result.hidden` alone.
+            # The tag lets a `Head` refuse another model's states, even given only the tensor.
             setattr(self.hidden, HEAD_ID_TAG, self.head_id)
 
     @property
@@ -92,21 +92,21 @@ class Logits:
 
     @property
     def target_logprobs(self) -> Array:
-        """`[R]` float32, at the view's temperature; NaN where there is no target."""
+        """`[R]` float32, each target's log-probability at `temperature`; NaN if there is none."""
         return self._logprobs(self.target_logits)
 
     @property
     def top_logprobs(self) -> Array:
-        """`[R, K]` float32, of `top_ids`, at the view's temperature."""
+        """`[R, K]` float32, the log-probabilities of `top_ids` at `temperature`."""
         return self._logprobs(self.top_logits)
 
     @property
     def gathered_logprobs(self) -> Array:
-        """`[R, N]` float32, of the ids asked for, at the view's temperature."""
+        """`[R, N]` float32, the log-probabilities of the gathered ids at `temperature`."""
         return self._logprobs(self.gathered)
 
     def arrays(self) -> dict[str, torch.Tensor]:
-        """The arrays that were computed, by name. The properties follow from these."""
+        """Returns the arrays that are present, by name, without properties such as `positions`."""
         return {name: array for name in ARRAYS if (array := getattr(self, name)) is not None}
 
     def __len__(self) -> int:
@@ -122,7 +122,7 @@ class Logits:
         return f"Logits({', '.join(shown)})"
 
     def __getitem__(self, rows: int | slice) -> "Logits":
-        """Adjacent rows, sharing memory with these. An integer gives a one-row result."""
+        """Returns adjacent rows, which share memory with these. An integer gives one row."""
         if not isinstance(rows, slice):
             if not -len(self) <= operator.index(rows) < len(self):
                 raise IndexError(f"Row {rows} is outside these {len(self)} rows.")
@@ -143,14 +143,14 @@ class Logits:
 
     @staticmethod
     def concat(pieces: Iterable["Logits"]) -> "Logits":
-        """Join pieces of the same view, such as those of a stream, in the order given."""
+        """Joins pieces of the same view, such as those of a stream, in the order given."""
         pieces = list(pieces)
         if not pieces:
             raise ValueError("Logits.concat needs at least one piece.")
         pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
         first = pieces[0]
         for index, piece in enumerate(pieces):
-            if piece._kind() != first._kind():
+            if piece._signature() != first._signature():
                 raise ValueError(
                     f"Pieces of different views cannot be joined: piece {index} is {piece!r}, "
                     f"but the first is {first!r}."
@@ -167,11 +167,11 @@ class Logits:
         device: torch.device | str | int | torch.dtype | None = None,
         dtype: torch.dtype | None = None,
     ) -> "Logits":
-        """The same rows on another device, or in another dtype, which may also come first.
+        """Returns the rows on another device, or in another dtype, which may also come first.
 
         A dtype casts logits and hidden states. Ids and statistics keep their own.
         """
-        if isinstance(device, torch.Tensor):  # as `Tensor.to` takes it
+        if isinstance(device, torch.Tensor):  # `Tensor.to` also accepts a tensor to match.
             device, dtype = device.device, device.dtype if device.is_floating_point() else None
         if isinstance(device, torch.dtype):
             device, dtype = None, device
@@ -184,17 +184,17 @@ class Logits:
         return dataclasses.replace(self, **moved)
 
     def to_pandas(self, tokenizer: Any = None) -> "pandas.DataFrame":
-        """A row for each position: its target, and its best, gathered and sampled tokens.
+        """Returns a table of the target and the best, gathered and sampled tokens of each row.
 
-        With a tokenizer, `token` and `top_tokens` spell the ids out. A token that is only a part of
-        a character is shown as its vocabulary entry.
+        With a tokenizer, `token` and `top_tokens` give the text of the ids. A token that is only a
+        part of a character is shown as its vocabulary entry.
         """
         try:
             import pandas
         except ImportError as error:
             raise ImportError("to_pandas needs pandas. Install it: pip install pandas.") from error
 
-        def spelled(ids: torch.Tensor | None) -> Any:
+        def decoded(ids: torch.Tensor | None) -> Any:
             if ids is None or tokenizer is None:
                 return None
             label = Vocabulary(tokenizer).label
@@ -204,12 +204,12 @@ class Logits:
         columns = {
             "position": self.positions,
             "token_id": self.target_ids,
-            "token": spelled(self.target_ids),
+            "token": decoded(self.target_ids),
             "logprob": self.target_logprobs,
             "rank": self.target_ranks,
             "entropy": self.entropy,
             "top_ids": self.top_ids,
-            "top_tokens": spelled(self.top_ids),
+            "top_tokens": decoded(self.top_ids),
             "top_logprobs": self.top_logprobs,
             "gathered": self.gathered,
             "gathered_logprobs": self.gathered_logprobs,
@@ -221,20 +221,20 @@ class Logits:
         return pandas.DataFrame({name: x for name, x in columns.items() if x is not None})
 
     def save(self, path: FilePath) -> None:
-        """Write one safetensors file. It appears whole or not at all."""
+        """Writes one safetensors file, atomically."""
         metadata = {name: str(value) for name, value in self.description().items()}
-        if self._offsets is None:  # version 2 only adds `positions`
+        if self._offsets is None:  # Version 2 only adds `positions`, so older readers can cope.
             metadata["format_version"] = "1"
         _FORMAT.save(path, stored_arrays(self), metadata)
 
     @classmethod
     def load(cls, path: FilePath) -> "Logits":
-        """Read a file that `save` wrote."""
+        """Reads a file that `save` wrote."""
         with _FORMAT.loading(path) as (arrays, metadata):
-            return described(metadata, arrays)
+            return from_description(metadata, arrays)
 
     def description(self) -> dict[str, Any]:
-        """All but the arrays."""
+        """Returns the fields that are not arrays, as files and replies hold them."""
         return describe(self.start, self.vocab_size, self.temperature, self.head_id)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -254,7 +254,7 @@ class Logits:
         # A logit that was rounded up to 16 bits may lie above the logsumexp.
         return (logits.float() / self.temperature - logsumexp).clamp(max=0).float()
 
-    def _kind(self) -> object:
+    def _signature(self) -> object:
         columns = [(name, a.dtype, a.shape[1:]) for name, a in self.arrays().items()]
         return self.vocab_size, self.temperature, self.head_id, columns
 
@@ -274,7 +274,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def placed_at(positions: torch.Tensor, start_if_empty: int) -> dict[str, Any]:
-    """The arguments that give a `Logits` these positions."""
+    """Returns the keyword arguments that give a `Logits` these `[R]` positions."""
     start = int(positions[0]) if len(positions) else start_if_empty
     return {
         "start": start,
@@ -283,19 +283,19 @@ def placed_at(positions: torch.Tensor, start_if_empty: int) -> dict[str, Any]:
 
 
 def stored_arrays(rows: Logits) -> dict[str, torch.Tensor]:
-    """What a file or a reply holds. It has `positions` only if `start` does not imply them."""
+    """Returns the arrays of a file or a reply, with `positions` unless `start` implies them."""
     return rows.arrays() | ({} if rows._offsets is None else {"positions": rows.positions})
 
 
 def describe(
     start: int, vocab_size: int, temperature: float, head_id: str | None
 ) -> dict[str, Any]:
-    facts = {"start": start, "vocab_size": vocab_size, "temperature": temperature}
-    return facts if head_id is None else facts | {"head_id": head_id}
+    fields = {"start": start, "vocab_size": vocab_size, "temperature": temperature}
+    return fields if head_id is None else fields | {"head_id": head_id}
 
 
-def described(description: dict[str, Any], arrays: dict[str, Any]) -> Logits:
-    """The inverse of `Logits.description` and `stored_arrays`. The numbers may be text."""
+def from_description(description: dict[str, Any], arrays: dict[str, Any]) -> Logits:
+    """Rebuilds a result from its `description` and `stored_arrays`. The numbers may be strings."""
     fields: dict[str, Any] = {"start": int(description["start"])} | arrays
     if "positions" in fields:
         fields |= placed_at(fields.pop("positions"), fields["start"])

@@ -1,11 +1,12 @@
-"""How much of the host's memory is left, and handing it back."""
+"""Measures the host's memory, within a container's limit, and releases freed memory."""
 
 import ctypes
 from pathlib import Path
 
 import psutil
 
-# A container's limit, its usage and the part of that which is reclaimable: cgroup v2, then v1.
+# Each entry names the files of a container's limit, usage and statistics, and the prefix of the
+# keys in the last. The entries are for cgroup v2 and v1.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat", ""),
     (
@@ -18,14 +19,14 @@ _CGROUP_FILES = (
 
 
 def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """What can still be allocated. The page cache counts as free: it holds the model's files."""
+    """Returns what can still be allocated. The page cache is reclaimable, so it counts as free."""
     available: int = psutil.virtual_memory().available
     limit, used = _container(cgroup) or (available, 0)
     return max(0, min(available, limit - used))
 
 
 def total_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """What could be allocated if nothing else were."""
+    """Returns what could be allocated if no memory were in use."""
     total: int = psutil.virtual_memory().total
     return min(total, (_container(cgroup) or (total, 0))[0])
 
@@ -38,19 +39,19 @@ def _container(cgroup: Path) -> tuple[int, int] | None:
             counts = dict(line.split() for line in stat.splitlines())
             cache = int(counts[f"{prefix}active_file"]) + int(counts[f"{prefix}inactive_file"])
             return int(limit), int(usage) - cache
-        except (OSError, KeyError, ValueError):  # the other version, or a limit of "max"
+        except (OSError, KeyError, ValueError):  # It is the other cgroup version, or has no limit.
             continue
     return None
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed buffers of up to 32 MiB for itself, unless it is told otherwise."""
+    """Releases freed memory to the system. glibc otherwise keeps buffers of up to 32 MiB."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def may_share(array_bytes: int, buffer_bytes: int) -> bool:
-    """Whether a result may stay in a larger buffer, all of which it then keeps alive."""
+    """Returns whether an array is large enough to justify keeping its whole buffer alive."""
     return buffer_bytes <= 2 * array_bytes + (1 << 19)
 
 

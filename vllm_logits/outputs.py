@@ -1,4 +1,4 @@
-"""Where the rows sit on vLLM's outputs, and the typed way to read them."""
+"""The attributes that hold logits on vLLM's outputs, and `from_output`, which reads them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from vllm_logits.checks import refuse
 from vllm_logits.logits import Logits
 
-# The attribute that holds each part: of a `RequestOutput` for the prompt, and of each
-# `CompletionOutput` for the others. HTTP replies use the same names.
+# This maps each part to the attribute that holds it. The prompt's is on the `RequestOutput`, and
+# the others are on each `CompletionOutput`. HTTP replies use the same names.
 ATTRIBUTES = {"prompt": "prompt_logits", "output": "logits", "processed": "processed_logits"}
 GENERATED = {part: name for part, name in ATTRIBUTES.items() if part != "prompt"}
 
 
 def from_output(output: Any, part: str | None = None, choice: int = 0) -> Logits:
-    """The logits on a vLLM `RequestOutput`, or on a reply of our client.
+    """Returns the logits on a vLLM `RequestOutput`, or on a reply of our client.
 
     Args:
         output: One prompt's output.
@@ -46,7 +46,7 @@ def from_output(output: Any, part: str | None = None, choice: int = 0) -> Logits
         )
     if len(found) > 1:
         raise ValueError(f"The output has {' and '.join(found)} logits. Choose one with part.")
-    if "prompt" in found:  # the first choice computes those rows for all
+    if "prompt" in found:  # With n > 1, the first choice computes the prompt's rows for all.
         _check_not_failed(each for each in output.outputs if each.index == 0)
     [rows] = found.values()
     return rows

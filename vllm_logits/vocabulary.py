@@ -1,4 +1,4 @@
-"""What each token id stands for, under byte-level BPE, SentencePiece and tekken alike."""
+"""Maps token ids to their bytes, for byte-level BPE, SentencePiece and tekken tokenizers."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
-    """Reads single tokens. `tokenizer.decode` would drop spaces and garble parts of characters."""
+    """Decodes single tokens. `tokenizer.decode` would drop spaces and garble partial characters."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._size = tokenizer, len(tokenizer)
@@ -43,7 +43,7 @@ class Vocabulary:
         # A model's head may have more rows than its tokenizer has tokens.
         entries = self._tokenizer.convert_ids_to_tokens([token_id]) if token_id < self._size else []
         entry = next(filter(None, entries), "")
-        # transformers and vLLM 0.31 both wrap tekken, and give U+FFFD for a part of a character.
+        # The wrappers of tekken in transformers and vLLM 0.31 give U+FFFD for a partial character.
         if "\ufffd" in str(entry):
             with contextlib.suppress(AttributeError):
                 tekken = self._tokenizer.tokenizer

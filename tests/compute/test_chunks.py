@@ -73,7 +73,7 @@ def computed(logits_of, is_collective=False):
 
 
 def textbook(view, logits, pools_each_row):
-    """One view alone, in the plainest torch."""
+    """Returns the arrays of one view, computed alone in plain torch."""
     dtype = getattr(torch, view["dtype"]) if "dtype" in view else logits.dtype
     rows, temperature = torch.arange(len(logits)), view.get("temperature", 1)
     want = {"target_ids": rows % logits.shape[1]}
@@ -231,7 +231,7 @@ def test_a_failure_ends_only_the_segment_that_causes_it(monkeypatch, is_collecti
     assert isinstance(found[segments[1]], MemoryError)
     for i in (0, 2):
         torch.testing.assert_close(found[segments[i]], textbook(*mix[i]))
-    assert (calls == [4, 4, 1]) == is_collective  # other ranks make exactly these calls
+    assert (calls == [4, 4, 1]) == is_collective  # Other ranks make exactly these calls.
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

@@ -1,4 +1,4 @@
-"""Every path of the reduction against the reference in float64. Needs neither vLLM nor a build."""
+"""Tests every backend of the reduction against the reference in float64. It needs no vLLM."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_logits import kernels
-from vllm_logits.compute.kernels import cuda, native, reduce_alike, reference
+from vllm_logits.compute.kernels import cuda, native, reduce_uniform, reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -22,11 +22,11 @@ REDUCERS |= {"torch": ("cpu", reference.reduce), "triton": (GPU, cuda.reduce)}
 if torch.cuda.is_available():
     REDUCERS["torch on cuda"] = ("cuda", reference.reduce)
 PATHS = {
-    name: (device, functools.partial(reduce_alike, reduce))
+    name: (device, functools.partial(reduce_uniform, reduce))
     for name, (device, reduce) in REDUCERS.items()
 }
 IN_FLOAT64 = functools.partial(reference.reduce, precision=torch.float64)
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # numpy's, on NaN
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # numpy warns about NaN.
 every_path = pytest.mark.parametrize("path", PATHS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -47,7 +47,7 @@ def assert_exact(actual, expected):
 def check(path, logits, targets, top_k, temperature=1.0):
     device, kernel = PATHS[path]
     got = kernel(logits.to(device), targets.to(device), top_k, temperature)
-    want = reduce_alike(IN_FLOAT64, logits, targets, top_k, temperature)
+    want = reduce_uniform(IN_FLOAT64, logits, targets, top_k, temperature)
     assert got.arrays().keys() == want.arrays().keys()
     for name, expected in want.arrays().items():
         if name in ("logsumexp", "entropy"):
@@ -102,7 +102,7 @@ def test_each_path_matches_the_reference_in_float64(path, dtype, data):
 @given(data=st.data())
 def test_the_reference_matches_the_textbook(dtype, data):
     logits, targets, top_k, temperature = data.draw(problems(dtype))
-    got = reduce_alike(IN_FLOAT64, logits, targets, top_k, temperature)
+    got = reduce_uniform(IN_FLOAT64, logits, targets, top_k, temperature)
     scaled = logits.double() / temperature
     torch.testing.assert_close(got.logsumexp, scaled.logsumexp(1), equal_nan=True)
     entropy = torch.special.entr(scaled.softmax(1)).sum(1)
@@ -131,7 +131,7 @@ def test_a_real_vocabulary_over_several_threads(path, dtype):
 def test_every_16_bit_value_is_read_exactly(path, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     device, kernel = PATHS[path]
-    if (path, device) == ("triton", "cpu"):  # interpreted, 65,536 rows would take many minutes
+    if (path, device) == ("triton", "cpu"):  # The interpreter is too slow for 65,536 rows.
         values = values[torch.cat([torch.arange(0, 2**16, 509), torch.arange(2**15, 2**15 + 3)])]
     targets = torch.zeros(len(values), dtype=torch.int64, device=device)
     got = kernel(values[:, None].to(device), targets, 0, 1.0)

@@ -14,7 +14,7 @@ ON_GPU = bool(torch.cuda.device_count())
 
 
 def test_bytes_of_any_size_arrive_whole_through_a_small_ring(monkeypatch):
-    """As in an engine, another thread lands each step while the next is being sent."""
+    """As in an engine, another thread waits for each step while the next is being sent."""
     monkeypatch.setattr("vllm_logits.compute.staging._BYTES_FOR_THREADS", 300)
     rng, device = random.Random(0), torch.device("cuda:0" if ON_GPU else "cpu")
     staging = Staging(CopyStream(device) if ON_GPU else LateStream(), 4096)

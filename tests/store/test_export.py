@@ -28,7 +28,8 @@ def test_datasets_loads_every_array(store, tmp_path):
             )
 
 
-@pytest.mark.parametrize("top_k", [None, 3, 20])  # stored, fewer, and rebuilt with the head
+# The cases are the stored k, a smaller one, and a larger one that needs the head.
+@pytest.mark.parametrize("top_k", [None, 3, 20])
 def test_the_axolotl_layout_pairs_each_position_with_its_own_logits(store, oracle, tmp_path, top_k):
     flags = ["--top-k", str(top_k)] if top_k else []
     row = export(store, tmp_path, "--layout", "axolotl", *flags)[4]

@@ -34,7 +34,7 @@ def test_a_shard_is_plain_safetensors(store):
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_data_loader_with_workers(store, oracle, start):
     records, seen = open_store(store), []
-    assert records[0].id == "r0"  # so that a header has already been read
+    assert records[0].id == "r0"  # This reads a shard's header first.
     for batch in DataLoader(
         records, 5, True, num_workers=2, collate_fn=records.collate, multiprocessing_context=start
     ):
@@ -106,7 +106,7 @@ def test_format_version_2_opens():
     )
     for store in (chats, vectors):
         store.verify()
-    assert not chats.manifest["complete"]  # its shards are in the journal
+    assert not chats.manifest["complete"]  # Only the journal lists its shards.
     assert [(r.id, r.logits.positions.tolist()) for r in chats] == [("a", [3, 4, 9]), (1, [2])]
     assert tokenizer().decode(chats[0].logits.target_ids) == "Yo!"
     [record] = vectors

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from vllm_logits.compute.kernels import cuda, reduce_alike, triton_kernels
+from vllm_logits.compute.kernels import cuda, reduce_uniform, triton_kernels
 from vllm_logits.compute.kernels.layout import Groups, Ragged
 
 
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     for dtype, vocab_size, top_k in json.loads(sys.argv[2]):
         logits = torch.zeros(1, vocab_size, dtype=getattr(torch, dtype))
         zero, one = torch.zeros(1, dtype=torch.int64), Ragged.uniform(1, 1, logits.device)
-        reduce_alike(cuda.reduce, logits, zero, top_k, 1.0)
+        reduce_uniform(cuda.reduce, logits, zero, top_k, 1.0)
         cuda.gather(logits, zero.int(), zero, one)
         cuda.pool(logits, Groups(zero, zero, zero), logits)
         cuda.draw(logits.float(), zero, zero, one)

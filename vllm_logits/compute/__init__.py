@@ -1,5 +1,5 @@
-"""Tensors in, tensors out, with no vLLM. The engine and `Head.view` both run `chunks.compute`.
+"""Computes views from tensors, without vLLM. The engine and `Head.view` both run `chunks.compute`.
 
-What differs between requests is data for each row, so one pass serves any mix of views. Nothing
-here waits for the device, except to check a newly compiled kernel.
+Each row carries its own options as data, so the same tensor operations serve any mix of views.
+Nothing here waits for the device, except to check a newly compiled kernel or if `staging` is full.
 """

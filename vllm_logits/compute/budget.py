@@ -1,4 +1,4 @@
-"""Divides the setting `max_gpu_bytes` among its uses, and says what computing a row takes."""
+"""Divides the setting `max_gpu_bytes` among its uses, and estimates the memory of each row."""
 
 import functools
 import math
@@ -11,7 +11,8 @@ from vllm_logits.request.columns import Column, HeadShape, columns
 from vllm_logits.request.settings import Settings
 
 MAX_CHUNK_ROWS = 256  # This is enough to keep the head's product compute-bound.
-# Beside a logit itself, for the head's temporaries and then for those of the torch kernels.
+# These are the bytes of temporaries per logit: for the LM head and the torch kernels, and in
+# addition for a row that is sampled from.
 _BYTES_PER_LOGIT, _BYTES_PER_DRAWN_LOGIT = 10, 6
 
 
@@ -20,8 +21,8 @@ class Budget(NamedTuple):
 
     Attributes:
         chunk: The logits of one chunk, and the temporaries of its views.
-        pooled: A pass's running maxima, for `max_pool`.
-        copies: Raw rows that are kept while vLLM's sampler writes over the originals.
+        pooled: The running maxima of `max_pool`.
+        copies: Copies of raw logits, since vLLM's sampler overwrites the originals.
         in_transit: Results that wait for their copy to the host.
     """
 
@@ -32,7 +33,7 @@ class Budget(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "Budget":
-        eighth = settings.max_gpu_bytes >> 23 << 20  # in whole MiB
+        eighth = settings.max_gpu_bytes >> 23 << 20  # This rounds down to whole MiB.
         return cls(chunk=4 * eighth, pooled=eighth, copies=eighth, in_transit=2 * eighth)
 
 

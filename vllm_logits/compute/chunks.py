@@ -1,4 +1,4 @@
-"""The chunk loop: runs the head over a pass's rows, and writes what each view makes of them."""
+"""The chunk loop: runs the LM head on a bounded number of rows at a time, and applies views."""
 
 import functools
 import itertools
@@ -18,12 +18,12 @@ from vllm_logits.request.columns import Column, HeadShape
 
 
 class RowSource(Protocol):
-    """The rows of one pass, in the order of its segments.
+    """Supplies the rows of one pass, in the order of its segments. `plan.py` defines those terms.
 
     Attributes:
         hidden_column: The type of a row of `hidden`.
-        is_collective: Whether other processes take part in `logits`. It is then called exactly
-            once for each chunk, and its failure is raised.
+        is_collective: Whether other ranks take part in `logits`, as under tensor parallelism. It is
+            then called exactly once for each chunk, and an exception from it propagates.
     """
 
     device: torch.device
@@ -45,8 +45,8 @@ def compute(
 ) -> Results | None:
     """Runs one of `plan.passes`. Returns None if no row could be computed.
 
-    If a chunk fails, each of its segments is tried alone. `fail` gets the index and the exception
-    of any that fails again, and that segment's part of the results means nothing.
+    If a chunk fails, each of its segments is retried alone. `fail` gets the index and the exception
+    of any that fails again, and that segment's part of the results is undefined.
     """
     run = _Pass(segments, source, workspace)
     failed: set[int] = set()
@@ -62,7 +62,7 @@ def compute(
             return len(chunk.pieces) == 1
 
     for chunk in plan.chunks(segments, budget):
-        logits = None  # frees the previous chunk's logits before the next are allocated
+        logits = None  # This frees the previous chunk's logits before the next are allocated.
         if source.is_collective and run.needs_head:
             logits = source.logits(chunk.rows, None)
         if failed.isdisjoint(piece.index for piece in chunk.pieces) and attempt(chunk, logits):
@@ -81,14 +81,14 @@ def compute(
 
 
 def join_head_calls(segments: Sequence[Segment], source: RowSource, budget: Budget) -> None:
-    """Takes part in the head's calls for a `compute` that another rank runs."""
+    """Makes the same collective calls of the LM head as the rank that runs `compute`."""
     if source.is_collective and plan.needs_head(segments):
         for chunk in plan.chunks(segments, budget):
             source.logits(chunk.rows, None)
 
 
 class _Pass:
-    """Memory is allocated as the first chunk needs it. Computing a chunk twice does no harm."""
+    """The state of one pass. It allocates on first use, and any chunk can safely be retried."""
 
     def __init__(
         self, segments: Sequence[Segment], source: RowSource, workspace: Workspace
@@ -97,9 +97,9 @@ class _Pass:
         self.needs_head = plan.needs_head(segments)
         self._segments, self._source, self._workspace = segments, source, workspace
         self._has_written = False
-        self._pooled: torch.Tensor | None = None  # `[slots, V]`, on the device
+        self._pooled: torch.Tensor | None = None  # It is `[slots, V]`, on the device.
         self._pool_slots = [0, *itertools.accumulate(each.pool_slots for each in segments)]
-        # A model's configuration says what its head gives; the first chunk's logits overrule that.
+        # The model's configuration predicts the logits' type. The first chunk's logits override it.
         self._expected_logits = segments[0].head.logits
 
     def compute_chunk(self, chunk: Chunk, logits: torch.Tensor | None) -> None:
@@ -130,7 +130,7 @@ class _Pass:
             self.results.write("pooled", self._pooled, whole)
 
     def _place_for_dense(self, chunk: Chunk, row: Column) -> torch.Tensor | None:
-        """Where the chunk's logits will go, if the result is to hold them all just as they are."""
+        """Returns the place in the results that the LM head can write to directly, if any."""
         if not all(piece.segment.view.wanted.dense for piece in chunk.pieces):
             return None
         results = self.results or self._results_for(row)

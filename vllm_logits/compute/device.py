@@ -1,4 +1,4 @@
-"""Memory on the device, and copies to it. This is where a CPU and a GPU differ."""
+"""Allocates device memory and uploads arrays, which a CPU and a GPU do differently."""
 
 import math
 from typing import Any
@@ -13,13 +13,13 @@ _ALIGNMENT = 64
 
 
 class Workspace:
-    """Memory for large temporaries.
+    """Provides the memory for large temporaries.
 
     A GPU's allocator reuses its memory. On a CPU each large tensor gets fresh pages, and faulting
     those in takes about as long as the head's product, so a buffer is kept for each use.
 
     Attributes:
-        staging: If given, results are only on their way to the host until it has landed them.
+        staging: If it is given, results reach the host asynchronously, through this ring buffer.
     """
 
     def __init__(self, staging: Staging | None = None) -> None:
@@ -29,11 +29,11 @@ class Workspace:
     def empty(
         self, use: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        """The next call for the same `use` may hand out the same memory."""
+        """Returns an uninitialised tensor, whose memory the next call for this `use` may reuse."""
         if device.type != "cpu" or not (size := math.prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device=device)
         if len(self.buffers.get(use, ())) < size:
-            self.buffers[use] = np.empty(size, np.uint8)  # numpy asks for huge pages
+            self.buffers[use] = np.empty(size, np.uint8)  # Unlike torch, numpy uses huge pages.
         return torch.from_numpy(self.buffers[use][:size]).view(dtype).view(shape)
 
 
@@ -42,12 +42,12 @@ def host_buffer(size: int) -> NDArray[np.uint8]:
 
 
 def upload(arrays: dict[str, NDArray[Any]], device: torch.device) -> dict[str, torch.Tensor]:
-    """Queues one copy for all of these flat arrays."""
+    """Returns these 1-D arrays as tensors on the device, with a single asynchronous copy."""
     places, end = {}, 0
     for name, array in arrays.items():
         places[name] = slice(end, end + array.nbytes)
         end += aligned(array.nbytes)
-    is_cuda = device.type == "cuda"  # which copies from pinned memory without waiting
+    is_cuda = device.type == "cuda"  # CUDA copies asynchronously only from pinned memory.
     buffer = (host := torch.empty(end, dtype=torch.uint8, pin_memory=is_cuda)).numpy()
     for name, array in arrays.items():
         buffer[places[name]].view(array.dtype)[:] = array

@@ -1,6 +1,8 @@
-"""Orders the wanted rows into passes, and cuts a pass into chunks that fit bounded memory.
+"""Groups the wanted rows into passes, and cuts each pass into chunks that fit bounded memory.
 
-The plan depends only on the specs and the budget, so all tensor-parallel ranks make the same one.
+A *segment* is the rows of one part of one request in one engine step. A *pass* is the segments that
+share a result buffer. A *chunk* is the rows of a pass that go through the LM head together. The
+plan depends only on the specs and the budget, so all tensor-parallel ranks make the same one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +16,7 @@ from vllm_logits.request.spec import ViewSpec
 
 # A segment this large gets a buffer of its own, which its result can keep without a copy.
 OWN_BUFFER_BYTES = 32 << 20
-# Smaller segments share a buffer of at most this size, and fail together if it cannot be had.
+# Smaller segments share a buffer of at most this size. If its allocation fails, they all fail.
 _SHARED_BUFFER_BYTES = 256 << 20
 # Wider types come first, so that a narrower one never leaves them misaligned in the buffer.
 _DTYPE_ORDER = {"float32": 0, None: 1, "bfloat16": 2, "float16": 3}
@@ -25,7 +27,7 @@ class Segment:
     """Rows `first` to `first + count` of one view.
 
     Attributes:
-        pools_each_row: Gives `pooled` a row for each row, rather than one for the segment.
+        pools_each_row: Leaves aggregates such as `pooled` unreduced, for the front end to reduce.
     """
 
     view: ViewSpec
@@ -49,7 +51,7 @@ class Segment:
 
 
 class Piece(NamedTuple):
-    """The part of a pass's segment `index` that lies in one chunk: `size` rows after `skipped`."""
+    """The rows of segment `index` that lie in one chunk: `size` rows, after the first `skipped`."""
 
     index: int  # type: ignore[assignment]
     segment: Segment
@@ -58,7 +60,7 @@ class Piece(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`rows` counts through all the segments of the pass."""
+    """Rows that are computed together. `rows` indexes the pass's segments, laid end to end."""
 
     rows: slice
     pieces: list[Piece]
@@ -73,8 +75,10 @@ _S = TypeVar("_S", bound=Segment)
 
 
 def passes(segments: Iterable[_S], budget: Budget = DEFAULT) -> list[list[_S]]:
-    """Segments that share a buffer. There is more than one pass only if results are large, or if
-    some rows need no head. `pooled` stays on the device, so its rows are limited too.
+    """Groups the segments into passes.
+
+    There is more than one pass only if the results are large, if some rows do not need the LM head,
+    or if the running maxima of `max_pool`, which stay on the device, would exceed their budget.
     """
     found: list[list[_S]] = []
     sized = sorted(((segment.bytes, segment) for segment in segments), key=lambda pair: pair[0])
@@ -93,7 +97,7 @@ def passes(segments: Iterable[_S], budget: Budget = DEFAULT) -> list[list[_S]]:
 
 
 def needs_head(segments: Sequence[Segment]) -> bool:
-    """All the segments of a pass agree on this."""
+    """Returns whether a pass runs the LM head. All its segments agree on that."""
     return segments[0].view.wanted.needs_head
 
 
@@ -101,15 +105,15 @@ def chunks(segments: Sequence[Segment], budget: Budget = DEFAULT) -> Iterator[Ch
     pieces: list[Piece] = []
     first = rows = used = 0
     for index, segment in enumerate(segments):
-        weight, done = working_bytes(segment.view.wanted, segment.head), 0
+        per_row, done = working_bytes(segment.view.wanted, segment.head), 0
         while done < segment.count:
-            room = min(MAX_CHUNK_ROWS - rows, (budget.chunk - used) // weight)
+            room = min(MAX_CHUNK_ROWS - rows, (budget.chunk - used) // per_row)
             if room <= 0 and pieces:
                 yield Chunk(slice(first, first := first + rows), pieces)
                 pieces, rows, used = [], 0, 0
                 continue
             size = min(max(1, room), segment.count - done)
             pieces.append(Piece(index, segment, done, size))
-            done, rows, used = done + size, rows + size, used + size * weight
+            done, rows, used = done + size, rows + size, used + size * per_row
     if pieces:
         yield Chunk(slice(first, first + rows), pieces)

@@ -1,4 +1,4 @@
-"""The head as the chunk loop sees it: hidden states in, logits out."""
+"""Calls the LM head for the chunk loop, and on a CPU chooses where its output goes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,15 @@ from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels import native
 from vllm_logits.request.columns import Column
 
-# Given the type of a row of logits, returns the part of the result that is to hold them, if any.
+# This takes the type of a row of logits, and returns their place in the results, if they have one.
 OutputBuffer = Callable[[Column], torch.Tensor | None]
 
 
 class Projection:
-    """Calls a model's head, whatever that does besides its product.
+    """Calls a model's LM head, including whatever that does besides the matrix product.
 
-    On a CPU the product goes straight into the result, or else into the workspace, so that no
-    chunk pays for fresh pages. The logits are then valid only until the next call.
+    On a CPU the product is written straight into the results, or else into the workspace, so that
+    no chunk pays for page faults. The logits are then valid only until the next call.
     """
 
     def __init__(
@@ -29,15 +29,15 @@ class Projection:
     def __call__(
         self, hidden: torch.Tensor, destination: OutputBuffer | None = None
     ) -> torch.Tensor:
-        """`[R, H]` to `[R, V]`. The head may write over `hidden`."""
+        """Maps `[R, H]` hidden states to `[R, V]` logits. The head may overwrite `hidden`."""
         if not hidden.is_cpu:
             return self._head(hidden)
 
         def place(rows: int, row: Column) -> torch.Tensor:
-            # A wider product is padded, and the head will cut it down.
+            # A product that is wider than the vocabulary has padding, which the head cuts off.
             is_whole = rows == len(hidden) and row.shape == (self._vocab_size,)
             if destination and is_whole and (final := destination(row)) is not None:
-                # Touches each page, so that the product's threads do not contend on page faults.
+                # Touch each page first, or the product's threads would contend on page faults.
                 final.view(-1)[::1024].zero_()
                 return final
             return self._workspace.empty("logits", (rows, *row.shape), row.dtype, hidden.device)
@@ -47,7 +47,7 @@ class Projection:
 
 
 class _Redirected(TorchFunctionMode):
-    """Sends the first linear layer as wide as the vocabulary to `place`. The rest is unchanged."""
+    """Makes the first `linear` that spans the vocabulary write into the tensor from `place`."""
 
     def __init__(self, vocab_size: int, place: Callable[[int, Column], torch.Tensor]) -> None:
         super().__init__()

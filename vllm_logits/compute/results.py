@@ -1,4 +1,4 @@
-"""A pass's results, in one buffer on the host."""
+"""Holds the results of a pass in one buffer on the host."""
 
 import itertools
 from collections import defaultdict
@@ -15,13 +15,13 @@ from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
 
 
 class Results:
-    """The buffer holds one array after the other, and in each the segments are in order.
+    """A buffer that holds one array after another, each with its segments in order.
 
-    So a chunk fills a single run of each array, or one for each dtype that its views ask for.
+    So a chunk fills one contiguous run of each array, or one for each dtype that its views use.
 
     Attributes:
-        buffer: Not a tensor, since vLLM's daemon threads may hold it last, and freeing a tensor
-            there while Python exits aborts the process.
+        buffer: The bytes. This is not a tensor, since a daemon thread of vLLM may hold the last
+            reference, and freeing a tensor there while Python exits aborts the process.
         offsets: For each segment, the byte at which each of its arrays begins.
     """
 
@@ -46,13 +46,13 @@ class Results:
         self._bytes = torch.from_numpy(self.buffer)
 
     def write(self, name: str, values: torch.Tensor, pieces: Iterable[Piece]) -> None:
-        """`values` holds, flat or by row, this array of those pieces that have it."""
+        """Writes the array `name`. `values` has, flat or by row, only the pieces that want it."""
         done = 0
         for run in self.runs(name, pieces):
             run = run.view(-1, *values.shape[1:])
             own = values[done : done + len(run)]
             done += len(run)
-            if own.data_ptr() == run.data_ptr():  # the head wrote it in place
+            if own.data_ptr() == run.data_ptr():  # The LM head wrote it in place.
                 continue
             if self._staging is None:
                 run.copy_(own)
@@ -60,7 +60,7 @@ class Results:
                 self._staging.send(own.to(run.dtype), run.view(-1).view(torch.uint8).numpy())
 
     def runs(self, name: str, pieces: Iterable[Piece]) -> list[torch.Tensor]:
-        """Where this array of consecutive pieces goes: a flat tensor for each dtype."""
+        """Returns the place of the array `name` for consecutive pieces: a flat tensor per dtype."""
         runs = []
         having = (piece for piece in pieces if name in self.offsets[piece.index])
         for dtype, alike in itertools.groupby(having, lambda p: self._columns[p.index][name].dtype):
@@ -76,7 +76,7 @@ class Results:
 
 
 def as_rows(raw: NDArray[np.uint8] | memoryview, column: Column) -> torch.Tensor:
-    """Shares the bytes, but has a storage of just their size, so it saves like any tensor."""
+    """Views bytes as rows. The storage covers only them, so saving it leaves out their buffer."""
     if not len(raw):
         return torch.empty((0, *column.shape), dtype=column.dtype)
     flat = torch.frombuffer(raw, dtype=column.dtype)

@@ -1,7 +1,7 @@
-"""Brings results from a GPU to the host, through a fixed ring of pinned memory.
+"""Copies results from a GPU to the host, through a fixed ring buffer of pinned memory.
 
-Only a copy into pinned memory can be queued. But torch rounds such buffers up to a power of two and
-keeps them, so results live in ordinary memory, and each byte only passes through the ring.
+Only a copy into pinned memory is asynchronous. But torch rounds pinned buffers up to a power of two
+and never frees them, so results live in ordinary memory and only pass through the ring.
 """
 
 import collections
@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 
 _PIECES, _ALIGNMENT = 8, 64
-# One thread that fills fresh pages is several times slower than the GPU's copy.
+# Large copies out of the ring use threads, since one thread cannot keep up with the GPU's copy.
 _THREADS, _BYTES_FOR_THREADS = 8, 8 << 20
 
 
 class CopyStream:
-    """A CUDA stream beside the one that computes."""
+    """A CUDA stream for copies to the host, separate from the stream that computes."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -29,16 +29,16 @@ class CopyStream:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def copy(self, source: torch.Tensor, into: torch.Tensor) -> Any:
-        """Queues it behind all that has been computed so far. Returns the event of its end."""
+        """Queues the copy after all computation so far. Returns an event that marks its end."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        source.record_stream(self._stream)  # or the allocator could hand its memory out too soon
+        source.record_stream(self._stream)  # Otherwise the allocator could reuse it too soon.
         with torch.cuda.stream(self._stream):
             into.copy_(source, non_blocking=True)
         return self._stream.record_event(torch.cuda.Event(blocking=True))
 
 
 class _Transfer(NamedTuple):
-    """`end` counts all the bytes that have been given a place in the ring, this one's included."""
+    """A copy in flight. `end` counts all the bytes that have entered the ring, including these."""
 
     end: int
     event: Any
@@ -47,10 +47,10 @@ class _Transfer(NamedTuple):
 
 
 class Staging:
-    """A step's thread sends, and another may land. Transfers land in the order in which they left.
+    """The ring buffer. `send` starts a transfer, and any thread may complete transfers, in order.
 
     Attributes:
-        sent: Give it to `land`, to wait for all that has been sent so far.
+        sent: The bytes that have been sent so far. Waiting for this count completes all of them.
     """
 
     def __init__(self, stream: CopyStream, size: int) -> None:
@@ -60,7 +60,7 @@ class Staging:
         self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(_THREADS)
 
     def send(self, source: torch.Tensor, destination: NDArray[np.uint8]) -> None:
-        """Waits only if the ring is full. The caller may write over `source` at once."""
+        """Starts a transfer, and waits only if the ring is full. `source` can be reused at once."""
         raw, done = source.contiguous().view(-1).view(torch.uint8), 0
         ring, staged = self._ring
         while done < len(raw):
@@ -69,7 +69,7 @@ class Staging:
             end = self.sent + size + -size % _ALIGNMENT
             self.land(end - self._size)
             there, own = slice(at, at + size), slice(done, done + size)
-            # The copy to the host runs later, by when a head may have reused its buffer.
+            # Clone it, since the LM head may reuse its buffer before the copy to the host runs.
             event = self._stream.copy(raw[own].clone(), ring[there])
             self._pending.append(_Transfer(end, event, staged[there], destination[own]))
             self.sent, done = end, done + size

@@ -1,4 +1,4 @@
-"""Applies every view of a chunk at once. Each option is a column of a table, with a row each."""
+"""Applies all the views of a chunk at once. Their options become arrays with an entry per row."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -18,12 +18,12 @@ _OPTIONS = operator.attrgetter("dense", "top_k", "gather", "sample", "max_pool",
 
 
 class RowTable:
-    """The options of each row of a chunk, on the device after one copy.
+    """Holds the options of each row of a chunk, and uploads them to the device in one copy.
 
     Attributes:
-        top, gather: How many values each row asks for.
-        draws: The same, for only the rows that sample.
-        groups: The rows that are pooled.
+        top, gather: The layouts of the top-k and the gathered values. Each row has its own count.
+        draws: The layout of the sampled ids. It covers only the rows that sample.
+        groups: The rows that `max_pool` covers.
     """
 
     def __init__(self, pieces: Sequence[Piece], pool_slots: Sequence[int], device: Any) -> None:
@@ -70,12 +70,12 @@ class RowTable:
         return self._asked[option]
 
     def rows_with(self, option: str, array: torch.Tensor) -> torch.Tensor:
-        """Those rows of `array` whose view has the option."""
+        """Returns the rows of `array` whose view has the option."""
         rows = self._columns.get(f"{option}_rows")
         return array if rows is None else array.index_select(0, rows)
 
     def check(self, vocab_size: int) -> None:
-        """A model's head may turn out narrower than its configuration said."""
+        """Checks k and the ids again, since a head may be narrower than its configuration says."""
         check_vocabulary(int(self.top.counts.max()), self._largest_id, vocab_size)
 
 
@@ -87,9 +87,9 @@ def apply_views(
     pooled: torch.Tensor | None,
     workspace: Workspace,
 ) -> dict[str, torch.Tensor]:
-    """The arrays that come from `[R, V]` logits. Each holds only the rows that ask for it.
+    """Returns the arrays that come from `[R, V]` logits. Each holds only the rows that want it.
 
-    `pooled` is the pass's running maximum, which is raised in place.
+    `pooled` holds the running maxima of the pass, `[slots, V]`, and is updated in place.
     """
     table.check(logits.shape[1])
     backend = kernels.backend_for(logits, table.top)
@@ -112,7 +112,7 @@ def apply_views(
 
 
 def _groups(pieces: Sequence[Piece], pool_slots: Sequence[int]) -> dict[str, NDArray[np.int64]]:
-    """The fields of `Groups`."""
+    """Returns the fields of `Groups` for these pieces, as host arrays."""
     groups, first = [], 0
     for index, segment, skipped, size in pieces:
         slot = pool_slots[index]
@@ -125,7 +125,7 @@ def _groups(pieces: Sequence[Piece], pool_slots: Sequence[int]) -> dict[str, NDA
 
 
 def _joined_ids(pieces: Sequence[Piece]) -> tuple[NDArray[np.int32], list[int]]:
-    """All the pieces' ids, with a shared list only once, and where each piece's begin."""
+    """Returns the ids to gather, with each shared list once, and where each piece's ids begin."""
     lists: list[NDArray[np.int32]] = []
     starts, end, shared = [], 0, dict[bytes, int]()
     for piece in pieces:

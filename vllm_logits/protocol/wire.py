@@ -1,4 +1,4 @@
-"""Replies that hold `Logits`, as bytes: JSON with base64 or nested lists, or one safetensors file.
+"""Encodes and decodes replies with `Logits`: as JSON (base64 or nested lists), or as safetensors.
 
 Encoders yield bounded pieces, so that a server never holds a second copy of a large result.
 """
@@ -17,13 +17,13 @@ import torch
 
 from vllm_logits.arrays import ARRAYS
 from vllm_logits.files import SAFETENSORS_DTYPES
-from vllm_logits.logits import STORED_NAMES, Logits, described, dtype_name, stored_arrays
+from vllm_logits.logits import STORED_NAMES, Logits, dtype_name, from_description, stored_arrays
 from vllm_logits.outputs import ATTRIBUTES
 
-PIECE_BYTES = 3 << 18  # a multiple of 3, so that pieces of base64 join without padding
+PIECE_BYTES = 3 << 18  # This is a multiple of 3, so that base64 pieces join without padding.
 
 _FORMAT = "vllm-logits/reply"
-_VERSIONS = ("1", "2")  # the second only adds `positions`
+_VERSIONS = ("1", "2")  # Version 2 only adds `positions`.
 _DTYPES = {dtype_name(dtype): dtype for dtype in SAFETENSORS_DTYPES.values()}
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 # Nested lists carry no dtype, so they are read as these types. Logits are read as float32.
@@ -56,8 +56,9 @@ class RawArray(NamedTuple):
 
 @dataclass(slots=True)
 class RawRows:
-    """A `Logits` as its description and its arrays' bytes. A server that only sends rows on
-    makes no tensors of them, which for a short prompt would cost more than the sending.
+    """A `Logits` held as its description and the bytes of its arrays.
+
+    A server that only forwards rows uses this: for a short prompt, tensors cost more than sending.
     """
 
     description: dict[str, Any]
@@ -75,18 +76,18 @@ class RawRows:
 
     def __getitem__(self, rows: slice) -> Logits:
         arrays = {name: _tensor(a.data, a.dtype, a.shape) for name, a in self.arrays.items()}
-        return described(self.description, arrays)[rows]
+        return from_description(self.description, arrays)[rows]
 
 
 def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
-    """Rows anywhere in the reply take the given encoding; a bare tensor is a nested list."""
+    """Yields the reply as JSON, with results in `encoding` and bare tensors as nested lists."""
     marker, results = uuid.uuid4().hex, []
 
-    def set_aside(value: Logits | RawRows | torch.Tensor) -> str:
+    def placeholder(value: Logits | RawRows | torch.Tensor) -> str:
         results.append(value)
         return marker
 
-    first, *texts = _dumps(reply, set_aside).split(f'"{marker}"'.encode())
+    first, *texts = _dumps(reply, placeholder).split(f'"{marker}"'.encode())
     yield first
     for result, text in zip(results, texts, strict=True):
         if isinstance(result, torch.Tensor):
@@ -104,7 +105,7 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
 
 
 def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
-    """The length of a safetensors file, and its pieces, which share the rows' memory."""
+    """Returns the reply as a safetensors file: its length, and its pieces, without copying rows."""
     # Wider types come first, which leaves each array aligned.
     by_width: dict[int, list[tuple[str, RawArray]]] = {8: [], 4: [], 2: []}
     has_positions = False
@@ -141,18 +142,19 @@ def decode_json(reply: dict[str, Any]) -> dict[str, Any]:
 
 def decode_result(result: dict[str, Any]) -> Logits:
     arrays = {name: _decode_array(name, result[name]) for name in STORED_NAMES if name in result}
-    return described(result, arrays)
+    return from_description(result, arrays)
 
 
 class BinaryDecoder:
-    """Takes a binary reply piece by piece. Each byte is copied once, to where its tensor stays."""
+    """Decodes a binary reply as it arrives. Each byte is copied once, into its final tensor."""
 
     def __init__(self) -> None:
         self._header = bytearray()
         self._entries: dict[str, Any] | None = None
-        self._awaited: list[tuple[int, int, str]] = []  # each array's bytes; the next one last
+        # These are the byte ranges and names of the incomplete arrays, with the next one last.
+        self._awaited: list[tuple[int, int, str]] = []
         self._arrays: dict[str, Any] = {}
-        self._received = 0  # bytes after the header
+        self._received = 0  # This counts the bytes after the header.
 
     def feed(self, piece: Piece) -> None:
         data = memoryview(piece) if self._entries is not None else self._read_header(piece)
@@ -172,7 +174,7 @@ class BinaryDecoder:
             self._awaited.pop()
 
     def finish(self) -> dict[str, Any]:
-        """The reply, with `Logits` in it."""
+        """Returns the reply, with `Logits` in it."""
         if (entries := self._entries) is None or self._awaited:
             raise ValueError("the reply is cut short")
         reply: dict[str, Any] = orjson.loads(entries["__metadata__"]["response"])
@@ -182,11 +184,11 @@ class BinaryDecoder:
                 if entry := entries.get(path + name):
                     dtype = SAFETENSORS_DTYPES[entry["dtype"]]
                     arrays[name] = _tensor(self._arrays[path + name], dtype, entry["shape"])
-            holder[field] = described(holder[field], arrays)
+            holder[field] = from_description(holder[field], arrays)
         return reply
 
     def _read_header(self, piece: Piece) -> memoryview:
-        """Returns what follows it."""
+        """Adds a piece to the header. Once that is complete, returns the bytes after it."""
         self._header += piece
         end = 8 + int.from_bytes(self._header[:8], "little")
         if len(self._header) < end:
@@ -200,14 +202,14 @@ class BinaryDecoder:
 
 
 def most_bytes(dtype: torch.dtype, count: int, encoding: str) -> int:
-    """The most that `count` values can take on the wire."""
-    if encoding == "json":  # -0.0000123456789 and a comma; or an id, a comma and brackets
+    """Returns the most bytes that `count` values can take on the wire."""
+    if encoding == "json":  # The longest are "-0.0000123456789," and an id with brackets.
         return count * (18 if dtype.is_floating_point else 10)
     return math.ceil(count * dtype.itemsize * (4 / 3 if encoding == "base64" else 1))
 
 
 def _places(reply: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each result's path, the object that holds it, and its field there."""
+    """Yields each result's path in the reply, the dict that holds it, and its key there."""
     choices = ((f"choices.{i}.", choice) for i, choice in enumerate(reply.get("choices") or ()))
     for prefix, holder in (("", reply), *choices):
         for field in ATTRIBUTES.values():
@@ -216,7 +218,7 @@ def _places(reply: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 
 def _dumps(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
-    """vLLM's `prompt_logprobs` have integers as keys."""
+    """Returns JSON. Integer keys are allowed, since vLLM's `prompt_logprobs` have them."""
     options = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS
     return orjson.dumps(value, default, options)
 
@@ -244,7 +246,7 @@ def _nested_list(array: torch.Tensor) -> Iterator[Piece]:
         block = array[first : first + rows]
         values = (block.float() if block.is_floating_point() else block).contiguous().numpy()
         text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
-        # orjson writes null for whatever strict JSON has no number for.
+        # orjson writes null for NaN and infinities, which JSON lacks. We send them as strings.
         if b"null" in text:
             odd = values[~np.isfinite(values)]
             names = np.where(np.isnan(odd), b'"nan"', np.where(odd > 0, b'"inf"', b'"-inf"'))

@@ -1,1 +1,1 @@
-"""What is asked: the options that a user writes, the spec that they become, and its cost."""
+"""Requests for logits: the options that a user writes, the `Spec` they become, and their cost."""

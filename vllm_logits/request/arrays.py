@@ -1,6 +1,6 @@
-"""Reads the options that hold many numbers: `gather`, `next_ids` and `spans`.
+"""Validates the options that hold many numbers: `gather`, `next_ids` and `spans`.
 
-Errors name only the place inside the option, such as `[2]`; `fields.validate` adds the rest.
+An error names only the place inside the option, such as `[2]`. `fields.validate` adds the option.
 """
 
 import functools
@@ -19,21 +19,21 @@ from numpy.typing import NDArray
 from vllm_logits.checks import OptionError, is_integer, refuse
 
 PADDING = -1
-MAX_PER_ROW = 1 << 20  # the most ids that `gather` or `sample` may ask of one row
-MAX_NEXT_IDS = 256  # each is a row of the head, and all fall in one step
-MAX_SPANS = 1 << 19  # enough for every other position of a million tokens
+MAX_PER_ROW = 1 << 20  # `gather` and `sample` may each return this many values in a row.
+MAX_NEXT_IDS = 256  # Each id adds a row of logits, and all are computed in one engine step.
+MAX_SPANS = 1 << 19  # This is enough for every other position of a million tokens.
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _INT32_MAX = 2**31 - 1
 _LONG_LIST = 256
 
 
 class TokenIds(msgspec.Struct, frozen=True):
-    """The checked ids of `gather`: `[N]` for all rows alike, or `[R, N]`. It is immutable."""
+    """The validated, immutable ids of `gather`: `[N]` if all rows share them, or `[R, N]`."""
 
-    data: bytes  # int32
+    data: bytes  # The ids are int32.
     shape: tuple[int, ...]
     largest: int
-    digest: bytes  # by which a worker tells that requests share a list
+    digest: bytes  # A worker compares these to find requests that share one `[N]` list.
 
     def __repr__(self) -> str:
         return f"TokenIds(shape={list(self.shape)})"
@@ -42,20 +42,20 @@ class TokenIds(msgspec.Struct, frozen=True):
         return np.array(np.frombuffer(self.data, np.int32).reshape(self.shape), dtype, copy=copy)
 
     def encoded(self) -> dict[str, Any]:
-        """The base64 array form of replies."""
+        """Returns the ids in the base64 form that arrays have in HTTP replies."""
         data = pybase64.b64encode_as_string(self.data)
         return {"dtype": "int32", "shape": list(self.shape), "data": data}
 
 
 class IdList(tuple[int, ...]):
-    """One list for all rows, as the tuple that `View.gather` holds. It is checked only once."""
+    """The tuple that `View.gather` holds if all rows share their ids. It is validated only once."""
 
     @functools.cached_property
     def checked(self) -> TokenIds:
         return _read_ids(self)
 
 
-# Many requests in a row often share one long list, and comparing is far quicker than checking.
+# Consecutive requests often share one long list, and comparing is far faster than validating.
 _last_long_list: tuple[list[int], IdList] = ([], IdList())
 
 
@@ -73,7 +73,7 @@ def read_gather(value: Any) -> IdList | TokenIds:
         flat = IdList(np.asarray(ids).tolist())
         flat.checked = ids
     if len(flat) >= _LONG_LIST:
-        # The caller's own numbers, if it has them: the same object compares quickest.
+        # Keep the caller's own int objects, since Python compares identical objects fastest.
         _last_long_list = list(value if type(value) in (list, tuple) else flat), flat
     return flat
 
@@ -81,7 +81,7 @@ def read_gather(value: Any) -> IdList | TokenIds:
 def _equal(given: Any, values: list[int]) -> bool:
     try:
         return bool((given if isinstance(given, list) else list(given)) == values)
-    except (ValueError, RuntimeError):  # it holds arrays, which do not compare to one truth value
+    except (ValueError, RuntimeError):  # The list holds arrays, whose comparison is ambiguous.
         return False
 
 
@@ -112,7 +112,7 @@ def _token_ids(given: Any, by_row: bool) -> NDArray[np.int32]:
 
 
 def read_id_list(value: Any) -> NDArray[np.int32]:
-    """One flat list of token ids."""
+    """Validates one flat list of token ids, and returns it as an array."""
     given = _as_numpy(value)
     if not _is_list(given) or not len(given):
         refuse("", "a list of one or more token ids", value)
@@ -154,13 +154,14 @@ def read_spans(value: Any) -> tuple[tuple[int, int], ...]:
     return tuple(zip(firsts.tolist(), stops.tolist(), strict=True))
 
 
-def check_width(width: int) -> None:
+def check_width(width: int) -> int:
     if width > MAX_PER_ROW:
         raise OptionError(
             "",
             f"asks for {width:,} ids a row; the limit is {MAX_PER_ROW:,}. "
             "Ask for fewer, or for dense, which has every logit.",
         )
+    return width
 
 
 def _check_rectangular(rows: Any) -> None:
@@ -178,14 +179,14 @@ def _check_rectangular(rows: Any) -> None:
 
 
 def _is_table(rows: Any, width: int) -> bool:
-    """Tells quickly that each row has `width` entries, so that no loop need look for a bad one."""
+    """Returns whether every row has `width` entries. It is faster than a loop in Python."""
     if isinstance(rows, np.ndarray):
         return rows.shape[1:2] == (width,)
     return set(map(type, rows)) <= {list, tuple} and set(map(len, rows)) == {width}
 
 
 def _integers(given: Any, nested: bool, expected: str) -> NDArray[Any]:
-    """A list, or equally long lists, as an array. numpy alone would take True and 1.5 for 1."""
+    """Converts integers, flat or nested, to an array. numpy alone would read True and 1.5 as 1."""
     if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.ndim == 1 + nested:
         return given
     shape = (len(given), len(given[0])) if nested else (len(given),)
@@ -199,7 +200,7 @@ def _integers(given: Any, nested: bool, expected: str) -> NDArray[Any]:
                 refuse(_path(np.unravel_index(index, shape)), expected, value)
     try:
         return np.array(values, np.int64).reshape(shape)
-    except OverflowError:  # the caller's check of the range will name it
+    except OverflowError:  # The caller checks the range, and reports the value.
         return np.array(values, object).reshape(shape)
 
 

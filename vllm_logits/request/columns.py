@@ -1,4 +1,4 @@
-"""The arrays that a view returns: their names, types and sizes, known before any is computed."""
+"""Works out the type and size of each array of a view, before any of them is computed."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ class Column(NamedTuple):
 
 
 class HeadShape(NamedTuple):
-    """A row of the head's input, and a row of its output."""
+    """The dtype and width of the LM head's input and of its output."""
 
     hidden: Column
     logits: Column
@@ -74,7 +74,7 @@ def result_bytes(wanted: Wanted, head: HeadShape) -> tuple[int, int]:
 
 
 def encode(message: Any) -> bytes:
-    """MessagePack, in which a column's dtype is its name."""
+    """Encodes a message as MessagePack, and writes each torch dtype as its name."""
     return msgspec.msgpack.encode(message, enc_hook=dtype_name)
 
 

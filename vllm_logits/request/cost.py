@@ -1,4 +1,4 @@
-"""How large results can get, and whether the host can hold them."""
+"""Estimates how large results can get, and checks that the host can hold them."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,22 +13,22 @@ from vllm_logits.memory import available_bytes, format_bytes, total_bytes
 from vllm_logits.request.columns import Column, HeadShape, columns
 from vllm_logits.request.spec import Spec
 
-_ALWAYS_FITS = 32 << 20  # not worth asking the system about
+_ALWAYS_FITS = 32 << 20  # Results up to this size are accepted without checking free memory.
 _OPTION_OF = {name: f".{array.option}" for name, array in ARRAYS.items() if array.option}
 
-Asked = Sequence[tuple[Spec, int]]  # each request's spec and its `n`
+Asked = Sequence[tuple[Spec, int]]  # Each pair is a request's spec and its number of choices, `n`.
 
 
 class ShortOfMemory(OptionError):
-    """The host could hold the results, but not at present."""
+    """The host has enough memory for the results, but too little of it is free at the moment."""
 
 
 class Cost(NamedTuple):
-    """One array of one part, at its largest, over all the requests of a call.
+    """The largest size that one array of one part can have, summed over the requests of a call.
 
     Attributes:
-        option: What asked for it, such as `logits.prompt.dense`.
-        encoding: Its form over HTTP, if that is fixed whatever the reply's.
+        option: The option that requested the array, such as `logits.prompt.dense`.
+        encoding: The array's encoding over HTTP, if it does not follow the rest of the reply.
     """
 
     option: str
@@ -81,8 +81,8 @@ def check_host_memory(arrays: list[Cost], rows_in_a_step: int) -> None:
         raise error if total + in_transit > total_bytes() else ShortOfMemory(*error.args)
 
 
-def too_large(arrays: Iterable[Cost], limit: str, way_out: str) -> OptionError:
-    """Blames the largest array."""
+def too_large(arrays: Iterable[Cost], limit: str, remedy: str) -> OptionError:
+    """Returns an error that names the largest array, the `limit` that it breaks, and remedies."""
     largest = max(arrays, key=lambda cost: cost.bytes)
     shape = "".join(f" x {size:,}" for size in largest.column.shape)
     narrower = "top_k or hidden" if largest.option.endswith(".dense") else "less"
@@ -91,5 +91,5 @@ def too_large(arrays: Iterable[Cost], limit: str, way_out: str) -> OptionError:
         largest.option,
         f"needs {format_bytes(largest.bytes)} ({largest.rows:,} rows{shape} x "
         f"{dtype_name(largest.column.dtype)}); {limit}. "
-        f"Ask for {narrower}, {fewer_rows}, or {way_out}.",
+        f"Ask for {narrower}, {fewer_rows}, or {remedy}.",
     )

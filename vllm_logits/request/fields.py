@@ -1,4 +1,4 @@
-"""The types of options and settings. pydantic checks them, and the messages are ours.
+"""The field types of options and settings. pydantic validates them, and we word the errors.
 
 The classes that use these are plain dataclasses, so a bad value raises an `OptionError`.
 """
@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 
 def expecting(expected: str) -> WrapValidator:
-    """Words any failure as "must be `expected`". numpy's numbers count as Python's own."""
+    """Reports any failure as "must be `expected`". It accepts numpy scalars as Python numbers."""
 
     def validate(value: Any, check: Callable[[Any], Any]) -> Any:
         if isinstance(value, numbers.Real) and not isinstance(value, int):
@@ -45,7 +45,7 @@ Temperature = Annotated[
 
 
 def validate(instance: Any) -> None:
-    """Checks each field of a frozen dataclass, and normalises it in place. None is the default."""
+    """Validates and normalises each field of a frozen dataclass in place. None means default."""
     for name, default, adapter in _fields(instance.__class__):
         if (value := getattr(instance, name)) is None or value is default:
             value = default

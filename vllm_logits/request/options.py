@@ -1,4 +1,4 @@
-"""What a request asks for, checked as far as is possible without knowing the model."""
+"""The logits options of a request, validated as far as is possible without the model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,11 +28,6 @@ def _one_of(names: Sequence[str]) -> PlainValidator:
     return PlainValidator(check)
 
 
-def _within_limit(count: int) -> int:
-    arrays.check_width(count)
-    return count
-
-
 _Table = Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 Gather = Annotated[Sequence[int] | _Table | TokenIds, PlainValidator(arrays.read_gather)]
 NextIds = Annotated[Sequence[int] | np.ndarray | torch.Tensor, PlainValidator(arrays.read_next_ids)]
@@ -49,20 +44,20 @@ class View:
         gather: Return the logits of these token ids, in this order. For a prompt it may also be
             `[R, N]`: a list for each returned row, in which -1 pads and gives -inf.
         sample: Return this many draws, with replacement, from each row's distribution.
-        seed: With a position, it fixes that row's draws. By default each request gets a new one.
+        seed: The seed and a row's position fix its draws. By default each request gets a new one.
         max_pool: Return each token's highest logit over the rows.
-        hidden: Return the head's input. Alone, it skips the head, and so the statistics.
+        hidden: Return the LM head's input. Alone, it skips the head, and so the statistics.
         start: The first prompt position to return; negative counts from the end.
         spans: Instead of `start`, the prompt positions to return, as ascending `[first, stop]`.
         next_ids: The prompt's last position gets a row for each of these ids, as its target.
         temperature: The statistics and the draws are of softmax(logits / temperature).
-        dtype: The type of returned logits and hidden states; by default, as computed.
+        dtype: The type of returned logits and hidden states. The default is the model's own.
     """
 
     dense: Flag = False
     top_k: Count | None = None
     gather: Gather | None = None
-    sample: Annotated[Count, AfterValidator(_within_limit)] | None = None
+    sample: Annotated[Count, AfterValidator(arrays.check_width)] | None = None
     seed: Seed | None = None
     max_pool: Flag = False
     hidden: Flag = False
@@ -86,7 +81,7 @@ class View:
 
 
 def gathered_ids(view: View) -> TokenIds | None:
-    """`view.gather`, in one form whether it is one list or a list for each row."""
+    """Returns `view.gather` as `TokenIds`, whether it is one list or a list for each row."""
     return view.gather.checked if isinstance(view.gather, IdList) else cast(Any, view.gather)
 
 
@@ -95,7 +90,7 @@ def parse_view(value: object, path: str) -> View:
 
 
 def lay_over(shared: Mapping[str, Any], own: object, path: str) -> View:
-    """The view of one prompt: its `own` options in place of the `shared` ones."""
+    """Returns one prompt's view, in which its `own` options override the `shared` ones."""
     if isinstance(own, View) and shared:
         raise OptionError(
             path, "is a View, which sets every option. Give a dict, to keep the shared ones."
@@ -104,7 +99,7 @@ def lay_over(shared: Mapping[str, Any], own: object, path: str) -> View:
     return parse_view({**shared, **own} if isinstance(own, Mapping) else own, path)
 
 
-_Part = Annotated[View, PlainValidator(lambda value: parse_view(value, ""))]
+_PartView = Annotated[View, PlainValidator(lambda value: parse_view(value, ""))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +114,9 @@ class LogitsParams:
         encoding: The form of arrays in an HTTP reply. It has no effect offline.
     """
 
-    prompt: _Part | None = None
-    output: _Part | None = None
-    processed: _Part | None = None
+    prompt: _PartView | None = None
+    output: _PartView | None = None
+    processed: _PartView | None = None
     in_prompt_logprobs: Flag = False
     encoding: Annotated[str, _one_of(ENCODINGS)] | None = None
 
@@ -148,7 +143,7 @@ def _check_generated(view: View, part: str) -> None:
 
 
 def parse_params(value: object, allow_empty: bool = False) -> LogitsParams:
-    """Reads what a user put under `"logits"`."""
+    """Validates what a user put under `"logits"`."""
     expected = 'a mapping of options, such as {"prompt": {"top_k": 5}}'
     params = fields.parse(LogitsParams, value, "logits", expected)
     if not (allow_empty or params.in_prompt_logprobs or views_of(params)):
@@ -163,7 +158,7 @@ def views_of(params: LogitsParams) -> dict[str, View]:
 
 
 def given_options(view: View, base: View | None = None) -> dict[str, Any]:
-    """The options that differ from those of `base`, or from their defaults."""
+    """Returns the options that differ from those of `base`, or from their defaults."""
     others = vars(base or _DEFAULT_VIEW)
     return {
         name: value
@@ -173,7 +168,7 @@ def given_options(view: View, base: View | None = None) -> dict[str, Any]:
 
 
 def view_options(view: View, base: View | None = None) -> dict[str, Any]:
-    """`given_options`, as data that JSON holds and `View` accepts."""
+    """Returns `given_options` in a form that JSON can hold and that `View` accepts."""
     plain = given_options(view, base)
     if (ids := plain.get("gather")) is not None:
         plain["gather"] = ids.encoded() if isinstance(ids, TokenIds) else tuple(ids)

@@ -29,7 +29,7 @@ def _check_views(value: Any) -> Sequence[str]:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/http.md describes each."""
+    """The engine's limits and switches for logits. docs/http.md describes each of them."""
 
     max_request_bytes: Count = 2 << 30
     max_inflight_bytes: Count = 8 << 30
@@ -51,7 +51,7 @@ class Settings:
         given = extra.get("logits") if isinstance(extra, Mapping) else None
         if given is None:
             return _DEFAULTS
-        # Elsewhere None stands for the default. Here it could be meant as "no views" or "no limit".
+        # In a view, None means the default. Here a user could mean "no views" or "no limit" by it.
         for name, value in given.items() if isinstance(given, Mapping) else ():
             if value is None:
                 refuse(f"additional_config.logits.{name}", "given a value, or left out", value)
@@ -65,7 +65,7 @@ class Settings:
 
     @property
     def ids_per_row(self) -> float:
-        """Without a limit, top_k or gather could fetch the dense rows that are not allowed."""
+        """The limit on ids in a row. Without one, top_k or gather could stand in for dense rows."""
         unset = math.inf if "dense" in self.allowed_views else IDS_WITHOUT_DENSE
         return self.max_ids_per_row or unset
 

@@ -1,4 +1,7 @@
-"""An admitted request's options, with nothing left open. Every process reads this same spec."""
+"""The `Spec` of an admitted request: its options, with its rows and seeds fixed.
+
+The front end makes it, and the engine core and the workers read it from the sampling params.
+"""
 
 import hashlib
 import secrets
@@ -14,22 +17,22 @@ from vllm_logits.request import columns
 from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.options import View, gathered_ids
 
-# The key of `extra_args` under which the spec travels. Only admission writes it.
+# The spec travels under this key of `extra_args`. Only admission in the front end writes it.
 STAMP = "_vllm_logits"
 
 Positions = range | NDArray[np.int64]
-# "reply" and "stream" are HTTP's. A stream gets prompt rows as prefill proceeds.
+# Rows go to a Python caller, a whole HTTP reply, or an HTTP stream, which starts during prefill.
 Destination = Literal["python", "reply", "stream"]
 
 
 class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
-    """A `View` of particular rows, which are numbered from 0.
+    """A `View` that is bound to the rows of one request. The rows are numbered from 0.
 
     Attributes:
-        gather_ids: int32: `[N]`, or `[num_rows, N]`.
-        gather_digest: Names the ids if they are one list for all rows, and is otherwise empty.
+        gather_ids: The ids to gather, as int32 `[N]` or `[num_rows, N]`.
+        gather_digest: A hash of the ids if all rows share one list. Otherwise it is empty.
         start: The position of row 0.
-        positions: int64 `[num_rows]`; empty if the rows are consecutive.
+        positions: Each row's position, as int64 `[num_rows]`. It is empty if they are consecutive.
         next_ids: The targets of the last rows, which are all at the prompt's last position.
     """
 
@@ -45,12 +48,12 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, view: View, positions: Positions, vocab_size: int) -> "ViewSpec":
-        """Refuses a view that does not fit these rows, or a vocabulary of this size."""
+        """Binds a view to these positions. Refuses one that does not fit them or the vocabulary."""
         ids = gathered_ids(view)
         check_vocabulary(view.top_k or 0, ids.largest if ids else 0, vocab_size)
         check_id("next_ids", max(view.next_ids or [0]), vocab_size)
         check_lists_of_ids(view, len(positions))
-        is_run = isinstance(positions, range) or (np.diff(positions) == 1).all()
+        is_consecutive = isinstance(positions, range) or (np.diff(positions) == 1).all()
         return cls(
             wanted_by(view),
             view.temperature,
@@ -59,7 +62,7 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
             gather_digest=ids.digest if ids else b"",
             start=int(positions[0]) if len(positions) else 0,
             num_rows=len(positions),
-            positions=b"" if is_run else np.asarray(positions, np.int64).tobytes(),
+            positions=b"" if is_consecutive else np.asarray(positions, np.int64).tobytes(),
             next_ids=tuple(view.next_ids or ()),
         )
 
@@ -75,11 +78,11 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True):
-    """One result of a request.
+    """One result of a request: the rows of its prompt, of its output, or of its sampler.
 
     Attributes:
         source: "prompt", "output" or "processed".
-        option: The option of `"logits"` that asked for it, for errors to name.
+        option: The key under `"logits"` that requested the part. Error messages name it.
     """
 
     source: str
@@ -89,11 +92,11 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Spec(msgspec.Struct, frozen=True, array_like=True):
-    """What one sequence gets back.
+    """Describes all the logits that one sequence gets back.
 
     Attributes:
-        parts: By name. A generated part has a row for each token that `max_tokens` allows.
-        mailbox: Where the request's front process takes large packets.
+        parts: The parts by name. A generated one has a row for each token that `max_tokens` allows.
+        mailbox: The address at which the request's front end receives large buffers of rows.
     """
 
     parts: dict[str, Part]
@@ -107,7 +110,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
         return min(starts, default=None)
 
     def for_choice(self, index: int) -> "Spec":
-        """With n > 1, a later choice has no prompt rows, and draws with a seed of its own."""
+        """Returns the spec of a later choice (n > 1), which has its own seed and no prompt rows."""
         parts = {}
         for name, part in self.parts.items():
             if part.source != "prompt":
@@ -116,7 +119,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
         return msgspec.structs.replace(self, parts=parts)
 
     def stamp(self, sampling_params: Any) -> None:
-        """Gives the params a new `extra_args`, since the old one may be shared."""
+        """Stores the spec in a copy of `extra_args`, since other requests may share that dict."""
         sampling_params.extra_args = {**extra_args(sampling_params), STAMP: columns.encode(self)}
 
     @staticmethod
@@ -129,7 +132,7 @@ _DECODER = columns.decoder(Spec)
 
 
 def extra_args(params: Any) -> dict[str, Any]:
-    """Empty for pooling requests, which have none."""
+    """Returns the params' `extra_args`, or an empty dict. Pooling params have no such field."""
     return getattr(params, "extra_args", None) or {}
 
 
@@ -141,12 +144,12 @@ def wanted_by(view: View) -> Wanted:
 
 
 def derived_seed(seed: int, index: int) -> int:
-    """A hash, since users give consecutive seeds to other requests."""
+    """Returns the seed of a choice or a window. `seed + index` could be another request's seed."""
     return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8]) >> 1
 
 
 def prompt_positions(view: View, prompt_len: int) -> Positions:
-    """Each row's position, in a prompt of this length."""
+    """Returns the position of each of the view's rows, in a prompt of this length."""
     positions = _chosen_positions(view, prompt_len)
     if view.next_ids is None:
         return positions
@@ -191,7 +194,7 @@ def check_lists_of_ids(view: View, num_rows: int) -> None:
 
 
 def no_room(max_model_len: int) -> str:
-    """What to say of a prompt that leaves vLLM no room for the token that it must generate."""
+    """Returns the message for a prompt that leaves no room for the token that vLLM generates."""
     return (
         f"is too long: the model takes {max_model_len:,} tokens, and vLLM keeps one of those to "
         f"generate. Shorten it, or score it with a window of at most {max_model_len - 1:,}."

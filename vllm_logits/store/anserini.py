@@ -1,4 +1,4 @@
-"""A store of sparse vectors as JSON Lines, for Anserini's JsonVectorCollection."""
+"""Exports a store of sparse vectors as JSON Lines, for Anserini's JsonVectorCollection."""
 
 import json
 from pathlib import Path
@@ -7,11 +7,11 @@ from vllm_logits import files
 from vllm_logits.store.dataset import Store
 from vllm_logits.store.record import StoreError
 
-_SCALE = 100  # an impact index takes integers
+_SCALE = 100  # Anserini's impact index takes integer weights.
 
 
 def export(store: Store, path: Path) -> None:
-    """A term is a token's id, since its text may hold white space, or be part of a character."""
+    """Writes token ids as terms, since a token's text may hold spaces or a partial character."""
     if not store.manifest["settings"].get("sparse"):
         raise StoreError(f"{store.path} has no sparse vectors. Dump with --sparse N, such as 128.")
     with files.replacing(path) as partial, partial.open("w") as file:

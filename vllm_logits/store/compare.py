@@ -1,4 +1,4 @@
-"""How far the logits of one store are from those of another, over the same texts."""
+"""Measures how far the logits of one store are from those of another, over the same texts."""
 
 import array
 import heapq
@@ -12,19 +12,19 @@ import torch
 
 from vllm_logits import transforms
 from vllm_logits.head import Head
-from vllm_logits.logits import NO_TARGET, Logits, described, per_row_arrays
+from vllm_logits.logits import NO_TARGET, Logits, from_description, per_row_arrays
 from vllm_logits.store.dataset import Store
 from vllm_logits.store.record import Record, StoreError
 
-_CHUNK_LOGITS = 4 << 20
+_CHUNK_LOGITS, _NUM_WORST = 4 << 20, 10
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 # Neighbouring positions are not independent, so standard errors are over runs of them.
 _RUN_POSITIONS = 1024
-_RUN_SUMS = 6  # a run's positions, KL and agreements; its targets, and the two losses
+_RUN_SUMS = 6  # A run counts its positions, KL, top-1 agreements, targets, and each store's loss.
 
 
 class Differences(NamedTuple):
-    """For some positions of one record. Each is `[R]`, and `a` and `b` name the two stores."""
+    """The comparison at some positions of one record. Each is `[R]`; `a` and `b` are the stores."""
 
     position: torch.Tensor
     token_id: torch.Tensor
@@ -46,7 +46,7 @@ class Comparison:
 def compare(
     a: Store, b: Store, watch: Callable[[Record, Differences], None] | None = None
 ) -> Comparison:
-    """KL(a || b) at every position that both have. `watch` sees each, in order."""
+    """Computes KL(a || b) at every shared position. `watch` is given each chunk, in order."""
     temperature, totals = _check_comparable(a, b), _Totals()
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     heads = [None if store.head is None else store.head.to(device) for store in (a, b)]
@@ -64,20 +64,19 @@ def compare(
                 watch(ours, found)
     if not totals.kl:
         raise StoreError("The stores have no position in common.")
-    facts = {
+    summary = {
         "records": len(a),
         "positions": len(totals.kl),
         "temperature": temperature,
-        "kl_is_exact": _is_whole(a) and _is_whole(b),
+        "kl_is_exact": _has_all_logits(a) and _has_all_logits(b),
     }
-    report = {"nan_rows": totals.nan_rows} | facts | totals.report()
+    report = {"nan_rows": totals.nan_rows} | summary | totals.report()
     return Comparison(report, np.frombuffer(totals.kl, np.float32))
 
 
 class _Totals:
-    def __init__(self, num_worst: int = 10) -> None:
+    def __init__(self) -> None:
         self.kl, self.nan_rows = array.array("f"), {"a": 0, "b": 0}
-        self._num_worst = num_worst
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
         self._runs = array.array("d")
 
@@ -109,14 +108,13 @@ class _Totals:
         marks = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
         with np.errstate(all="ignore"):
             first, second = (np.exp(loss.sum() / targets.sum()) for loss in losses)
+            ratio = second / first
             errors = {
                 "kl_mean": _standard_error(kl, positions),
                 "top1_agreement": _standard_error(agreed, positions),
-                "perplexity_ratio": second
-                / first
-                * _standard_error(losses[1] - losses[0], targets),
+                "perplexity_ratio": ratio * _standard_error(losses[1] - losses[0], targets),
             }
-            perplexity = {"a": first, "b": second, "ratio": second / first}
+            perplexity = {"a": first, "b": second, "ratio": ratio}
         return {
             "kl": {"mean": float(kl.sum() / len(values))}
             | dict(zip(_PERCENTILES, marks.tolist(), strict=True)),
@@ -127,17 +125,17 @@ class _Totals:
         }
 
     def _note_worst(self, record: Record, found: Differences) -> None:
-        for r in found.kl.topk(min(self._num_worst, len(found.kl))).indices.tolist():
+        for r in found.kl.topk(min(_NUM_WORST, len(found.kl))).indices.tolist():
             position, kl = int(found.position[r]), float(found.kl[r])
             place: dict[str, Any] = {"id": record.id, "position": position, "kl": kl}
             place["context_ids"] = record.token_ids[max(0, position - 7) : position + 1].tolist()
             place |= {"best_a": int(found.best_a[r]), "best_b": int(found.best_b[r])}
             self._worst.append((kl, -(len(self.kl) + r), place))
-        self._worst = heapq.nlargest(self._num_worst, self._worst)
+        self._worst = heapq.nlargest(_NUM_WORST, self._worst)
 
 
 def _standard_error(sums: np.ndarray, counts: np.ndarray) -> float:
-    """Of sums.sum() / counts.sum(), with each run as one draw. NaN for fewer than two runs."""
+    """Returns the standard error of sums.sum() / counts.sum(), with each run as one sample."""
     if (runs := np.count_nonzero(counts)) < 2:
         return math.nan
     residuals = sums - counts * sums.sum() / counts.sum()
@@ -145,15 +143,16 @@ def _standard_error(sums: np.ndarray, counts: np.ndarray) -> float:
 
 
 def _differences(p: Logits, q: Logits, temperature: float) -> Differences:
-    """Where either row is NaN, the KL is infinite: no model is further off than one that broke."""
+    """Compares two sets of rows. A NaN row counts as infinite KL, so a broken model ranks worst."""
     kl = transforms.kl_lower_bound(p, q, temperature).clamp(min=0).nan_to_num(math.inf, math.inf)
-    (logprob_a, best_a, nan_a), (logprob_b, best_b, nan_b) = (_rate(x, temperature) for x in (p, q))
+    logprob_a, best_a, nan_a = _predict(p, temperature)
+    logprob_b, best_b, nan_b = _predict(q, temperature)
     columns = (p.positions, p.target_ids, kl, logprob_a, logprob_b, best_a, best_b, nan_a, nan_b)
     return Differences(*(column.cpu() for column in columns))
 
 
-def _rate(rows: Logits, temperature: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The targets' log-probabilities, the best ids, and which rows have no distribution."""
+def _predict(rows: Logits, temperature: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns the targets' log-probabilities, the best ids, and which rows have no softmax."""
     if rows.dense is None:
         is_nan = ~(rows.logsumexp.isfinite() & (rows.top_logits < math.inf).all(1))
         return rows.target_logprobs.masked_fill(is_nan, math.nan), rows.top_ids[:, 0], is_nan
@@ -166,14 +165,14 @@ def _rate(rows: Logits, temperature: float) -> tuple[torch.Tensor, torch.Tensor,
 
 
 def _check_comparable(a: Store, b: Store) -> float:
-    """Returns the temperature to compare at: top-k rows are exact only at their own."""
+    """Returns the temperature to compare at. Top-k rows are exact only at the one they store."""
     check_same_tokenizer(*(store.manifest["settings"]["tokenizer"] for store in (a, b)))
     if len(a) != len(b):
         raise StoreError(f"The stores have {len(a):,} and {len(b):,} records. Dump the same input.")
     temperatures = set()
     for store in (a, b):
         view = store.manifest["settings"]["view"]
-        if not _is_whole(store):
+        if not _has_all_logits(store):
             if not view.get("top_k") or store.manifest["settings"].get("sparse"):
                 raise StoreError(f"{store.path} has no dense, hidden or top-k rows to compare.")
             temperatures.add(view.get("temperature", 1.0))
@@ -190,13 +189,13 @@ def check_same_tokenizer(ours: str, theirs: str) -> None:
         )
 
 
-def _is_whole(store: Store) -> bool:
+def _has_all_logits(store: Store) -> bool:
     view = store.manifest["settings"]["view"]
     return bool(view.get("dense") or view.get("hidden"))
 
 
 def _chunks(pair: list[Logits], heads: list[Head | None]) -> Iterator[list[Logits]]:
-    """The rows of the positions that both have, with hidden states turned into logits."""
+    """Yields both results' rows at shared positions, with hidden states turned into logits."""
     positions = [rows.positions for rows in pair]
     shared = positions[0][torch.isin(*positions)]
     size = max(1, _CHUNK_LOGITS // pair[0].vocab_size)
@@ -206,7 +205,7 @@ def _chunks(pair: list[Logits], heads: list[Head | None]) -> Iterator[list[Logit
         for rows, own, head in zip(pair, positions, heads, strict=True):
             index = torch.searchsorted(own, wanted)
             arrays = {name: x[index] for name, x in per_row_arrays(rows).items()}
-            piece = described(rows.description(), arrays | {"positions": wanted}).to(device)
+            piece = from_description(rows.description(), arrays | {"positions": wanted}).to(device)
             if piece.dense is None and head is not None:
                 piece.dense = head(piece)
             pieces.append(piece)

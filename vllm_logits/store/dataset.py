@@ -21,12 +21,12 @@ from vllm_logits.store.shard import Shard
 
 
 def open_store(path: FilePath, partial: bool = False) -> "Store":
-    """Open what `vllm-logits dump` wrote. With `partial`, also a dump that has not finished."""
+    """Opens a store, such as `vllm-logits dump` writes. `partial` accepts an unfinished one."""
     return Store(Path(path), partial)
 
 
 class Store(torch.utils.data.Dataset[Record]):
-    """Records in input order. Damage raises a ValueError that names the file.
+    """A store's records, in input order. A damaged file raises a ValueError that names it.
 
     Attributes:
         manifest: The contents of manifest.json.
@@ -41,11 +41,9 @@ class Store(torch.utils.data.Dataset[Record]):
             )
         entries = self.manifest["shards"]
         for entry in entries:
-            if (
-                not (file := folder / entry["file"]).is_file()
-                or file.stat().st_size != entry["bytes"]
-            ):
-                Shard(folder, entry)  # which says what is wrong
+            file = folder / entry["file"]
+            if not file.is_file() or file.stat().st_size != entry["bytes"]:
+                Shard(folder, entry)  # This raises an error that says what is wrong.
         self._firsts = [0, *itertools.accumulate(entry["records"] for entry in entries)]
         self._shards: dict[int, Shard] = {}
 
@@ -66,13 +64,13 @@ class Store(torch.utils.data.Dataset[Record]):
         return f"Store(records={len(self)}, model={settings['model']!r}, view={settings['view']})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A DataLoader's worker reads the headers anew."""
+        """Leaves out the head and the shards' headers, which a DataLoader's worker reads again."""
         kept = {name: value for name, value in vars(self).items() if name != "head"}
         return kept | {"_shards": {}}
 
     @functools.cached_property
     def head(self) -> Head | None:
-        """The head of the stored hidden states, if there are any."""
+        """The LM head that belongs to the stored hidden states, if there are any."""
         if not self.manifest["settings"]["view"].get("hidden"):
             return None
         if not (file := self.path / manifest.HEAD).is_file():
@@ -81,19 +79,19 @@ class Store(torch.utils.data.Dataset[Record]):
 
     @functools.cached_property
     def background(self) -> torch.Tensor | None:
-        """With sparse vectors, what to give `transforms.sparse_vectors` for a query."""
+        """The `[V]` background of a sparse store, to pass to `transforms.sparse_vectors`."""
         if not self.manifest["settings"].get("sparse"):
             return None
         return Logits.load(self.path / manifest.BACKGROUND).pooled
 
     def verify(self) -> None:
-        """Read every shard whole, and check it."""
+        """Reads every shard in full, and checks it against its checksum."""
         for number in range(len(self.manifest["shards"])):
             self._shard(number).verify()
 
     @staticmethod
     def collate(records: Sequence[Record]) -> dict[str, Any]:
-        """A batch, padded on the right with id 0.
+        """Returns the records as a batch, padded on the right with id 0.
 
         `logits` has the records' rows one after the other, and `row_mask` marks their positions
         in `input_ids`, so that `student(input_ids).logits[row_mask]` lines up with it. `labels`

@@ -1,4 +1,4 @@
-"""A store as one Parquet file."""
+"""Exports a store as one Parquet file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,7 @@ from vllm_logits.store.dataset import Store
 from vllm_logits.store.record import Record, StoreError
 
 _GROUP_BYTES = 64 << 20
-_NO_PROBABILITY = -1e9  # Axolotl's own padding: its loss would make NaN of -inf
+_NO_PROBABILITY = -1e9  # Axolotl pads with this value, since -inf would make its loss NaN.
 
 Row = dict[str, Any]
 
@@ -53,7 +53,7 @@ def _plain(record: Record, with_positions: bool) -> Row:
 
 
 def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
-    """Axolotl shifts the labels, but pairs target row i with the student's position i."""
+    """Returns a record for Axolotl, which shifts `labels` itself but not the `target_` columns."""
     rows = record.logits
     stored_k = 0 if rows.top_ids is None else rows.top_ids.shape[1]
     if top_k and top_k > stored_k and rows.dense is not None:
@@ -68,8 +68,8 @@ def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
     arrays, length = rows.arrays(), len(record.token_ids)
     ids, values = arrays["top_ids"][:, :top_k], arrays["top_logits"][:, :top_k].float()
     # The last position predicts no token of the text, so it gets no target.
-    taught = record.logits.positions[record.logits.positions < length - 1]
-    count, shape = len(taught), (length, ids.shape[1])
+    positions = record.logits.positions[record.logits.positions < length - 1]
+    count, shape = len(positions), (length, ids.shape[1])
     row = {
         "input_ids": record.token_ids.int(),
         "attention_mask": torch.ones(length, dtype=torch.int8),
@@ -78,11 +78,11 @@ def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
         "target_logprobs": torch.full(shape, _NO_PROBABILITY),
         "target_mask": torch.zeros(shape, dtype=torch.int8),
     }
-    row["labels"][taught + 1] = arrays["target_ids"][:count]
-    row["target_token_ids"][taught] = ids[:count].int()
+    row["labels"][positions + 1] = arrays["target_ids"][:count]
+    row["target_token_ids"][positions] = ids[:count].int()
     logprobs = (values[:count] / rows.temperature).log_softmax(1)
-    row["target_logprobs"][taught] = logprobs.clamp(min=_NO_PROBABILITY)
-    row["target_mask"][taught] = logprobs.isfinite().to(torch.int8)
+    row["target_logprobs"][positions] = logprobs.clamp(min=_NO_PROBABILITY)
+    row["target_mask"][positions] = logprobs.isfinite().to(torch.int8)
     return row
 
 
@@ -103,7 +103,7 @@ def _table(rows: list[Row]) -> Any:
 
 
 def _column(values: list[Any]) -> Any:
-    """Tensors become nested lists, without a Python object for each number."""
+    """Returns an Arrow column. Tensors become nested lists, with no Python object per number."""
     if not isinstance(values[0], torch.Tensor):
         return pa.array(values)
     joined = torch.cat(values)

@@ -1,7 +1,7 @@
-"""What a store holds: manifest.json, and the journal of a dump that is under way.
+"""Reads and writes a store's manifest.json, and the journal of a dump that is under way.
 
-A shard is part of the store once either lists it. A commit only adds a line to the journal, so its
-cost does not grow with the store.
+A shard belongs to the store once either file lists it. A commit only appends a line to the journal,
+so its cost does not grow with the store.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def read(folder: Path) -> Manifest:
 
 
 def write(folder: Path, manifest: Manifest) -> None:
-    """Takes the journal's place, so `manifest` must hold all that the journal does."""
+    """Writes the manifest and deletes the journal, so `manifest` must include all its changes."""
     whole = {"format": _FORMAT, "format_version": VERSION} | manifest
     with files.replacing(folder / NAME) as partial:
         partial.write_text(json.dumps(whole | {"sha256": _checksum(whole)}, indent=1) + "\n")
@@ -59,7 +59,7 @@ def commit(
 
 
 def append(path: Path, entries: list[dict[str, Any]]) -> int:
-    """Adds JSON lines, which are on disk when it returns the file's size."""
+    """Appends JSON lines and syncs them to disk. Returns the file's new size."""
     try:
         with path.open("ab") as file:
             file.writelines(json.dumps(entry, default=repr).encode() + b"\n" for entry in entries)
@@ -75,14 +75,14 @@ def total(manifest: Manifest, name: str) -> int:
 
 
 def _replay(journal: Path, manifest: Manifest) -> None:
-    """A dump that was killed may have left half a line, or lines that the manifest has too."""
+    """Applies the journal. It skips a half-written last line, and lines that the manifest has."""
     for number, line in enumerate(journal.read_bytes().split(b"\n")[:-1], 1):
         try:
             entry = json.loads(line)
-            is_whole = entry.pop("sha256") == _checksum(entry)
+            is_valid = entry.pop("sha256") == _checksum(entry)
         except (ValueError, KeyError, TypeError, AttributeError):
-            is_whole = False
-        if not is_whole:
+            is_valid = False
+        if not is_valid:
             raise StoreError(
                 f"{journal} is damaged at line {number}. Delete that line and those after it, and "
                 "the dump will do their records again."

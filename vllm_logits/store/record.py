@@ -9,12 +9,12 @@ from vllm_logits.transforms.sparse import SparseVector
 
 
 class StoreError(ValueError):
-    """A store cannot be read, or continued."""
+    """A store cannot be read or resumed."""
 
 
 @dataclass(frozen=True)
 class Record:
-    """A store of sparse vectors keeps only `id` and `sparse`, and has no tokens and no rows."""
+    """One input and its rows. In a store of sparse vectors, only `id` and `sparse` hold data."""
 
     id: str | int
     token_ids: torch.Tensor

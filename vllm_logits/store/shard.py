@@ -1,7 +1,7 @@
-"""One shard: consecutive records in a safetensors file, with a checksum for each.
+"""Reads and writes shards: consecutive records in a safetensors file, each with a checksum.
 
-safetensors' own writer would first join the records, and its reader keeps a mapping open for each
-file, of which a large store has too many.
+We do not use the safetensors library here. Its writer would first concatenate the records, and its
+reader keeps a memory mapping open for each file, of which a large store has too many.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ import torch
 
 from vllm_logits import files
 from vllm_logits.arrays import AGGREGATES
-from vllm_logits.logits import described, dtype_name, stored_arrays
+from vllm_logits.logits import dtype_name, from_description, stored_arrays
 from vllm_logits.store.record import Record, StoreError
 from vllm_logits.transforms.sparse import SparseVector
 
@@ -31,13 +31,14 @@ _MOST_HEADER_BYTES = 128 << 20
 
 
 def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any]:
-    """Returns the shard's entry for the manifest. Its checksum is part of its name."""
+    """Writes a shard, whose name includes its checksum. Returns its entry for the manifest."""
     has_gaps = any("positions" in stored_arrays(record.logits) for record in records)
     width = max(0 if record.sparse is None else len(record.sparse.ids) for record in records)
     arrays = [_arrays(record, has_gaps, max(1, width)) for record in records]
     kinds = [{name: (a.dtype, a.shape[1:]) for name, a in own.items()} for own in arrays]
     if any(kind != kinds[0] for kind in kinds):
         raise StoreError("The rows changed their type or size part-way. Use one model.")
+    # A row of the index has a record's first token, row and id byte, then its `start` and its CRC.
     index, firsts = [], [0, 0, 0]
     for record, own in zip(records, arrays, strict=True):
         index.append([*firsts, record.logits.start, _crc(own, record.logits.start)])
@@ -45,7 +46,8 @@ def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any
         firsts = [first + size for first, size in zip(firsts, sizes, strict=True)]
     pieces = {name: [own[name] for own in arrays] for name in arrays[0]}
     pieces["record_index"] = [torch.tensor([*index, [*firsts, 0, 0]])]
-    pieces = dict(sorted(pieces.items(), key=lambda item: -item[1][0].itemsize))  # for alignment
+    # Wider types come first, which leaves each array aligned.
+    pieces = dict(sorted(pieces.items(), key=lambda item: -item[1][0].itemsize))
     header = _header(pieces, records[0].logits.description())
 
     entry: dict[str, Any] = {"file": f"{number:06d}"}
@@ -72,7 +74,7 @@ def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any
 
 
 class Outline(NamedTuple):
-    """A record without its rows."""
+    """A record's id, tokens and positions, without its logits."""
 
     id: str | int
     token_ids: np.ndarray
@@ -118,9 +120,10 @@ class Shard:
         start, crc = own[3:]
         if _crc(arrays, start if self._listed is None else 0) != crc:
             raise self._damaged(f"record {i} does not match its checksum")
-        if self._listed is not None:
-            return _record(self._listed[0][i], self._metadata | {"start": start}, arrays)
-        record_id = json.loads(bytes(_bytes(arrays.pop("record_ids"))))
+        if self._listed is None:
+            record_id = json.loads(bytes(_bytes(arrays.pop("record_ids"))))
+        else:
+            record_id = self._listed[0][i]
         return _record(record_id, self._metadata | {"start": start}, arrays)
 
     def ids(self) -> list[str | int]:
@@ -129,7 +132,7 @@ class Shard:
         return [json.loads(line) for line in self._whole("record_ids").tobytes().splitlines()]
 
     def outlines(self) -> Iterator[Outline]:
-        """Reads no rows, which are nearly all of a shard, and so checks no checksum."""
+        """Yields each record's outline. It skips the logits, and so cannot verify checksums."""
         index = self._whole("record_index") if self._listed is None else self._listed[1]
         token_ids = self._whole("token_ids")
         positions = self._whole("positions") if "positions" in self._tensors else None
@@ -155,7 +158,7 @@ class Shard:
         offset = self._header_size + tensor["data_offsets"][0]
         offset += first * math.prod(shape) * rows.itemsize
         unread = _bytes(rows)
-        while unread:  # one read takes at most 2 GiB
+        while unread:  # One read returns at most 2 GiB.
             if not (size := os.preadv(descriptor, [unread], offset)):
                 raise self._damaged("it was cut short")
             unread, offset = unread[size:], offset + size
@@ -179,7 +182,7 @@ def _arrays(record: Record, with_positions: bool, sparse_width: int) -> files.Te
 
 
 def _record(record_id: str | int, description: dict[str, Any], arrays: files.Tensors) -> Record:
-    """The inverse of `_arrays`."""
+    """Rebuilds a record from what `_arrays` made of it."""
     arrays = {name: a[0] if name in _ONE_FOR_EACH_RECORD else a for name, a in arrays.items()}
     token_ids, sparse = arrays.pop("token_ids").long(), None
     if "positions" in arrays:
@@ -187,7 +190,7 @@ def _record(record_id: str | int, description: dict[str, Any], arrays: files.Ten
     if "sparse_ids" in arrays:
         ids, weights = arrays.pop("sparse_ids"), arrays.pop("sparse_weights")
         sparse = SparseVector(ids[ids >= 0].long(), weights[ids >= 0].float())
-    return Record(record_id, token_ids, described(description, arrays), sparse)
+    return Record(record_id, token_ids, from_description(description, arrays), sparse)
 
 
 def _header(pieces: dict[str, list[torch.Tensor]], description: dict[str, Any]) -> bytes:
@@ -206,7 +209,7 @@ def _header(pieces: dict[str, list[torch.Tensor]], description: dict[str, Any]) 
 
 
 def _read_listing(records: list[list[Any]]) -> tuple[list[str | int], np.ndarray]:
-    """The ids, and the rest in the form of `record_index`."""
+    """Converts the record list of a version 1 header into ids and a `record_index`."""
     ids, tokens, rows, starts, crcs = zip(*records, strict=True)
     firsts = np.cumsum([[0, *tokens], [0, *rows], [0] * (len(ids) + 1)], axis=1)
     return list(ids), np.stack([*firsts, [*starts, 0], [*crcs, 0]], axis=1)

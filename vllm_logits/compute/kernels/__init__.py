@@ -21,14 +21,14 @@ def backend_for(logits: torch.Tensor, top: Ragged) -> ModuleType:
     return native if logits.is_cpu and native.available() else reference
 
 
-def reduce_alike(
+def reduce_uniform(
     reduce: Callable[..., Reduction] | None,
     logits: torch.Tensor,
     target_ids: torch.Tensor,
     top_k: int,
     temperature: float,
 ) -> Logits:
-    """Gives all rows one `top_k` and temperature. Without `reduce`, it takes the device's best."""
+    """Reduces all rows with one `top_k` and temperature, by `reduce` or else the best backend."""
     rows, vocab_size = logits.shape
     top = Ragged.uniform(rows, top_k, logits.device)
     temperatures = logits.new_full([rows], temperature, dtype=torch.float32)

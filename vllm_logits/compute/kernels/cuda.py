@@ -1,6 +1,5 @@
-"""The kernels on a GPU, in Triton. They must first agree with the reference there."""
+"""Launches the Triton kernels on a GPU, once they have agreed with the reference on that GPU."""
 
-import contextlib
 import functools
 import math
 import sys
@@ -16,14 +15,18 @@ from vllm_logits.logits import NO_TARGET
 
 _TILE, _BLOCK = 4096, 512
 _MOST_IN_REGISTERS = 1 << 14
-# Each is compiled apart. Past the last, torch finds the top k.
+# A kernel is compiled for each of these sizes. For a larger k, torch finds the top k.
 _TOP_K_SIZES = (32, 128, 512, 1024)
 _KEY_BITS = {torch.float32: 32, torch.float16: 19, torch.bfloat16: 16}
 _MINUS_INFINITY_BITS = {torch.float32: -(1 << 23), torch.float16: -1024, torch.bfloat16: -128}
 
 
 class _Shape(NamedTuple):
-    """What the kernels are compiled for. `k` is 0 if they leave out the top k."""
+    """The sizes that the kernels are compiled for. All are powers of two, or 0.
+
+    A row has at most `tiles` tiles, and at most `groups` groups of `group` logits. `k` is 0 if the
+    kernels leave out the top k.
+    """
 
     tiles: int
     group: int
@@ -31,14 +34,15 @@ class _Shape(NamedTuple):
     k: int
 
 
-# What each check raised, if anything.
+# This maps each checked configuration to the type of its error, or to None if it passed.
 _verdicts: dict[tuple[torch.device, torch.dtype, _Shape], type[Exception] | None] = {}
 
 
 def trusted(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int) -> bool:
-    """The first call for a shape compiles it, and waits for the device to check a few rows.
+    """Returns whether the kernels give right results for these sizes.
 
-    A wrong value ends the use of all shapes. Any other failure concerns its own shape alone.
+    The first call for a shape compiles it, and waits for the device to check a few rows. A wrong
+    value disables the kernels for all shapes. Any other failure disables only its own shape.
     """
     if ArithmeticError in _verdicts.values():
         return False
@@ -50,7 +54,7 @@ def trusted(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: in
             _verdicts[key] = None
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # a mismatch, no Triton, or a GPU that it cannot compile for
+        except Exception as error:  # The values differ, Triton is missing, or it cannot compile.
             _verdicts[key] = type(error)
             warnings.warn(
                 f"vllm-logits is using its slower torch kernel, since its Triton kernels failed "
@@ -62,12 +66,12 @@ def trusted(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: in
 
 
 def top_k_classes(largest: int) -> list[int]:
-    """A k for each way in which the kernels are compiled, for rows that ask for up to `largest`."""
+    """Returns one k for each compiled variant that a top_k of up to `largest` can need."""
     return sorted({min(size, largest) for size in (0, *_TOP_K_SIZES)})
 
 
 def largest_top_k(vocab_size: int, top: Ragged) -> int:
-    """The largest k among these rows that the kernels can take."""
+    """Returns the largest k among these rows that the kernels can handle."""
     limit = max((k for k in _TOP_K_SIZES if _shape(vocab_size, k).k), default=0)
     return int(top.counts[top.counts <= limit].max(initial=0))
 
@@ -75,11 +79,11 @@ def largest_top_k(vocab_size: int, top: Ragged) -> int:
 def reduce(
     logits: torch.Tensor, target_ids: torch.Tensor, temperatures: torch.Tensor, top: Ragged
 ) -> Reduction:
-    """Like the others here, it takes CPU tensors under Triton's interpreter."""
+    """Implements `reference.reduce`. Under Triton's interpreter, all these take CPU tensors."""
     logits, result = _aligned_rows(logits), Reduction.empty(logits, top)
     shape = _shape(logits.shape[1], largest_top_k(logits.shape[1], top))
     if len(logits):
-        with _launching_on(logits):
+        with torch.cuda.device_of(logits):
             _launch(logits, target_ids.contiguous(), temperatures, top, shape, result)
     reference.fill_top(logits, top, np.flatnonzero(top.counts > shape.k), result)
     return result
@@ -93,7 +97,7 @@ def gather(
     integers = torch.int32 if logits.itemsize == 4 else torch.int16
     rows, lowest = _aligned_rows(logits).view(integers), _MINUS_INFINITY_BITS[logits.dtype]
     gathered = rows.new_empty(layout.total)
-    with _launching_on(rows):
+    with torch.cuda.device_of(rows):
         pick[(len(rows),)](
             rows, rows.stride(0), ids, id_starts, layout.offsets, gathered, lowest, _BLOCK
         )
@@ -109,7 +113,7 @@ def draw(
     depth = (vocab_size - 1).bit_length()
     tree = (masses.contiguous(), masses.new_empty((rows, vocab_size + depth)), vocab_size, depth)
     ids = masses.new_empty(layout.total, dtype=torch.int32)
-    with _launching_on(masses):
+    with torch.cuda.device_of(masses):
         descend[(rows,)](*tree, seeds, positions, layout.offsets, ids, _BLOCK, num_warps=8)
     return ids
 
@@ -118,7 +122,7 @@ def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
     from vllm_logits.compute.kernels.triton_kernels import raise_peaks
 
     rows, vocab_size = _bits(_aligned_rows(logits)), logits.shape[1]
-    with _launching_on(rows):
+    with torch.cuda.device_of(rows):
         raise_peaks[len(groups.slots), math.ceil(vocab_size / _BLOCK)](
             rows, rows.stride(0), vocab_size, *groups, _bits(pooled), _BLOCK
         )
@@ -152,16 +156,12 @@ def _launch(
 
 
 def _aligned_rows(logits: torch.Tensor) -> torch.Tensor:
-    """Triton compiles a kernel anew if an address or a stride is no multiple of 16."""
+    """Aligns the address and the row stride to 16, since Triton would recompile for any others."""
     rows, vocab_size = logits.shape
     offset = logits.storage_offset() * logits.itemsize
     if logits.stride(1) == 1 and logits.stride(0) % 16 == offset % 16 == 0:
         return logits
     return logits.new_empty((rows, vocab_size + -vocab_size % 16))[:, :vocab_size].copy_(logits)
-
-
-def _launching_on(array: torch.Tensor) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device(array.device) if array.is_cuda else contextlib.nullcontext()
 
 
 def _bits(array: torch.Tensor) -> torch.Tensor:
@@ -170,20 +170,20 @@ def _bits(array: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _shape(vocab_size: int, top_k: int) -> _Shape:
-    """`select` holds a key for each group, and then one for each logit of the best k groups."""
+    """Picks sizes so that `select` can hold a key per group, and one per logit of k groups."""
 
-    def holding(size: int) -> int:
+    def padded_count(size: int) -> int:
         return max(32, 1 << (math.ceil(vocab_size / size) - 1).bit_length())
 
     k = next((size for size in _TOP_K_SIZES if size >= top_k), 0) if top_k else 0
-    group = min((16, 32, 64), key=lambda size: max(holding(size), k * size))
-    if not k or max(holding(group), k * group) > _MOST_IN_REGISTERS:
-        return _Shape(holding(_TILE), 256, 0, 0)
-    return _Shape(holding(_TILE), group, holding(group), k)
+    group = min((16, 32, 64), key=lambda size: max(padded_count(size), k * size))
+    if not k or max(padded_count(group), k * group) > _MOST_IN_REGISTERS:
+        return _Shape(padded_count(_TILE), 256, 0, 0)
+    return _Shape(padded_count(_TILE), group, padded_count(group), k)
 
 
 def _check(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int) -> None:
-    """Five awkward rows, each with its own target, temperature, k, ids and seed."""
+    """Compares every kernel with the reference, on five rows that include ties, -inf and NaN."""
     logits = 3 * torch.randn(5, vocab_size, generator=torch.Generator().manual_seed(0))
     logits[1].round_()
     logits[2, 7:] = -math.inf

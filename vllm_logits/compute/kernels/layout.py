@@ -1,4 +1,4 @@
-"""What the kernels take and give."""
+"""The types of the kernels' arguments and results."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class Ragged(NamedTuple):
     """The layout of a flat array in which each row has its own number of values.
 
     Attributes:
-        counts: `[R]`, on the host.
+        counts: `[R]`, the number of values in each row, on the host.
         offsets: `[R + 1]` int64, on the device. Row r runs from `offsets[r]` to `offsets[r + 1]`.
     """
 
@@ -42,7 +42,7 @@ class Groups(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """The first two are ragged, and the rest are `[R]`. `Logits` describes each."""
+    """The result of `reduce`. The top-k arrays are ragged, and the rest are `[R]`. See `Logits`."""
 
     top_ids: torch.Tensor
     top_logits: torch.Tensor
@@ -56,8 +56,3 @@ class Reduction(NamedTuple):
         rows, total = len(logits), top.total
         arrays = map(ARRAYS.__getitem__, cls._fields)
         return cls(*(logits.new_empty(total if x.shape else rows, dtype=x.dtype) for x in arrays))
-
-
-def packed_rows(logits: torch.Tensor) -> torch.Tensor:
-    """The compiled kernels take any stride between rows, but none within one."""
-    return logits if logits.stride(1) == 1 else logits.clone(memory_format=torch.contiguous_format)

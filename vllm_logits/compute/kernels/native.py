@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction, packed_rows
+from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction
 from vllm_logits.logits import dtype_name
 
 
@@ -34,7 +34,7 @@ def available() -> bool:
 
 
 def instruction_sets() -> list[str]:
-    """The kernel's paths that this CPU runs, fastest first."""
+    """Returns the instruction sets that the kernels can use on this CPU, fastest first."""
     return _extension().isas() if available() else []
 
 
@@ -81,7 +81,7 @@ def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
 def multiply(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
 ) -> torch.Tensor:
-    """`linear(hidden, weight, bias)` into a contiguous `out`, for any tensors that torch takes."""
+    """Computes `linear(hidden, weight, bias)` into the contiguous `out`, with C++ or torch."""
     tiled = hidden.is_cpu and hidden.dtype == torch.float32 and weight.is_contiguous()
     if tiled and available() and (mkl := _mkl()):
         arrays = (x if x is None else x.detach().numpy() for x in (hidden, weight, bias, out))
@@ -95,16 +95,19 @@ def multiply(
 
 @functools.cache
 def _mkl() -> list[int | None]:
-    """The addresses of two functions of torch's own BLAS, if that is MKL."""
+    """Returns the addresses of two functions of the MKL that torch has loaded, or an empty list."""
     library = ctypes.CDLL(torch._C.__file__)
     found = [getattr(library, name, None) for name in ("sgemm_", "MKL_Set_Num_Threads_Local")]
     return [ctypes.cast(each, ctypes.c_void_p).value for each in found if each and all(found)]
 
 
 def _rows(logits: torch.Tensor) -> tuple[Any, Any]:
-    return _numpy(packed_rows(logits)), _extension().DType[dtype_name(logits.dtype)]
+    """Returns the logits and their dtype. C++ takes any stride between rows, but not within one."""
+    if logits.stride(1) != 1:
+        logits = logits.clone(memory_format=torch.contiguous_format)
+    return _numpy(logits), _extension().DType[dtype_name(logits.dtype)]
 
 
 def _numpy(array: torch.Tensor) -> Any:
-    """numpy has no bfloat16, so 16-bit values travel as their bits."""
+    """Returns a numpy view. numpy has no bfloat16, so 16-bit floats are viewed as int16."""
     return (array.view(torch.int16) if array.itemsize == 2 else array).numpy()

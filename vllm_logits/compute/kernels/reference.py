@@ -12,7 +12,7 @@ from vllm_logits.compute.kernels.layout import Groups, Ragged, Reduction, offset
 from vllm_logits.logits import NO_TARGET
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-_VALUES_AT_ONCE = 1 << 18  # each needs about 100 bytes of temporaries
+_VALUES_AT_ONCE = 1 << 18  # Each value needs about 100 bytes of temporaries.
 _SMALL_TOP_K = 2048
 
 
@@ -23,7 +23,7 @@ def reduce(
     top: Ragged,
     precision: torch.dtype = torch.float32,
 ) -> Reduction:
-    """Each row's statistics and top k. Sums are taken, and returned, in `precision`.
+    """Returns each row's statistics and top k. Sums are computed and returned in `precision`.
 
     Args:
         logits: `[R, V]`.
@@ -47,7 +47,7 @@ def reduce(
 def gather(
     logits: torch.Tensor, ids: torch.Tensor, id_starts: torch.Tensor, layout: Ragged
 ) -> torch.Tensor:
-    """Each row's logits at its own ids, which begin at `ids[id_starts[r]]`. -1 gives -inf."""
+    """Returns the logits of each row's ids, which begin at `ids[id_starts[r]]`. -1 gives -inf."""
     gathered = logits.new_empty(layout.total)
     for piece, rows, places in _pieces(layout):
         tokens = ids[id_starts[rows] + places]
@@ -58,7 +58,7 @@ def gather(
 def draw(
     masses: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor, layout: Ragged
 ) -> torch.Tensor:
-    """int32 ids, drawn with replacement in proportion to `[R, V]` masses; -100 in a row with NaN.
+    """Draws int32 ids with replacement, in proportion to `[R, V]` masses. NaN rows give -100.
 
     A draw walks down a binary tree of the masses, with a fresh random number at each level.
     Logits differ in their last bits from one batch to another. Inverting one cumulative sum would
@@ -88,7 +88,7 @@ def draw(
 
 
 def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
-    """Raises each group's row of the contiguous `pooled` to the highest of its logits, or NaN."""
+    """Updates each group's row of the contiguous `pooled` with its maximum. NaN propagates."""
     rows = torch.arange(len(logits), device=logits.device)
     group = (torch.searchsorted(groups.firsts, rows, right=True) - 1).clamp(min=0)
     outside = (rows < groups.firsts[group]) | (rows >= groups.stops[group])
@@ -97,7 +97,7 @@ def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
 
 
 def fill_top(logits: torch.Tensor, top: Ragged, rows: NDArray[np.intp], into: Reduction) -> None:
-    """Writes the top k of these rows. A large k is found apart, so that it slows no small one."""
+    """Writes the top k of these rows. Large ks are handled apart, so as not to slow small ones."""
     if len(rows) == len(logits) > 0 and (top.counts == top.counts[0]).all():
         ids = _top_ids(logits, int(top.counts[0]))
         into.top_ids.copy_(ids.flatten())
@@ -117,7 +117,7 @@ def fill_top(logits: torch.Tensor, top: Ragged, rows: NDArray[np.intp], into: Re
 
 
 def _top_ids(logits: torch.Tensor, k: int) -> torch.Tensor:
-    """Highest first, with NaN above all, and the lower id first among equals."""
+    """Returns `[R, k]` ids, highest logit first. NaN is highest, and ties go to the lower id."""
     vocab_size = logits.shape[1]
     values, ids = logits.topk(k)
     # torch.topk picks any of the logits that tie for the last place; take the lowest ids.
@@ -137,19 +137,19 @@ def _top_ids(logits: torch.Tensor, k: int) -> torch.Tensor:
 def _softmax_statistics(
     logits: torch.Tensor, temperatures: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A row with NaN, +inf or only -inf has no softmax: it gives its maximum, and NaN."""
+    """Returns logsumexp and entropy. A row of only -inf, or with NaN or +inf, gives (max, NaN)."""
     peak = logits.amax(1).to(temperatures.dtype)
     shifted = (logits - peak[:, None]).div_(temperatures[:, None])
     weights = shifted.exp()
     mass = weights.sum(1)
-    # A masked token contributes 0 * -inf, which here means nothing.
+    # A masked token contributes 0 * -inf, which is NaN and must count as 0.
     moment = weights.mul_(shifted).nansum(1)
     logsumexp = torch.where(peak.isfinite(), peak / temperatures + mass.log(), peak)
     return logsumexp, mass.log() - moment / mass
 
 
 def _pieces(layout: Ragged) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-    """Bounded pieces of a ragged array, with each value's row and its place in that row."""
+    """Yields bounded slices of a ragged array, with each value's row and its index in that row."""
     for first in range(0, layout.total, _VALUES_AT_ONCE):
         stop = min(first + _VALUES_AT_ONCE, layout.total)
         index = torch.arange(first, stop, device=layout.offsets.device)
@@ -158,7 +158,7 @@ def _pieces(layout: Ragged) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]
 
 
 def _mix(x: torch.Tensor) -> torch.Tensor:
-    """SplitMix64's finaliser, in wrapping int64."""
+    """Applies SplitMix64's finaliser, in wrapping int64 arithmetic."""
     x = (x ^ _shift_right(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     x = (x ^ _shift_right(x, 27)) * (0x94D049BB133111EB - 2**64)
     return x ^ _shift_right(x, 31)

@@ -1,11 +1,11 @@
-"""The kernels in Triton. `cuda.py` launches these.
+"""The Triton kernels, which `cuda.py` launches.
 
-The reduction has three. `sweep` reads each logit once, and leaves a few sums for each tile and the
-highest key of each small group of logits. `finish` joins a row's tiles. A row's best k logits lie
-in its best k groups, so `select` reads only those again. `pick` gathers, `descend` draws, and
-`raise_peaks` pools.
+The reduction has three. `sweep` reads each logit once, and writes a few sums for each tile of a row
+and the highest sort key of each small group of logits. `finish` combines a row's tiles. A row's top
+k logits lie in its top k groups, so `select` rereads only those groups. `pick`, `descend` and
+`raise_peaks` implement `gather`, `draw` and `pool`.
 
-bfloat16 comes as its bits, in int16, since Triton's interpreter does not convert it exactly.
+bfloat16 is passed as int16, since Triton's interpreter does not convert it exactly.
 """
 
 import triton
@@ -28,7 +28,7 @@ def _float32(raw: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _key(value: tl.tensor) -> tl.tensor:
-    """An integer in the order of the logits: both zeros are equal, and any NaN is highest."""
+    """Returns an int32 sort key for a logit. Both zeros are equal, and any NaN is highest."""
     bits = value.to(tl.int32, bitcast=True)
     size = bits & 0x7FFFFFFF
     return tl.where(size > 0x7F800000, 0x7FC00000, tl.where(bits < 0, -size, size))
@@ -52,13 +52,13 @@ def sweep(
     GROUP: tl.constexpr,
     WITH_KEYS: tl.constexpr,
 ) -> None:
-    """One program for each tile of each row."""
+    """Writes a tile's maximum, two softmax sums and the target's rank. A program takes one tile."""
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(vocab_size, TILE)
     r, first = program // tiles, (program % tiles).to(tl.int32) * TILE
     row, groups = logits + r * stride, tl.arange(0, TILE // GROUP)
     ids = first + groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     target = _target_logit(row, tl.load(target_ids + r))
-    # Without a mask, the loads are wide whatever the vocabulary's size.
+    # Whole tiles are loaded without a mask, which keeps the loads vectorised for any vocabulary.
     if first + TILE <= vocab_size:
         x = _float32(tl.load(row + ids))
     else:
@@ -68,9 +68,10 @@ def sweep(
 
     peak = tl.max(x)
     scale = tl.div_rn(tl.full([], _LOG2_E, tl.float32), tl.load(temperatures + r))
-    # Never infinity minus infinity, so that `mass` is NaN only where a logit is.
+    # This avoids infinity minus infinity, so that a sum is NaN only if a logit is.
     shifted = (x - tl.where(tl.abs(peak) < _INF, peak, 0.0)) * scale
-    shifted = tl.where(shifted < -200.0, -200.0, shifted)  # still no weight, but 0 * -inf is NaN
+    # The weight stays 0, and 0 * -inf is avoided.
+    shifted = tl.where(shifted < -200.0, -200.0, shifted)
     weights = tl.exp2(shifted)
     padding = tl.where(target == -_INF, tl.maximum(first + TILE - vocab_size, 0), 0)
     tl.store(sums + 4 * program, peak)
@@ -93,7 +94,7 @@ def finish(
     entropy: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    """One program for each row. The few numbers here can afford float64."""
+    """Combines the sums of a row's tiles into its statistics, in float64. A program takes a row."""
     r, tile = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)
     own, present = sums + 4 * (r * tiles + tile), tile < tiles
     peaks = tl.load(own, present, -_INF).to(tl.float64)
@@ -116,8 +117,8 @@ def finish(
 def _keep_best(
     keys: tl.tensor, names: tl.tensor, count: tl.tensor, kept: tl.tensor, BITS: tl.constexpr
 ) -> None:
-    """Stores the names of the `count` highest keys, in the order given; the first among equals."""
-    # The last key that is kept, found a bit at a time. Only the highest BITS are ever set.
+    """Stores the `names` of the `count` highest keys, in the given order. Ties go to the first."""
+    # Find the lowest key to keep, a bit at a time. Only the highest BITS bits of a key can be set.
     last = tl.where(tl.sum((keys >= 0).to(tl.int32), 0) >= count, 0, _LOWEST_KEY)
     for i in range(BITS - 1):
         higher = last + (0x40000000 >> i)
@@ -126,7 +127,7 @@ def _keep_best(
     room = count - tl.sum(above.to(tl.int32), 0)
     chosen = above | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= room))
     tl.store(kept + tl.cumsum(chosen.to(tl.int32), 0) - 1, names, chosen)
-    tl.debug_barrier()  # other threads read them next
+    tl.debug_barrier()  # Other threads read these values next.
 
 
 @triton.jit
@@ -145,7 +146,7 @@ def select(
     K: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:
-    """One program for each row. GROUPS and K are powers of two. A k above K is left out."""
+    """Writes a row's top k, unless k is above K. A program takes a row. K is a power of two."""
     r = tl.program_id(0).to(tl.int64)
     begin = tl.load(offsets + r)
     top_k = (tl.load(offsets + r + 1) - begin).to(tl.int32)
@@ -166,7 +167,7 @@ def select(
     keys = tl.where(filled, _key(_float32(tl.load(row + candidates, filled, 0))), _LOWEST_KEY)
     _keep_best(keys, candidates, top_k, best_ids, BITS)
 
-    # A winner's place is the number of winners that beat it.
+    # Sort the k chosen logits: the place of each is the number of the others that rank above it.
     mine = tl.arange(0, K)
     ids = tl.load(best_ids + mine, mine < top_k, 0)
     raw = tl.load(row + ids)
@@ -192,7 +193,7 @@ def pick(
     lowest: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row. Values are copied as their bits, and `lowest` is those of -inf."""
+    """Gathers logits as raw bits, and `lowest` is the bits of -inf. A program takes a row."""
     r = tl.program_id(0).to(tl.int64)
     begin, own = tl.load(offsets + r), ids + tl.load(id_starts + r)
     count = (tl.load(offsets + r + 1) - begin).to(tl.int32)
@@ -205,7 +206,7 @@ def pick(
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
-    """SplitMix64's finaliser, in uint64."""
+    """Applies SplitMix64's finaliser, in uint64 arithmetic."""
     x = (x ^ (x >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
     x = (x ^ (x >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
     return x ^ (x >> 31)
@@ -223,7 +224,7 @@ def descend(
     ids: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row. It builds the tree of `reference.draw`, and walks down it.
+    """Builds the tree of `reference.draw` and walks down it. A program takes a row.
 
     Level 0 is the row of `masses`. Levels 1 to `depth` follow one another in the row of `sums`.
     """
@@ -237,7 +238,7 @@ def descend(
             left = tl.load(below + 2 * i, 2 * i < size, 0.0)
             right = tl.load(below + 2 * i + 1, 2 * i + 1 < size, 0.0)
             tl.store(tree + end + i, left + right, 2 * i < size)
-        tl.debug_barrier()  # other threads read them next
+        tl.debug_barrier()  # Other threads read these values next.
         below = tree + end
         end += (size + 1) // 2
     total = tl.load(below)
@@ -274,7 +275,7 @@ def raise_peaks(
     pooled: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each block of ids of each group of rows."""
+    """Updates the running maxima in `pooled`. A program takes one block of ids of one group."""
     group, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place, present = pooled + tl.load(slots + group) * vocab_size + ids, ids < vocab_size
     peak = tl.load(place, present, 0)

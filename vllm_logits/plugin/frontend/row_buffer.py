@@ -1,4 +1,4 @@
-"""The rows of one part of one request, as they arrive in the front process."""
+"""Collects the rows of one part of one request, as they arrive in the front end."""
 
 from typing import Any
 
@@ -14,9 +14,9 @@ from vllm_logits.protocol.wire import RawArray, RawRows
 from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
 from vllm_logits.request.spec import Part
 
-_NOTHING = memoryview(b"")
-_WORTH_SHARING = 1 << 20
-_FIRST_BYTES = 32 << 10  # of room for generated rows, so that small ones seldom move
+_EMPTY = memoryview(b"")
+_LARGE_BYTES = 1 << 20
+_FIRST_BYTES = 32 << 10  # Generated rows start with this much room, so small results seldom move.
 
 
 class RowBuffer:
@@ -35,7 +35,7 @@ class RowBuffer:
         self._head_id: str | None = None
         self._arrays: dict[str, memoryview] = {}
         self._capacity = 0
-        self._expect(part.head)
+        self._set_head(part.head)
 
     @property
     def complete(self) -> bool:
@@ -53,7 +53,7 @@ class RowBuffer:
         if header.head != self._head:
             if self.end:
                 raise ValueError(f"its rows changed from {self._head} to {header.head}")
-            self._expect(header.head)
+            self._set_head(header.head)
         if self._view.wanted.hidden:
             self._head_id = header.head_id
 
@@ -82,18 +82,18 @@ class RowBuffer:
         self.end += count
 
     def ends_with(self, token_ids: list[int]) -> bool:
-        """Whether the newest rows are those of these tokens."""
+        """Returns whether the newest rows have these tokens as their targets."""
         if (held := self.end - self.first) < len(token_ids):
             return False
         targets = self._arrays["target_ids"].cast("q")
         return targets[held - len(token_ids) : held].tolist() == token_ids
 
     def read(self, count: int | None = None) -> Logits:
-        """The first `count` rows held, or all. Later rows never change them."""
+        """Returns the first `count` rows held, or all. Rows that come later never change them."""
         view, held = self._view, self.end - self.first
         count = held if count is None else min(count, held)
         fields: dict[str, Any] = {
-            name: as_rows(self._arrays.get(name, _NOTHING)[: count * size], self._columns[name])
+            name: as_rows(self._arrays.get(name, _EMPTY)[: count * size], self._columns[name])
             for name, size in self._sizes
         }
         for name, running in self._aggregates:
@@ -111,7 +111,7 @@ class RowBuffer:
         )
 
     def read_raw(self, count: int | None = None) -> Logits | RawRows:
-        """Like `read`, for rows that are only sent on. It makes no tensors where it need not."""
+        """Returns what `read` does, for rows that are only forwarded. It avoids making tensors."""
         view, held = self._view, self.end - self.first
         if self._aggregates or view.positions or not held:
             return self.read(count)
@@ -119,11 +119,11 @@ class RowBuffer:
         for name, size in self._sizes:
             dtype, shape = self._columns[name]
             arrays[name] = RawArray(dtype, [count, *shape], self._arrays[name][: count * size])
-        facts = (view.start + self.first, self._head.vocab_size, view.temperature, self._head_id)
-        return RawRows(describe(*facts), arrays)
+        fields = (view.start + self.first, self._head.vocab_size, view.temperature, self._head_id)
+        return RawRows(describe(*fields), arrays)
 
     def take(self, count: int | None = None) -> Logits:
-        """Like `read`, but lets go of the rows."""
+        """Returns what `read` does, and removes those rows from the buffer."""
         taken, held = self.read(count), self.end - self.first
         count = held if count is None else min(count, held)
         self.first, self._capacity = self.first + count, held - count
@@ -136,10 +136,10 @@ class RowBuffer:
         }
         return taken
 
-    def _expect(self, head: HeadShape) -> None:
-        """A model's head may give another dtype or width than its configuration says."""
+    def _set_head(self, head: HeadShape) -> None:
+        """Sets the arrays' types. The LM head may give other types than its configuration says."""
         self._head, self._columns = head, columns(self._view.wanted, head)
-        self._sizes: list[tuple[str, int]] = []  # The bytes in a row of each per-row array.
+        self._sizes: list[tuple[str, int]] = []  # This has the bytes in a row of each array.
         self._aggregates: list[tuple[str, _RunningAggregate]] = []
         for name, size in row_bytes(self._view.wanted, head).items():
             if how := AGGREGATES.get(name):
@@ -148,7 +148,7 @@ class RowBuffer:
                 self._sizes.append((name, size))
 
     def _grow(self, rows: int) -> None:
-        """A prompt gets all its room at once. Generated rows get twice what they had."""
+        """Makes room for `rows` rows. A whole prompt is allocated at once; other buffers double."""
         most, held = self._view.num_rows - self.first, self.end - self.first
         if self.is_generated or self._is_streamed:
             least = _FIRST_BYTES // sum(size for _, size in self._sizes)
@@ -202,11 +202,11 @@ def _cut_short(name: str) -> ValueError:
 
 
 def _keep(raw: memoryview, packet: Packet) -> memoryview:
-    """A read-only buffer would make a read-only tensor."""
-    stays = len(raw) >= _WORTH_SHARING and may_share(len(raw), len(packet.buffer))
+    """Shares the packet's memory for a large array, unless that is read-only. Otherwise copies."""
+    stays = len(raw) >= _LARGE_BYTES and may_share(len(raw), len(packet.buffer))
     return raw if stays and not raw.readonly else _copy(raw)
 
 
 def _copy(raw: memoryview) -> memoryview:
-    """numpy asks for huge pages where they pay, but is slower to start."""
-    return np.array(raw).data if len(raw) >= _WORTH_SHARING else memoryview(bytearray(raw))
+    """Copies bytes. numpy uses huge pages for large arrays, but bytearray has less overhead."""
+    return np.array(raw).data if len(raw) >= _LARGE_BYTES else memoryview(bytearray(raw))
