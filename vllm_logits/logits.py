@@ -158,7 +158,7 @@ class Logits:
         joined: dict[str, Any] = {
             name: torch.cat([getattr(p, name) for p in pieces]) for name in per_row_arrays(first)
         }
-        joined |= functools.reduce(merge_aggregates, map(aggregates, pieces))
+        joined.update(**functools.reduce(merge_aggregates, map(aggregates, pieces)))
         positions = torch.cat([piece._host_positions() for piece in pieces])
         return dataclasses.replace(first, **placed_at(positions, first.start), **joined)
 

@@ -50,6 +50,7 @@ class HeadShape(NamedTuple):
 def columns(wanted: Wanted, head: HeadShape) -> Mapping[str, Column]:
     """Returns the column of each array of a view, by name. An aggregate counts as a single row."""
     options = wanted._asdict()
+    sizes: dict[str, tuple[int, ...]]
     sizes = {name: (len(x) if isinstance(x, tuple) else x,) for name, x in options.items()}
     sizes |= {"vocab_size": head.logits.shape, "hidden_size": head.hidden.shape}
     found, asked = {}, VALUE_DTYPES[wanted.dtype] if wanted.dtype else None
