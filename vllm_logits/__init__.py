@@ -7,19 +7,21 @@ from vllm_logits import kernels, transforms
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import from_output
 
-# These load on first use, so that the kernels and the transforms need torch alone.
+# These names are imported on first use, so that the kernels and the transforms need only torch.
 _LAZY = {
     "client": ("AsyncClient", "Client", "ServerError", "from_openai"),
+    "dump.write_store": ("write_store",),
     "head": ("Head",),
     "request.options": ("LogitsParams", "View"),
-    "scoring.engine": ("score",),
+    "scoring.score": ("score",),
     "store": ("open_store",),
 }
 if TYPE_CHECKING:
     from vllm_logits.client import AsyncClient, Client, ServerError, from_openai
+    from vllm_logits.dump.write_store import write_store
     from vllm_logits.head import Head
     from vllm_logits.request.options import LogitsParams, View
-    from vllm_logits.scoring.engine import score
+    from vllm_logits.scoring.score import score
     from vllm_logits.store import open_store
 else:
 
@@ -48,6 +50,7 @@ __all__ = [
     "register",
     "score",
     "transforms",
+    "write_store",
 ]
 __version__ = "0.2.0"
 

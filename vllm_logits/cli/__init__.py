@@ -5,7 +5,7 @@ import typer
 from vllm_logits.cli import compare, doctor, dump, evaluate, export, head, score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-# What a command does not know goes to vLLM's engine.
+# With these settings, flags that a command does not know are kept, for vLLM's engine.
 _ENGINE_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=_ENGINE_ARGUMENTS)(score.score)
 app.command(context_settings=_ENGINE_ARGUMENTS)(head.head)

@@ -1,27 +1,32 @@
-"""`vllm-logits dump`: a corpus in, a resumable store of logits out."""
+"""`vllm-logits dump`: starts or finds a model, and runs the code of `write_store` on it."""
 
 import enum
 import functools
 import itertools
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from vllm_logits.cli import dump_flags, engine, scorers
-from vllm_logits.cli.terminal import engine_log, fail, printable, reporting, say
-from vllm_logits.dump import job
+from vllm_logits.checks import OptionError
+from vllm_logits.cli import engine
+from vllm_logits.cli.terminal import engine_log, fail, needing, reporting, say
+from vllm_logits.client import Client, discovery
+from vllm_logits.client.backend import ServerBackend
+from vllm_logits.dump import job, model_info
+from vllm_logits.dump.options import flag_of, read_task
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.readers import formats
-from vllm_logits.dump.readers.corpus import Corpus
-from vllm_logits.dump.readers.items import normal_name
-from vllm_logits.dump.records import layouts
-from vllm_logits.dump.task import Task
+from vllm_logits.dump.runners import pipeline
+from vllm_logits.dump.runners.scorer import NoHead
 from vllm_logits.dump.writer import Writer
-from vllm_logits.scoring.inputs import read_windows
+from vllm_logits.escaping import printable
+from vllm_logits.scoring.engine_backend import EngineBackend
 
-NO_HEAD_STATUS = 3  # by which `compare` knows to ask for dense rows instead
+NO_HEAD_STATUS = 3  # This exit status tells `compare` to ask for dense rows instead.
+_ONLY_FOR_THE_COMMAND = ("model", "source", "out", "server", "api_key", "ray", "replicas", "verbose")
 
 _rows = functools.partial(Option, rich_help_panel="Which rows")
 _view = functools.partial(Option, rich_help_panel="What to keep of each row")
@@ -83,7 +88,7 @@ def dump(
     exclude: Annotated[
         list[str] | None, _input(metavar="GLOB", help="Files to leave out. It may be repeated.")
     ] = None,
-    kind: Annotated[str | None, _input("--format", help=", ".join(formats.KINDS))] = None,
+    format: Annotated[str | None, _input(help=", ".join(formats.KINDS))] = None,
     encoding: Annotated[
         str | None, _input(metavar="NAME", help="The files' encoding, if it is not Unicode.")
     ] = None,
@@ -120,75 +125,75 @@ def dump(
 
     Flags after OUT that are not listed here go to vLLM's engine, such as --dtype bfloat16.
     """
-    # A glob that the shell expanded gives several inputs.
+    # The shell expands a glob into several inputs, so the store is the last word before any flag.
     more = list(itertools.takewhile(lambda word: not word.startswith("-"), context.args))
     paths, flags = [source, out, *more], context.args[len(more) :]
     patterns, folder = paths[:-1], paths[-1]
     for word in (model, *patterns, folder):
         engine.check_not_a_flag(word)
-    view = dump_flags.view(
-        sparse,
-        top_k=top_k,
-        dense=dense,
-        hidden=hidden,
-        gather=gather and [int(x) if x.strip().isdecimal() else x for x in gather.split(",")],
-        sample=sample,
-        seed=seed,
-        max_pool=max_pool,
-        start=start,
-        temperature=temperature,
-        dtype=store_dtype,
-    )
-    with reporting():
-        windows = read_windows(window, stride)
-    task = Task(
-        view=view,
-        columns=dump_flags.columns(column),
-        ignored=dump_flags.names(ignore),
-        id_column=id_column and normal_name(id_column),
-        truncate=truncate,
-        add_eos=add_eos,
-        allow_dropped=allow_dropped,
-        chat_template=dump_flags.chat_template(chat_template),
-        special_tokens=not no_special_tokens,
-        template_kwargs=dump_flags.json_object("--template-kwargs", template_kwargs),
-        assistant_only=assistant_only,
-        windows=windows,
-        generate=generate,
-        sampling=dump_flags.json_object("--sampling", sampling),
-        sparse=sparse,
-    )
-    dump_flags.check_task(task)
-    dump_flags.check_encoding(encoding)
-    for wrong, message in (
-        (kind not in (None, *formats.KINDS), f"--format is one of {', '.join(formats.KINDS)}."),
+    for is_wrong, message in (
         (server and (ray or flags), "--server takes neither --ray nor the engine's flags."),
         (replicas and not ray, "--replicas needs --ray."),
-        (head and not (server and hidden), "--head goes only with --hidden and --server."),
+        (head and not server, "--head goes only with --hidden and --server."),
     ):
-        if wrong:
+        if is_wrong:
             fail(message)
-    skip, shard_bytes = on_error == "skip", shard_mib * 2**20
-    options = job.Options(
-        task=task, kind=kind, encoding=encoding, skip=skip, shard_bytes=shard_bytes
-    )
-
+    options = {name: x for name, x in context.params.items() if name not in _ONLY_FOR_THE_COMMAND}
+    if gather is not None:
+        options["gather"] = [int(x) if x.strip().isdecimal() else x for x in gather.split(",")]
     with reporting():
-        reading, splits = layouts.reading(task, encoding), dump_flags.names(split)
-        corpus = Corpus(patterns, kind, reading, Path(folder), splits, exclude or ())
+        try:
+            task = read_task(options)
+        except OptionError as error:
+            fail(f"{flag_of(error.option)} {error.problem}")
+        corpus = job.open_input(list(map(Path, patterns)), task, Path(folder))
         writer = Writer(Path(folder))
+
     with writer, engine_log(verbose) as terminal:
+        progress, run = Progress(terminal), None
         if server:
-            teacher, run = scorers.on_server(server, api_key, model, task, head)
+            frontend, card = discovery.find(server, api_key, model)
+            # Each generated answer has its own seed, and so needs a request of its own.
+            slots = {"max_concurrency": 256} if generate else {}
+            client = Client(server, api_key, frontend=frontend, model=card["id"], **slots)
+            backend = ServerBackend(client, card["max_model_len"], progress.say)
+            info = model_info.of_server(backend, model, model)
         else:
             engine.announce(model, terminal)
-            teacher, run = scorers.on_engines(model, flags, task, ray, replicas)
-        progress = Progress(terminal, functools.partial(say, terminal=terminal))
+            args = engine.engine_args(model, flags)
+            config = args.create_model_config()
+            info = model_info.of_config(model, config, args.kv_cache_dtype, task.chat_template)
+            run = functools.partial(_run_here, args)
+            if ray:
+                run = functools.partial(_run_on_ray, args, model, flags, replicas)
         try:
-            summary = job.dump(writer, corpus, teacher, options, run, progress)
-        except scorers.NoHead as error:
+            summary = job.dump(writer, corpus, task, info, progress, run)
+        except NoHead as error:
             say(f"Error: {error}", terminal)
             raise typer.Exit(NO_HEAD_STATUS) from None
         except OSError as error:
             raise OSError(f"{error}. Once that is mended, the same command resumes.") from error
     print("\n".join(map(printable, summary)))
+
+
+def _run_here(args: Any, work: pipeline.Work) -> None:
+    with engine.running(args) as backend:
+        pipeline.run(work, backend)
+
+
+def _run_on_ray(
+    args: Any, model: str, flags: list[str], replicas: int | None, work: pipeline.Work
+) -> None:
+    with needing("ray"):
+        from vllm_logits.dump.runners import cluster
+    device = os.environ.get("LOGITS_DEVICE", "")
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+
+    def start_replica() -> EngineBackend:
+        os.environ["LOGITS_DEVICE"] = device
+        own = engine.engine_args(model, flags)
+        if ranks > 1:  # Its ranks must be processes on the GPUs that Ray has given this replica.
+            own.distributed_executor_backend = "mp"
+        return engine.start(own)
+
+    cluster.run(work, start_replica, replicas, 0 if device.lower() == "cpu" else ranks)

@@ -9,7 +9,8 @@ import torch
 import typer
 
 from vllm_logits.cli.terminal import fail, say, without_secrets
-from vllm_logits.scoring.running import check_finished
+from vllm_logits.scoring.engine_backend import EngineBackend
+from vllm_logits.scoring.engine_loop import unless_failed
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
@@ -22,7 +23,10 @@ def check_not_a_flag(argument: str) -> None:
 
 
 def announce(model: str, terminal: TextIO | None = None) -> None:
-    """Call before vLLM is imported. This is the one place that picks the CPU fallback unasked."""
+    """Says which model is loading, and turns on the CPU fallback if there is no GPU.
+
+    It must be called before vLLM is imported. Outside our commands, the user turns the fallback on.
+    """
     check_not_a_flag(model)
     if not os.environ.get("LOGITS_DEVICE") and torch.accelerator.device_count() == 0:
         say("No GPU found: using the slow CPU fallback (LOGITS_DEVICE=cpu).", terminal)
@@ -31,7 +35,7 @@ def announce(model: str, terminal: TextIO | None = None) -> None:
 
 
 def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
-    """vLLM's `EngineArgs`, from the flags that `vllm serve` takes for its engine."""
+    """Returns vLLM's `EngineArgs`, from the flags that `vllm serve` takes for its engine."""
     from vllm import EngineArgs
 
     if not arguments:
@@ -52,28 +56,27 @@ def keep_in_process() -> None:
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 
-def start(args: Any) -> Any:
+def start(args: Any) -> EngineBackend:
     from vllm import LLM
 
     keep_in_process()
-    return LLM.from_engine_args(args)
+    return EngineBackend(LLM.from_engine_args(args))
 
 
 @contextlib.contextmanager
-def running(args: Any) -> Iterator[Any]:
-    llm = start(args)
+def running(args: Any) -> Iterator[EngineBackend]:
+    backend = start(args)
     try:
-        yield llm
+        yield backend
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        backend.llm.llm_engine.engine_core.shutdown()
 
 
-def generate(llm: Any, text: str, ask: dict[str, Any], tokens: int) -> Any:
+def generate(llm: Any, text: str, logits: dict[str, Any], tokens: int) -> Any:
+    """Returns the `RequestOutput` of a greedy answer of exactly `tokens` tokens."""
     from vllm import SamplingParams
 
     params = SamplingParams(
-        max_tokens=tokens, temperature=0, ignore_eos=True, extra_args={"logits": ask}
+        max_tokens=tokens, temperature=0, ignore_eos=True, extra_args={"logits": logits}
     )
-    [output] = llm.generate(text, params, use_tqdm=False)
-    check_finished(output)
-    return output
+    return unless_failed(llm.generate(text, params, use_tqdm=False)[0])

@@ -24,7 +24,7 @@ def evaluate(
     It takes every flag of `lm-eval run`. Other flags go to vLLM's engine, such as --dtype.
     """
     engine.check_not_a_flag(model)
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Results go to stdout.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
     try:
         from vllm_logits.integrations.lm_eval import command
@@ -57,6 +57,7 @@ def evaluate(
 
 
 def _changed_arguments(model: str, flags: list[str]) -> dict[str, Any]:
+    """Returns the engine's flags as arguments of `LLM`, without those that have their default."""
     if not flags:
         return {}
     given, usual = (engine.engine_args(model, words) for words in (flags, ["--model", model]))

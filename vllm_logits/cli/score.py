@@ -13,11 +13,11 @@ from vllm_logits.cli import engine, report
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, reporting, say
 from vllm_logits.logits import Logits
 from vllm_logits.plugin.frontend import chat_renderer
-from vllm_logits.scoring.engine import score as score_on
-from vllm_logits.scoring.inputs import Windows, read_windows
+from vllm_logits.scoring.score import score as score_on
+from vllm_logits.scoring.arguments import Windows, read_windows
 from vllm_logits.tokens import Encoder, Input
 
-_MOST_TABLE_ROWS = 1000  # for a file, or with windows
+_MOST_TABLE_ROWS = 1000  # This limits the table only with --file or --window.
 
 
 def score(
@@ -48,7 +48,7 @@ def score(
     """
     flags = context.args
     if file is not None and text is not None and text.startswith("-") and text != "-":
-        flags, text = [text, *flags], None  # with no TEXT, vLLM's first flag lands in its place
+        flags, text = [text, *flags], None  # With no TEXT, vLLM's first flag takes its place.
     with reporting():
         text, windows = _read_text(text, file), read_windows(window, stride)
     if save is not None:
@@ -99,19 +99,18 @@ def _run(
     token_ids = Encoder(lambda: tokenizer)(Input(text)).ids.tolist()
     size, stride = windows or (len(token_ids), len(token_ids))
     if args.max_model_len is None:
-        args.max_model_len = min(size, len(token_ids)) + 1  # vLLM always generates a token
+        args.max_model_len = min(size, len(token_ids)) + 1  # vLLM generates one more.
     if len(token_ids) > size:
         say(f"Scoring {len(token_ids):,} tokens in windows of {size:,} ...", terminal)
     try:
-        with engine.running(args) as llm:
-            [rows] = score_on(llm, token_ids, window=size, stride=stride, top_k=top_k)
+        with engine.running(args) as backend:
+            [rows] = score_on(backend.llm, token_ids, window=size, stride=stride, top_k=top_k)
             return tokenizer, token_ids, rows
     except ValueError as error:
-        if "greater than the derived max_model_len" not in str(error):
+        asked, args.max_model_len = args.max_model_len, None
+        if asked <= (limit := args.create_model_config().max_model_len):
             raise
-        args.max_model_len = None
         raise OptionError(
             f"The text has {len(token_ids):,} tokens,",
-            f"and this model can score {args.create_model_config().max_model_len - 1:,} at a time. "
-            "Give that, or fewer, as --window.",
+            f"and this model can score {limit - 1:,} at a time. Give that, or fewer, as --window.",
         ) from error

@@ -11,8 +11,9 @@ from vllm_logits.checks import OptionError
 
 # This also finds a password in which a slash was not percent-encoded.
 _LOGIN = re.compile(r"^(\w+://)?(?:[^/]*:.*|[^/]*)@", re.DOTALL)
-_SHORTEST_SECRET = 8  # A shorter one, such as "none", may also be an ordinary word of a message.
-_withheld: dict[tuple[str, bytes], httpx2.URL] = {}  # by scheme, host and port
+_SHORTEST_SECRET = 8  # A shorter key, such as "none", may also be an ordinary word in a message.
+# `withhold_login` keeps each URL with its login here, by its scheme and its host and port.
+_withheld: dict[tuple[str, bytes], httpx2.URL] = {}
 
 
 class Address:
@@ -36,7 +37,7 @@ class Address:
         return without_login(self.url)
 
     def redact(self, text: str) -> str:
-        """Hides the key and the password in a server's words, which may repeat our request."""
+        """Hides the key and the password in a server's message, which may quote our request."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text

@@ -1,41 +1,28 @@
-"""The client. `Client` runs this one on a thread."""
+"""The asynchronous client. `Client` runs it on a thread."""
 
 import asyncio
-import contextlib
-import functools
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, Self, TypeVar, overload
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, Self, overload
 
 from vllm_logits.checks import OptionError, check_count, is_integer, refuse
-from vllm_logits.client import batches, replies, served
-from vllm_logits.client.calls import Entry, ListCall
+from vllm_logits.client import batches, routes, scorer
+from vllm_logits.client.address import Address
+from vllm_logits.client.calls import ListCall
 from vllm_logits.client.dynamo import DynamoTransport
-from vllm_logits.client.errors import NO_PLUGIN, ServerError, decoding, require_list
 from vllm_logits.client.replies import Reply
-from vllm_logits.client.scorer import ServerScoring
 from vllm_logits.client.transport import Transport
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
-from vllm_logits.outputs import ATTRIBUTES
-from vllm_logits.request.options import (
-    ENCODINGS,
-    PARTS,
-    LogitsParams,
-    parse_params,
-    view_options,
-    views_of,
-)
-from vllm_logits.scoring import inputs
-from vllm_logits.scoring.inputs import Messages, Prompts, TextOrIds, Texts, Views
+from vllm_logits.request.options import ENCODINGS, LogitsParams, parse_params
+from vllm_logits.scoring import arguments
+from vllm_logits.scoring.arguments import Messages, Prompts, TextOrIds, Texts, Views
 from vllm_logits.tokens.inputs import read_text
 
-Ask = LogitsParams | Mapping[str, Any]
+Params = LogitsParams | Mapping[str, Any]
 
-# With these, a reply to several prompts could not be split into the replies to each.
+# With these fields, the reply to several prompts could not be split into a reply for each.
 _FOR_ONE_PROMPT = ("echo", "prompt_embeds", "kv_transfer_params", "ec_transfer_params")
-_DEFAULT_MAX_TOKENS = 16  # of /v1/completions
-_BYTES_PER_LOGPROB = 40
-_T = TypeVar("_T")
+_CHAT = "chat/completions"
 
 
 class AsyncClient:
@@ -47,9 +34,9 @@ class AsyncClient:
         api_key: The server's `--api-key`. White space around it is dropped.
         model: A served name or a LoRA adapter; by default, the server's own model.
         timeout: Seconds that the server may stay silent; `None` waits for ever.
-        max_retries: Further tries after a 429, a 503, a 529 or a broken connection.
-        max_concurrency: The most requests in flight at once. One with k prompts takes min(k, 4)
-            of these slots.
+        max_retries: How often to try again after a 429, a 503, a 529 or a broken connection.
+        max_concurrency: The number of slots for requests in flight. A request with k prompts
+            takes min(k, 4) slots.
         max_prompts_per_request: How many prompts `score` and `generate` may send together.
         progress: Whether a long list of prompts shows a progress bar.
         encoding: The form of replies; by default "binary" wherever that is possible. Give
@@ -77,16 +64,19 @@ class AsyncClient:
             refuse("max_retries", "an integer of 0 or more", max_retries)
         if encoding not in (None, *ENCODINGS):
             refuse("encoding", f"one of {', '.join(ENCODINGS)}", encoding)
-        self._max_prompts = check_count("max_prompts_per_request", max_prompts_per_request)
-        self._concurrency = check_count("max_concurrency", max_concurrency)
-        self._model, self._progress, self._encoding = model, progress, encoding or "binary"
-        connection = (base_url, api_key, timeout, max_retries, self._concurrency)
-        if frontend == "dynamo":  # which has no binary replies, and keeps one prompt's rows
-            self._max_prompts, self._encoding = 1, encoding or "base64"
-            self._transport: Transport = DynamoTransport(model, *connection)
-        else:
-            self._transport = Transport(*connection)
-        self._fetching_head = asyncio.Lock()
+        max_prompts = check_count("max_prompts_per_request", max_prompts_per_request)
+        is_dynamo = frontend == "dynamo"
+        # Dynamo has no binary replies, and would keep the rows of only one prompt of a list.
+        self.transport = (DynamoTransport if is_dynamo else Transport)(
+            Address(base_url, api_key),
+            model,
+            encoding or ("base64" if is_dynamo else "binary"),
+            timeout,
+            max_retries,
+            check_count("max_concurrency", max_concurrency),
+            1 if is_dynamo else max_prompts,
+        )
+        self._progress, self._fetching_head = progress, asyncio.Lock()
 
     async def score(
         self,
@@ -103,96 +93,88 @@ class AsyncClient:
         lora: None = None,
         **view: Any,
     ) -> list[Logits]:
-        """Each prompt's rows, in order. The same as `vllm_logits.score` gives on an engine.
+        """Returns the rows of each prompt, in order. `vllm_logits.score` describes the arguments.
 
-        Args:
-            prompts: One prompt or several. Each is a text, token ids or a list of messages.
-            completions: A text, token ids or a list of messages for each prompt. There is then one
-                row for each of its tokens, and `rows.target_logprobs.sum()` is its log-likelihood.
-                After messages, a text is the assistant's reply, with no end of turn.
-            views: A mapping of options for each prompt, laid over `view`.
-            window: Scores a text of any length, in windows of this many tokens.
-            stride: The step between windows; by default, half of `window`.
-            tools: The tools that the chat template shows the model, as JSON schemas.
-            template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
-            assistant_only: Keeps only the rows that predict the assistant's turns.
-            allow_dropped: Accepts a chat of which the template leaves a part out.
-            lora: Is for a local engine. On a server, an adapter is the client's `model`.
-            **view: The options of `View`, such as `top_k=5`.
+        `lora` is only for an engine. On a server, name the adapter as the client's `model`.
 
         Raises:
             ValueError: An argument is malformed, and nothing was sent.
-            ServerError: A note names the refused prompt, and `completed` holds the others.
+            ServerError: A note names the refused prompts, and `completed` holds the others' rows.
         """
         if lora is not None:
             raise OptionError(
                 "lora", "is for a local engine. Name the adapter as the client's model."
             )
-        windows = inputs.read_windows(window, stride)
-        options = inputs.read_options(tools, template_kwargs, assistant_only, allow_dropped)
-        items = inputs.read_items(prompts, completions, views, view, options)
-        scoring = ServerScoring(self._transport, self._model, self._encoding, windows)
-        with self._call(scoring.plan.completed, len(items)) as call:
-            await scoring.run(items, call, self._max_prompts)
-            return call.results()
+        windows = arguments.read_windows(window, stride)
+        options = arguments.read_options(tools, template_kwargs, assistant_only, allow_dropped)
+        checked = arguments.read_prompts(prompts, completions, views, view, options)
+        return await scorer.score(self.transport, checked, windows, self._progress)
 
-    async def generate(self, prompts: Texts, logits: Ask, **options: Any) -> list[Reply]:
-        """Each prompt's reply, in order. `options` are the other fields of `/v1/completions`."""
-        body = self._body(ask := parse_params(logits), **options, stream=False)
+    async def generate(self, prompts: Texts, logits: Params, **options: Any) -> list[Reply]:
+        """Returns each prompt's reply. `options` are the other fields of `/v1/completions`."""
+        body = self._body(params := parse_params(logits), **options, stream=False)
         entries = []
-        for index, prompt in enumerate(inputs.as_list(prompts)):
-            with inputs.noting_index(index):
-                entries.append(Entry(_plain(prompt), [index]))
-        # The size of prompt logprobs is unknown here, and may be that of dense rows.
+        for index, prompt in enumerate(arguments.as_list(prompts)):
+            with arguments.noting_index(index):
+                entries.append(batches.Entry(_read_prompt(prompt), [index]))
+
+        def size_of(entry: batches.Entry) -> batches.Size:
+            return batches.size_of_generation(entry.value, params, options)
+
+        # The size of `prompt_logprobs` is unknown here, and may be that of dense rows.
         can_share = body["return_token_ids"] and options.get("prompt_logprobs") is None
-        most = self._max_prompts if can_share and not any(map(body.get, _FOR_ONE_PROMPT)) else 1
-        packed = list(batches.pack(entries, functools.partial(_size, ask, options), most))
-        return await self._send_all("completions", body, "prompt", packed)
+        can_share = can_share and not any(map(body.get, _FOR_ONE_PROMPT))
+        packed = list(batches.pack(entries, size_of, self.transport.max_prompts if can_share else 1))
+        return await self._send_all(packed, lambda own: routes.complete(self.transport, body, own))
 
     @overload
-    async def chat(self, messages: Messages, logits: Ask, **options: Any) -> Reply: ...
+    async def chat(self, messages: Messages, logits: Params, **options: Any) -> Reply: ...
 
     @overload
     async def chat(
-        self, messages: Sequence[Messages], logits: Ask, **options: Any
+        self, messages: Sequence[Messages], logits: Params, **options: Any
     ) -> list[Reply]: ...
 
-    async def chat(self, messages: Any, logits: Ask, **options: Any) -> Reply | list[Reply]:
-        """A conversation's reply, or a list of replies for a list of conversations.
+    async def chat(self, messages: Any, logits: Params, **options: Any) -> Reply | list[Reply]:
+        """Returns a conversation's reply, or a list of replies for a list of conversations.
 
         `options` are the other fields of `/v1/chat/completions`.
         """
         body = self._body(logits, **options, stream=False)
-        if isinstance(messages, list | tuple) and (
-            not messages or isinstance(messages[0], list | tuple)
-        ):
-            packed = [[Entry(each, [index])] for index, each in enumerate(messages)]
-            return await self._send_all("chat/completions", body, "messages", packed)
-        return await self._post("chat/completions", body | {"messages": messages})
 
-    def stream(self, prompt: TextOrIds, logits: Ask, **options: Any) -> AsyncGenerator[Reply, None]:
+        async def send(conversations: list[Messages]) -> list[Reply]:
+            own = body | {"messages": conversations[0]}
+            return [reply async for reply in routes.generate(self.transport, _CHAT, own)]
+
+        is_list = isinstance(messages, list | tuple)
+        if is_list and (not messages or isinstance(messages[0], list | tuple)):
+            packed = [[batches.Entry(each, [index])] for index, each in enumerate(messages)]
+            return await self._send_all(packed, send)
+        [reply] = await send([messages])
+        return reply
+
+    def stream(self, prompt: TextOrIds, logits: Params, **options: Any) -> AsyncGenerator[Reply, None]:
         """Like `generate` for one prompt, but yields each chunk. Closing it ends the request."""
-        body = self._body(logits, **options, prompt=_plain(prompt), stream=True)
-        return self._replies("completions", body)
+        body = self._body(logits, **options, prompt=_read_prompt(prompt), stream=True)
+        return routes.generate(self.transport, "completions", body)
 
     def stream_chat(
-        self, messages: Messages, logits: Ask, **options: Any
+        self, messages: Messages, logits: Params, **options: Any
     ) -> AsyncGenerator[Reply, None]:
         """Like `chat`, but yields each chunk."""
         body = self._body(logits, **options, messages=messages, stream=True)
-        return self._replies("chat/completions", body)
+        return routes.generate(self.transport, _CHAT, body)
 
     async def head(self) -> Head:
-        """The served model's head, which turns hidden states into logits.
+        """Returns the served model's LM head, which turns hidden states into logits.
 
-        The server needs the setting `serve_head`. The same object comes back until its weights
-        change.
+        The server needs the setting `serve_head`. The head is cached until its weights change.
         """
         async with self._fetching_head:
-            return await served.head(self._transport, self)
+            return await routes.head(self.transport, self)
 
     async def close(self) -> None:
-        await self._transport.close()
+        await self.transport.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -200,85 +182,24 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _body(self, logits: Ask, **options: Any) -> dict[str, Any]:
-        params = parse_params(logits)
-        ask: dict[str, Any] = {part: view_options(view) for part, view in views_of(params).items()}
-        needs_json = options.get("stream") or options.get("prompt_logprobs") is not None
-        usual = "base64" if needs_json and self._encoding == "binary" else self._encoding
-        ask["encoding"] = params.encoding or usual
-        if params.in_prompt_logprobs:
-            ask["in_prompt_logprobs"] = True
-        # With the flag, vLLM leaves out an echoed prompt's text.
-        defaults = {"model": self._model, "return_token_ids": not options.get("echo")}
-        return defaults | options | {"logits": ask}
-
-    async def _post(self, path: str, body: dict[str, Any]) -> Reply:
-        [reply] = [reply async for reply in self._replies(path, body)]
-        return reply
-
-    async def _replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Reply, None]:
-        awaited = _parts(body)
-        async with contextlib.aclosing(self._transport.replies(path, body)) as responses:
-            async for response in responses:
-                require_list(response, "choices")
-                with decoding():
-                    reply = Reply.read(response)
-                awaited -= reply.parts()
-                # Every part has begun by the first choice's first token: no need to read on.
-                if awaited and any(c.index == 0 and c.token_ids for c in reply.outputs):
-                    break
-                yield reply
-        _check_none_missing(awaited)
+    def _body(self, logits: Params, **options: Any) -> routes.Body:
+        return routes.generation_body(self.transport, parse_params(logits), options)
 
     async def _send_all(
-        self, path: str, body: dict[str, Any], field: str, packed: list[list[Entry]]
+        self, packed: list[list[batches.Entry]], send: Callable[[list[Any]], Awaitable[list[Reply]]]
     ) -> list[Reply]:
-        """Each entry's value goes in `field`, or in a list there if its request has several."""
+        """Calls `send` with the values of each batch, and returns all the replies in order."""
         completed: dict[int, Reply] = {}
 
-        async def send(batch: list[Entry]) -> None:
-            if len(batch) == 1:
-                [entry] = batch
-                completed[entry.indexes[0]] = await self._post(path, body | {field: entry.value})
-                return
-            own_fields = {field: [entry.value for entry in batch]}
-            several = body | own_fields | {"logits": body["logits"] | batches.several_prompts()}
-            response = await self._transport.post(path, several, can_halve=True)
-            require_list(response, "choices")
-            with decoding():
-                _check_none_missing(_parts(body) - Reply.read(response).parts())
-                own = list(map(Reply.read, replies.split(response, len(batch), body.get("n") or 1)))
-            completed.update(zip((entry.indexes[0] for entry in batch), own, strict=True))
+        async def send_batch(batch: list[batches.Entry]) -> None:
+            replies = await send([entry.value for entry in batch])
+            completed.update(zip((entry.indexes[0] for entry in batch), replies, strict=True))
 
-        with self._call(completed, sum(map(len, packed))) as call:
-            await call.run(packed, send)
+        count, concurrency = sum(map(len, packed)), self.transport.max_concurrency
+        with ListCall(completed, count, concurrency, self._progress) as call:
+            await call.run(packed, send_batch)
             return call.results()
 
-    def _call(self, completed: dict[int, _T], count: int) -> ListCall[_T]:
-        return ListCall(completed, count, self._concurrency, self._progress)
 
-
-def _parts(body: dict[str, Any]) -> set[str]:
-    return {part for part in PARTS if part in body["logits"]}
-
-
-def _check_none_missing(parts: set[str]) -> None:
-    if parts:
-        raise ServerError(NO_PLUGIN.format(field=ATTRIBUTES[min(parts)]))
-
-
-def _size(ask: LogitsParams, options: dict[str, Any], entry: Entry) -> batches.Size:
-    """Options that are not integers are left for the server to refuse."""
-    n = options["n"] if is_integer(options.get("n")) else 1
-    given = options.get("max_tokens")
-    max_tokens = options["max_tokens"] if is_integer(given) else _DEFAULT_MAX_TOKENS
-    tokens, size, is_text = batches.size_of_prompt(entry.value, ask.prompt)
-    for view in filter(None, (ask.output, ask.processed)):
-        size += batches.result_bytes(view, max_tokens)
-    if is_integer(options.get("logprobs")):
-        size += max_tokens * options["logprobs"] * _BYTES_PER_LOGPROB
-    return batches.Size(tokens + n * max_tokens, n * size, is_text)
-
-
-def _plain(prompt: Any) -> str | list[int]:
+def _read_prompt(prompt: Any) -> str | list[int]:
     return read_text(prompt, "A prompt", "a text, or a list of one or more token ids")

@@ -1,33 +1,52 @@
-"""Packs the prompts of a call into requests of bounded size."""
+"""Packs prompts into HTTP requests of bounded size."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from vllm_logits.checks import is_integer
 from vllm_logits.request.arrays import TokenIds
 from vllm_logits.request.columns import Column, HeadShape, Wanted, row_bytes
-from vllm_logits.request.options import View
+from vllm_logits.request.options import LogitsParams, View
 from vllm_logits.request.spec import wanted_by
+from vllm_logits.tokens import Input
 
 MAX_PROMPTS = 256
-_MAX_TOKENS = 8192  # bounds how long a request waits, and how far the progress bar lags
+_MAX_TOKENS = 8192  # This bounds how long a request takes, and how far the progress bar lags.
 _MAX_BYTES = 16 << 20
-_BYTES_PER_TOKEN, _BYTES_PER_ID = 4, 8  # of typical text; of an id in JSON
-# The client does not know the model, and so assumes a large one.
-_HEAD = HeadShape(Column(torch.float32, (8192,)), Column(torch.float32, (262_144,)))
+_MAX_BYTES_TO_TOKENIZE = 1 << 20
+_MOST_SLOTS = 4
+_DEFAULT_MAX_TOKENS = 16  # This is the default of /v1/completions.
+
+# These are estimates: of a token as text, and of an id and a log-probability as JSON.
+_BYTES_PER_TOKEN, _BYTES_PER_ID, _BYTES_PER_LOGPROB = 4, 8, 40
+# A client that does not know the model assumes a large one.
+LARGE_HEAD = HeadShape(Column(torch.float32, (8192,)), Column(torch.float32, (262_144,)))
 
 _T = TypeVar("_T")
 
 
+@dataclass(slots=True)
+class Entry:
+    """A value to send, such as a prompt or a conversation. `indexes` holds its one index."""
+
+    value: Any
+    indexes: list[int]
+
+    def halves(self) -> list["Entry"]:
+        return [self]
+
+
 class Size(NamedTuple):
-    """A prompt's share of a request.
+    """What one prompt adds to a request.
 
     Attributes:
-        tokens: About how many the engine computes.
-        bytes: The most that it adds to the request and its reply.
-        is_text: A request holds texts or lists of ids, and not both.
+        tokens: About how many tokens the engine computes for it.
+        bytes: The most that it adds to the request and the reply together.
+        is_text: Whether it is a text. A request holds either texts or lists of ids.
     """
 
     tokens: int
@@ -41,7 +60,7 @@ def pack(
     max_prompts: int = MAX_PROMPTS,
     max_bytes: int = _MAX_BYTES,
 ) -> Iterator[list[_T]]:
-    """Keeps the order among texts, and among lists of ids. A prompt past a bound goes alone."""
+    """Yields batches. Texts keep their order, as do lists of ids. A large prompt goes alone."""
     filling: dict[bool, tuple[list[_T], int, int]] = {}
     for entry in entries:
         size = size_of(entry)
@@ -55,38 +74,56 @@ def pack(
     yield from (batch for batch, _, _ in filling.values())
 
 
-def several_prompts(views: list[dict[str, Any]] | None = None) -> dict[str, Any]:
-    """What the ask of a request with several prompts must have.
+def pack_to_tokenize(inputs: Iterable[tuple[int, Input]]) -> Iterator[list[Entry]]:
+    """Takes inputs with their indexes, and yields batches for the route that tokenizes."""
+    entries = (Entry(given, [index]) for index, given in inputs)
+    return pack(
+        entries, lambda x: Size(0, len(str(x.value).encode())), max_bytes=_MAX_BYTES_TO_TOKENIZE
+    )
 
-    A server too old to know `views` refuses even a null, and so gets one prompt at a time. It
-    would not refuse a list to which a prefill proxy has given the first prompt's cache.
-    """
-    return {"views": views}
+
+def slots_for(batch: Sized, max_concurrency: int) -> int:
+    """Returns how many of a client's `max_concurrency` slots a request takes."""
+    return min(len(batch), _MOST_SLOTS, max_concurrency)
 
 
-def size_of_prompt(prompt: Any, view: View | None) -> Size:
-    """A text has at most a token for each byte."""
+def size_of_prompt(prompt: Any, view: View | None, head: HeadShape = LARGE_HEAD) -> Size:
+    """Returns the size of a text or of token ids. A text has at most one token for each byte."""
     is_text = isinstance(prompt, str)
     most = len(prompt.encode()) if is_text else len(prompt)
     size = most * _BYTES_PER_ID
     if view is not None:
-        rows = len(range(most)[view.start :]) + len(view.next_ids or ())
+        rows = len(range(most)[view.start :])
         if view.spans is not None:
-            rows = sum(stop - first for first, stop in view.spans) + len(view.next_ids or ())
-        size += result_bytes(view, rows)
+            rows = sum(stop - first for first, stop in view.spans)
+        size += _view_bytes(view, rows + len(view.next_ids or ()), head)
     return Size(most // _BYTES_PER_TOKEN if is_text else most, size, is_text)
 
 
-def result_bytes(view: View, rows: int) -> int:
-    """With the ids of `gather`, which the request carries."""
-    each, once = _bytes_of(wanted := wanted_by(view))
+def size_of_generation(
+    prompt: Any, params: LogitsParams, options: dict[str, Any], head: HeadShape = LARGE_HEAD
+) -> Size:
+    """Returns the size of a prompt with its answers. The server refuses malformed `options`."""
+    n = options["n"] if is_integer(options.get("n")) else 1
+    given = options.get("max_tokens")
+    max_tokens = options["max_tokens"] if is_integer(given) else _DEFAULT_MAX_TOKENS
+    tokens, size, is_text = size_of_prompt(prompt, params.prompt, head)
+    for view in filter(None, (params.output, params.processed)):
+        size += _view_bytes(view, max_tokens, head)
+    if is_integer(options.get("logprobs")):
+        size += max_tokens * options["logprobs"] * _BYTES_PER_LOGPROB
+    return Size(tokens + n * max_tokens, n * size, is_text)
+
+
+def _view_bytes(view: View, rows: int, head: HeadShape) -> int:
+    """Returns the size of a view's result, plus that of the `gather` ids in the request."""
+    each, once = _bytes_of(wanted := wanted_by(view), head)
     lists = rows if isinstance(view.gather, TokenIds) else 1
     return rows * each + once + lists * wanted.gather * _BYTES_PER_ID
 
 
 @functools.lru_cache(maxsize=256)
-def _bytes_of(wanted: Wanted) -> tuple[int, int]:
-    """For each row, and for the whole result."""
-    sizes = dict(row_bytes(wanted, _HEAD))
+def _bytes_of(wanted: Wanted, head: HeadShape) -> tuple[int, int]:
+    sizes = dict(row_bytes(wanted, head))
     pooled = sizes.pop("pooled", 0)
     return sum(sizes.values()), pooled

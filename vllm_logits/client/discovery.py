@@ -1,52 +1,69 @@
-"""For commands that are given only a URL: which front end answers there, and what it serves."""
+"""Finds out which front end answers at a URL and what it serves, for commands given only a URL."""
 
 import contextlib
 from typing import Any
 
-from vllm_logits.client import errors, served
-from vllm_logits.client.blocking import Client
-from vllm_logits.client.errors import ServerError
+from vllm_logits.client import routes
+from vllm_logits.client.blocking import Client, wait
+from vllm_logits.client.errors import ServerError, require_list
+from vllm_logits.client.retries import Waiter
 
+# An entry of /v1/models. Its `id` is the served name, and its `root` is where it was loaded from.
 Card = dict[str, Any]
 
 
 def find(url: str, api_key: str | None, model: str) -> tuple[str, Card]:
-    """The client's `frontend`, and the model's card with its `id` and `max_model_len`."""
-    if not _are_dynamos(cards := _list_models(url, api_key)):
-        return "vllm", served.find_model(cards, model)
-    return "dynamo", _find_in_dynamo(url, api_key, cards, model)
+    """Returns the `frontend` to give a client, and the model's card, with `max_model_len`."""
+
+    async def look() -> tuple[str, Card]:
+        if _is_dynamo(cards := await _list_models(client)):
+            return "dynamo", await _find_in_dynamo(client, cards, model)
+        return "vllm", find_card(cards, model)
+
+    # With no retries, a wrong address is reported at once.
+    with Client(url, api_key, max_retries=0) as client:
+        return wait(Waiter().wait_for(look))
 
 
 def client_options(url: str, api_key: str | None, model: str | None) -> dict[str, Any]:
-    """None for `vllm serve`, which needs no model's name, and whose proxy may hide the list."""
-    cards = []
-    with contextlib.suppress(ServerError):
-        cards = _list_models(url, api_key)
-    if not _are_dynamos(cards):
-        return {}
-    if model is None or len(cards) == 1:
-        return {"frontend": "dynamo"}
-    return {"frontend": "dynamo", "model": _find_in_dynamo(url, api_key, cards, model)["id"]}
-
-
-def _list_models(url: str, api_key: str | None) -> list[Card]:
-    """Tried once, so that a wrong address is reported at once."""
+    """Returns what `Client` needs beside the URL. For `vllm serve` that is nothing."""
     with Client(url, api_key, max_retries=0) as client:
-        return errors.require_list(client._get("models"), "data")
+        cards = []
+        with contextlib.suppress(ServerError):  # A proxy may not pass the list of models.
+            cards = wait(_list_models(client))
+        if not _is_dynamo(cards):
+            return {}
+        if model is None or len(cards) == 1:
+            return {"frontend": "dynamo"}
+        return {"frontend": "dynamo", "model": wait(_find_in_dynamo(client, cards, model))["id"]}
 
 
-def _are_dynamos(cards: list[Card]) -> bool:
+def find_card(cards: list[Card], name: str) -> Card:
+    """Returns the model or adapter that is served under `name`, or else was loaded from it."""
+    for key in ("id", "root"):
+        for card in cards:
+            if card.get(key) == name:
+                return card
+    served = ", ".join(str(card.get("root") or card["id"]) for card in cards)
+    raise ValueError(f"The server runs {served}, not {name}. Give that as the model.")
+
+
+async def _list_models(client: Client) -> list[Card]:
+    return require_list(await client.transport.get("models"), "data")
+
+
+def _is_dynamo(cards: list[Card]) -> bool:
     return any(card.get("owned_by") == "nvidia" and "max_model_len" not in card for card in cards)
 
 
-def _find_in_dynamo(url: str, api_key: str | None, cards: list[Card], model: str) -> Card:
-    """Only a worker knows where its model came from. Others' workers may lack the plugin."""
-    named = [card for card in cards if card["id"] == model]
-    with Client(url, api_key, frontend="dynamo", max_retries=0) as client:
-        for card in (candidates := named or cards):
-            try:
-                card |= client._post("logits/model", {"model": card["id"]})
-            except ServerError:
-                if len(candidates) == 1:
-                    raise
-    return served.find_model(candidates, model)
+async def _find_in_dynamo(client: Client, cards: list[Card], model: str) -> Card:
+    """Dynamo's cards lack `root`, so the workers are asked. Other models' may lack the plugin."""
+    candidates = [card for card in cards if card["id"] == model] or cards
+    dynamo = client.with_options(frontend="dynamo")
+    for card in candidates:
+        try:
+            card |= await routes.describe(dynamo.transport, model=card["id"])
+        except ServerError:
+            if len(candidates) == 1:
+                raise
+    return find_card(candidates, model)

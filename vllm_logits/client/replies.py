@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_logits.checks import refuse
 from vllm_logits.client.errors import NO_PLUGIN, ServerError, check_not_aborted, require_list
-from vllm_logits.client.unpacker import Unpacker, take_piece
+from vllm_logits.client.dynamo import Unpacker, take_piece
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
 from vllm_logits.protocol import wire
@@ -34,7 +34,7 @@ class Reply:
 
     @classmethod
     def read(cls, response: dict[str, Any]) -> "Reply":
-        """From a decoded reply to a single prompt."""
+        """Reads the decoded reply to a single prompt."""
         choices = response["choices"]
         # Completions repeat the prompt's fields in every choice; chat has them at the top.
         holders = [response, *(choice for choice in choices if choice["index"] == 0)]
@@ -50,7 +50,7 @@ class Reply:
         )
 
     def parts(self) -> set[str]:
-        """The parts that it has rows, or an empty result, for."""
+        """Returns the parts for which this reply has a result, even an empty one."""
         holders = (self.response, *self.response["choices"])
         return {
             p for p, name in ATTRIBUTES.items() if any(h.get(name) is not None for h in holders)
@@ -58,7 +58,7 @@ class Reply:
 
 
 def split(response: dict[str, Any], count: int, n: int) -> list[dict[str, Any]]:
-    """The replies that `count` prompts would have had alone. Their choices must have token ids."""
+    """Splits the reply to `count` prompts, with `n` choices each. It must have token ids."""
     choices, replies = require_list(response, "choices", count * n), []
     for first in range(0, len(choices), n):
         own = [choice | {"index": i} for i, choice in enumerate(choices[first : first + n])]
@@ -66,14 +66,14 @@ def split(response: dict[str, Any], count: int, n: int) -> list[dict[str, Any]]:
         counts = {"prompt_tokens": len(prompt), "completion_tokens": sum(map(len, generated))}
         reply = response | {"prompt_token_ids": prompt, "response_token_ids": generated}
         reply["usage"] = response["usage"] | counts | {"total_tokens": sum(counts.values())}
-        for choice in own:  # a server that reports details has put each prompt's here
+        for choice in own:  # The plugin puts any details of a prompt's usage into its choice.
             reply |= {name: choice.pop(name) for name in ("usage", "metrics") if name in choice}
         replies.append(reply | {"choices": own})
     return replies
 
 
 def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logits:
-    """The logits in what the `openai` package returned, from `vllm serve` or from Dynamo.
+    """Returns the logits in a response of the `openai` package, from `vllm serve` or from Dynamo.
 
     Args:
         response: A completion or a chat completion, or its dict; or a stream, or a list of its
@@ -108,8 +108,9 @@ def from_openai(response: Any, part: str | None = None, choice: int = 0) -> Logi
 
 
 def _unpacked(chunks: Iterable[Any], is_one: bool) -> Iterator[Any]:
-    """Gives Dynamo's chunks the shape of vLLM's. A lone chunk of a stream, which has no `usage`,
-    cannot be checked for lost rows.
+    """Yields each chunk, with those of Dynamo in the shape of vLLM's.
+
+    A single chunk of a stream, which has no `usage`, cannot be checked for lost rows.
     """
     reader: Unpacker | None = None
     for chunk in chunks:
@@ -122,7 +123,7 @@ def _unpacked(chunks: Iterable[Any], is_one: bool) -> Iterator[Any]:
         else:
             plain = (reader := reader or Unpacker()).unpack(plain)
         for choice in plain.get("choices") or ():
-            check_not_aborted(choice)  # which the caller's own copy shows as an ordinary stop
+            check_not_aborted(choice)  # Dynamo itself reports an abort as an ordinary stop.
         yield plain
     if reader is not None:
         reader.finish()

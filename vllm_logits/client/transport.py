@@ -1,9 +1,7 @@
-"""Posts requests and decodes what comes back, trying again where that can help."""
+"""Sends HTTP requests to `vllm serve`, with backoff, and decodes the replies."""
 
 import asyncio
 import contextlib
-import random
-import weakref
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
@@ -13,36 +11,35 @@ import orjson
 from vllm_logits.client import errors
 from vllm_logits.client.address import Address, without_login
 from vllm_logits.client.errors import ServerError, decoding
+from vllm_logits.client.retries import Backoff
+from vllm_logits.protocol.errors import Code
 from vllm_logits.protocol import wire
 
-_FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
-_READ_BYTES = 1 << 20
-# httpcore2 lets some errors of TLS through as they are, and those are an `OSError`.
+# httpcore2 lets some TLS errors through unwrapped, as an `OSError`.
 _FAILURES = (httpx2.HTTPError, httpx2.StreamError, OSError)
 
 
 class Transport:
-    """To `vllm serve`.
+    """The connection to `vllm serve`, and the client's settings, which `AsyncClient` describes."""
 
-    Attributes:
-        tokenizes_as_vllm: Whether a text prompt gets the tokens that an engine would give it.
-    """
-
-    tokenizes_as_vllm = True
+    is_dynamo = False
 
     def __init__(
         self,
-        base_url: str,
-        api_key: str | None,
+        address: Address,
+        model: str | None,
+        encoding: str,
         timeout: float | None,
         max_retries: int,
         max_concurrency: int,
+        max_prompts: int,
     ) -> None:
-        self._address = Address(base_url, api_key)
-        self._max_retries, self._timeout = max_retries, timeout
+        self.model, self.encoding = model, encoding
+        self.max_concurrency, self.max_prompts = max_concurrency, max_prompts
+        self._address, self._max_retries, self._timeout = address, max_retries, timeout
         self._slots = asyncio.Semaphore(max_concurrency)
         self._successes = 0
-        self._http = _connect(self._address, timeout, max_concurrency)
+        self._http = _connect(address, timeout, max_concurrency)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -69,11 +66,10 @@ class Transport:
     ) -> AsyncGenerator[dict[str, Any], None]:
         content = to_json(body) if method == "POST" else None
         read = _chunks if body.get("stream") else _whole
-        retried = errors.OVERLOADED if can_halve else (*errors.OVERLOADED, 503)
         async with self._slots:
-            failures, delivered = 0, False
+            backoff, delivered = Backoff(self._max_retries, can_halve), False
             while True:
-                successes, least_delay, response = self._successes, 0.0, None
+                successes, retry_after, response = self._successes, 0.0, None
                 try:
                     async with self._http.stream(method, path, content=content) as response:
                         if response.is_success:
@@ -83,22 +79,19 @@ class Transport:
                             self._successes += 1
                             return
                         error = await self._refusal(response, body)
-                    with contextlib.suppress(ValueError):  # it may also be a date
-                        least_delay = float(response.headers.get("Retry-After", ""))
-                except ServerError as refusal:  # which Dynamo sends inside a stream
+                    with contextlib.suppress(ValueError):  # The header may also hold a date.
+                        retry_after = float(response.headers.get("Retry-After", ""))
+                except ServerError as refusal:  # Dynamo sends its refusals inside a stream.
                     error = refusal
                 except _FAILURES as cause:
                     error = self._failure(cause, response, body)
-                may_pass = isinstance(error, errors.Unreachable) or error.status in retried
                 # A second try of a stream that has begun would repeat, or change, its tokens.
-                if not may_pass or delivered or failures == self._max_retries:
+                if delivered or not backoff.allows(error):
                     # The message has the cause. A chained exception would escape the redaction.
                     error.args, error.__context__ = (self._address.redact(str(error)),), None
                     raise error from None
-                delay = max(_FIRST_DELAY * 2**failures, least_delay) * random.uniform(1, 1.25)
-                await asyncio.sleep(min(delay, _LONGEST_DELAY))
-                # Waiting behind our own requests, while they get through, is no failure.
-                failures += error.status not in errors.OVERLOADED or self._successes == successes
+                await backoff.pause(retry_after)
+                backoff.count(error, others_succeeded=self._successes > successes)
 
     async def _refusal(self, response: httpx2.Response, sent: dict[str, Any]) -> ServerError:
         """Returns the error for a reply whose status is no success."""
@@ -114,7 +107,7 @@ class Transport:
             await response.aread()
         except httpx2.DecodingError as cause:
             return errors.from_reply(status, errors.DAMAGED.format(cause=cause))
-        text = self._address.redact(response.text)  # before it is cut short
+        text = self._address.redact(response.text)  # Cutting it first could split a secret.
         try:
             return errors.from_reply(status, orjson.loads(text), sent)
         except ValueError:
@@ -127,18 +120,20 @@ class Transport:
         if isinstance(cause, httpx2.DecodingError):
             return ServerError(errors.DAMAGED.format(cause=cause))
         if isinstance(cause, httpx2.ReadTimeout | httpx2.WriteTimeout):
-            return errors.Silent(
+            return ServerError(
                 f"{self._address} was silent for {self._timeout} seconds. Raise timeout, or lower "
-                "max_concurrency."
+                "max_concurrency.",
+ code=Code.TIMED_OUT,
             )
-        # A proxy that streams its reply has sent the status by the time that it fails to parse.
+        # A proxy that fails to parse a binary reply may have sent its 200 already, and hang up.
         is_cut = isinstance(cause, httpx2.RemoteProtocolError) and response is not None
         hint = errors.proxy_hint(sent) if is_cut else ""
-        return errors.Unreachable(f"The connection to {self._address} failed: {cause!r}.{hint}")
+        message = f"The connection to {self._address} failed: {cause!r}.{hint}"
+        return ServerError(message, code=Code.UNREACHABLE)
 
 
 def _connect(address: Address, timeout: float | None, kept_open: int) -> httpx2.AsyncClient:
-    with contextlib.suppress(httpx2.InvalidURL):  # whose message may hold a proxy's password
+    with contextlib.suppress(httpx2.InvalidURL):  # Its message may hold a proxy's password.
         return httpx2.AsyncClient(
             base_url=address.url,
             headers={"Content-Type": "application/json"} | address.headers,
@@ -165,7 +160,6 @@ async def _whole(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterat
         with decoding(errors.proxy_hint(sent) if text[8:9] == b"{" else ""):
             reply = wire.decode_json(orjson.loads(text))
     else:
-        _read_in_large_pieces(response)
         decoder = wire.BinaryDecoder()
         async for piece in response.aiter_bytes():
             with decoding():
@@ -173,14 +167,6 @@ async def _whole(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterat
         with decoding():
             reply = decoder.finish()
     yield reply
-
-
-def _read_in_large_pieces(response: httpx2.Response) -> None:
-    """httpx reads 64 KiB at a time, and each read costs several times the copying of that."""
-    stream = response.extensions.get("network_stream")
-    if stream is not None and "read" not in vars(stream):
-        read, reference = type(stream).read, weakref.ref(stream)
-        stream.read = lambda _, timeout=None: read(reference(), _READ_BYTES, timeout)
 
 
 async def _chunks(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:

@@ -1,12 +1,13 @@
-"""A corpus in, a store out. `job` runs these steps, and `task` holds the flags that they follow.
+"""Scores a corpus into a store, for `write_store` and for `vllm-logits dump`.
 
-1. Files into items: `corpus` (with `splits`), `formats` (with `compression`, `tables`, `arrow` and
-   `json_values`), `items`.
-2. Items into inputs: `records`, with `chat_fields` and `masks`.
-3. Inputs into `examples`: `encoder`, which has the model's `teacher` run `tokens/` on them.
-   `blocks` groups the examples, one block for each shard.
-4. Examples into rows: `pipeline`, on an engine (`local`), a `server` or Ray (`cluster`), and then
-   perhaps into `sparse` vectors.
-5. Rows into a store: `writer`. `resume` checks a store that is continued.
-6. Reports: `progress`, `tally`, `repeats`, `summary`.
+`options` checks the options and makes a `task` of them. `model_info` collects the facts about the
+model. `job` then runs these stages:
+
+1. `readers/` reads the input as items, one for each record.
+2. `records/` finds each item's id and content.
+3. `encoder` tokenizes that content into `examples`, and `blocks` groups those, one block a shard.
+4. `runners/` scores the blocks on a `Backend` or on Ray, and writes the shards.
+5. `writer` commits each shard to the manifest. `resume` first checks a store that is continued.
+
+`progress`, `tally` and `summary` report to the user.
 """

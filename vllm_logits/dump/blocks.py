@@ -1,4 +1,4 @@
-"""Cuts a corpus into blocks of consecutive items, each of which becomes one shard."""
+"""Groups a corpus into blocks of consecutive items, each of which becomes one shard."""
 
 import collections
 import itertools
@@ -15,12 +15,12 @@ from vllm_logits.tokens import Warnings
 Encode = Callable[[Item, int, Warnings], Example]
 Encoded = tuple[Item, Example | BadRecord, Warnings]
 
-_MAX_ITEMS = 1 << 14  # bounds what waits in memory for one shard
+_MAX_ITEMS = 1 << 14  # This bounds how many small records wait in memory for one shard.
 
 
 @dataclass
 class Block:
-    """`checkpoint` counts the corpus's items up to this block's end."""
+    """The items of one shard. `checkpoint` says how many of the corpus's items end with it."""
 
     number: int
     examples: list[Example] = field(default_factory=list)
@@ -40,15 +40,15 @@ class Block:
             )
 
 
-class Cutter:
-    """`offset` counts the corpus's bytes that have been passed, for the progress bar."""
+class BlockBuilder:
+    """Encodes items and groups them. `offset` is how far it has read, for the progress bar."""
 
     def __init__(self, items: Iterable[Item], encode: Encode, threads: int = 1) -> None:
         self._items, self._encode, self._threads = enumerate(items), encode, threads
         self._count, self.offset = 0, 0
 
     def take(self, count: int | None = None) -> Iterator[Encoded]:
-        """Encodes the next items, or all that are left."""
+        """Yields the next `count` items, or all that are left, each with its example."""
         for encoded in _encoded(itertools.islice(self._items, count), self._encode, self._threads):
             self._count, self.offset = self._count + 1, encoded[0].offset
             yield encoded
@@ -56,7 +56,10 @@ class Cutter:
     def blocks(
         self, first: int, size_of: Callable[[Example], int], size: float, skip: bool
     ) -> Iterator[Block]:
-        """A block ends once its examples reach `size` bytes."""
+        """Yields blocks of about `size` bytes, numbered from `first`.
+
+        A bad record raises an error, unless `skip` is set.
+        """
         block, filled = Block(first), 0
         for item, result, warnings in self.take():
             if isinstance(result, Example):
@@ -77,7 +80,7 @@ class Cutter:
 
 
 def _encoded(items: Iterator[tuple[int, Item]], encode: Encode, threads: int) -> Iterator[Encoded]:
-    """In order. Threads help where a server renders the conversations."""
+    """Encodes the items in order. Several threads help when a server renders the chats."""
 
     def one(number: int, item: Item) -> Encoded:
         warnings = dict(item.warnings)

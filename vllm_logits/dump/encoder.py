@@ -7,7 +7,7 @@ from vllm_logits.dump.examples import Example
 from vllm_logits.dump.readers.items import BadRecord, Item, short_of_memory
 from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
-from vllm_logits.dump.teacher import Teacher
+from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.memory import available_bytes, format_bytes, total_bytes
 from vllm_logits.request.columns import Column, HeadShape, row_bytes
 from vllm_logits.request.spec import ViewSpec
@@ -15,22 +15,23 @@ from vllm_logits.tokens import Input, TokenError, Tokens, Warnings, media
 from vllm_logits.tokens.chats import ANSWER_REPLACED
 
 _ALWAYS_FITS = 256 << 20
-_COPIES = 3  # of a long record's rows: its windows, their join, and the next record
+# Memory must hold a long record's windows, their concatenation, and the next record's windows.
+_COPIES = 3
 _Rows = tuple[NDArray[np.int32], NDArray[np.int64]]
 
 
-class Encoder:
-    """`date` is the day that chat templates are told, which must not change within a store."""
+class ItemEncoder:
+    """Makes examples of items. A chat template that prints today's date gets `date` instead."""
 
-    def __init__(self, teacher: Teacher, task: Task, date: str | None = None) -> None:
-        self._teacher, self._task, self._options = teacher, task, task.options(date)
-        wanted = ViewSpec.of(task.view, range(0), teacher.vocab_size).wanted  # which checks it
-        widths = (teacher.hidden_size, teacher.vocab_size)
-        sizes = dict(row_bytes(wanted, HeadShape(*(Column(teacher.dtype, (n,)) for n in widths))))
+    def __init__(self, model: ModelInfo, task: Task, date: str | None = None) -> None:
+        self._model, self._task, self._options = model, task, task.options(date)
+        wanted = ViewSpec.of(task.view, range(0), model.vocab_size).wanted  # This also checks the view.
+        widths = (model.hidden_size, model.vocab_size)
+        sizes = dict(row_bytes(wanted, HeadShape(*(Column(model.dtype, (n,)) for n in widths))))
         self._record_bytes, self._row_bytes = sizes.pop("pooled", 0), sum(sizes.values())
-        if task.windows is not None and task.windows.size > teacher.max_tokens:
+        if task.windows is not None and task.windows.size > model.max_tokens:
             raise ValueError(
-                f"--window is {task.windows.size:,}, and the model takes {teacher.max_tokens:,} "
+                f"--window is {task.windows.size:,}, and the model takes {model.max_tokens:,} "
                 "tokens. Lower it, or raise the engine's --max-model-len."
             )
 
@@ -45,9 +46,9 @@ class Encoder:
         except RecursionError:
             raise BadRecord("it is nested too deeply") from None
         warnings.update(tokens.warnings)
-        if (largest := tokens.ids.max()) >= self._teacher.vocab_size:
+        if (largest := tokens.ids.max()) >= self._model.vocab_size:
             raise BadRecord(
-                f"{largest} is not a token id from 0 to {self._teacher.vocab_size - 1}, which are "
+                f"{largest} is not a token id from 0 to {self._model.vocab_size - 1}, which are "
                 "those of the model's head"
             )
         choose_rows = self._to_answer if self._task.generate else self._to_score
@@ -62,14 +63,14 @@ class Encoder:
         if isinstance(content, Input):
             if not content.is_chat() and (self._task.chat_template or self._task.template_kwargs):
                 warnings["A text goes through no chat template"] = ""
-            return self._teacher.encode(content)
+            return self._model.encode(content)
         if self._task.assistant_only and content.is_target is None:
             raise BadRecord("--assistant-only needs labels or a mask beside token ids")
-        media.check_no_placeholder(content.ids, self._teacher.placeholders)
+        media.check_no_placeholder(content.ids, self._model.placeholders)
         return content
 
     def _to_score(self, tokens: Tokens, warnings: Warnings) -> _Rows:
-        ids, most = tokens.ids, self._teacher.max_tokens
+        ids, most = tokens.ids, self._model.max_tokens
         if len(ids) > most and self._task.windows is None:
             if not self._task.truncate:
                 raise BadRecord(
@@ -82,13 +83,16 @@ class Encoder:
             positions = np.flatnonzero(tokens.is_target[1 : len(ids)])
         start = self._task.view.start
         positions = positions[start:] if start < 0 else positions[positions >= start]
+        if (spans := self._task.view.spans) is not None:
+            # A position lies in a span if an odd number of the spans' edges are at or before it.
+            positions = positions[np.searchsorted(np.ravel(spans), positions, "right") % 2 == 1]
         if not len(positions):
-            since = f" from position {start} on" * (start > 0)
+            since = f" from position {start} on" * (start > 0) + " in its spans" * bool(spans)
             raise BadRecord(f"it has no rows to keep{since}, in {len(ids):,} tokens")
         return ids, positions
 
     def _to_answer(self, tokens: Tokens, warnings: Warnings) -> _Rows:
-        ids, most = tokens.ids, self._teacher.max_tokens
+        ids, most = tokens.ids, self._model.max_tokens
         if tokens.is_target is not None and tokens.is_target.any():
             warnings[ANSWER_REPLACED], ids = "", ids[: tokens.is_target.argmax()]
         if not 0 < len(ids) <= most:

@@ -1,6 +1,7 @@
-"""A record on its way through a scorer: its tokens before, and its rows after."""
+"""A record before it is scored, as an `Example`, and after, as a `Result`."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vllm_logits.dump.readers.items import Item
+from vllm_logits.dump.readers.items import BadRecord, Item
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record
 
@@ -19,8 +20,8 @@ class Example:
 
     Attributes:
         number: The item's place in the corpus.
-        positions: Of the wanted rows. With --generate, of the most that it may get.
-        result_bytes: The most that its rows take.
+        positions: The positions of the wanted rows. With --generate, those of the longest answer.
+        result_bytes: The most memory that those rows can take.
     """
 
     id: str | int
@@ -33,10 +34,15 @@ class Example:
 
 @dataclass(frozen=True)
 class Scored:
-    """`was_cut` says that an answer reached its limit before its end."""
+    """A finished record. `was_cut` says that a generated answer ran into its limit on tokens."""
 
     record: Record
     was_cut: bool = False
+
+
+Result = Scored | BadRecord
+# A scorer takes examples as it has room for them, and yields their results in the same order.
+Scorer = Callable[[Iterable[Example]], Iterator[Result]]
 
 
 def scored(example: Example, rows: Logits) -> Scored:
@@ -44,7 +50,7 @@ def scored(example: Example, rows: Logits) -> Scored:
 
 
 def answered(example: Example, choice: Any) -> Scored:
-    """The row behind the first generated token is that of the prompt's last position."""
+    """Joins a prompt and its answer. The first row is that of the prompt's last position."""
     token_ids = torch.tensor([*example.token_ids.tolist(), *choice.token_ids], dtype=torch.int32)
     rows = dataclasses.replace(choice.logits, start=len(example.token_ids) - 1)
     return Scored(Record(example.id, token_ids, rows), choice.finish_reason == "length")
@@ -56,6 +62,6 @@ def add_to_checksum(checksum: Any, example: Example) -> None:
 
 
 def example_of(token_ids: list[int]) -> Example:
-    """For a text of our own, with a row for each position."""
+    """Returns an example that is not from the input, with a row for each position."""
     ids, positions = np.array(token_ids, np.int32), np.arange(len(token_ids), dtype=np.int32)
     return Example(0, 0, Item("", 0, 0, None), ids, positions, 0)

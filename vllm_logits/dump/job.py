@@ -1,104 +1,121 @@
-"""One dump, from its checks to its summary."""
+"""Runs one dump, from the checks of a resumed store to the summary."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vllm_logits import files
-from vllm_logits.dump import repeats, resume, summary
-from vllm_logits.dump.blocks import Block, Cutter
-from vllm_logits.dump.encoder import Encoder
-from vllm_logits.dump.examples import Example
+from vllm_logits.dump import resume, summary, tally
+from vllm_logits.dump.blocks import Block, BlockBuilder
+from vllm_logits.dump.encoder import ItemEncoder
+from vllm_logits.dump.examples import Example, Scorer
+from vllm_logits.dump.model_info import ModelInfo, fingerprint
 from vllm_logits.dump.progress import Progress
-from vllm_logits.dump.readers.corpus import Corpus
+from vllm_logits.dump.readers import Corpus, open_corpus
 from vllm_logits.dump.readers.items import InputError
-from vllm_logits.dump.runners.pipeline import Advance, Commit
+from vllm_logits.dump.records import layouts
+from vllm_logits.dump.runners import pipeline, scorer, sparse
 from vllm_logits.dump.task import Task
-from vllm_logits.dump.teacher import Teacher, fingerprint
 from vllm_logits.dump.writer import Writer
 from vllm_logits.logits import dtype_name
 from vllm_logits.request.options import view_options
+from vllm_logits.scoring.backend import Backend
+from vllm_logits.scoring.identity import Observed
 from vllm_logits.store import manifest, open_store
-
-# Scores the blocks into the folder, commits each in order, and reports each example.
-Run = Callable[[Iterator[Block], Path, Commit, Advance], None]
 
 _ROUNDED_TAIL = (
     "Warning: --store-dtype rounds the top logits, which blurs how much probability lies outside "
     "them. For distillation, keep the model's dtype."
 )
-_SPARSE_BYTES = 6  # for each weight, with its id
+_SPARSE_BYTES = 6  # A sparse vector takes this much for each weight with its id.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    task: Task
-    kind: str | None = None
-    encoding: str | None = None
-    skip: bool = False
-    shard_bytes: float = 128 << 20
+def open_input(data: Any, task: Task, folder: Path) -> Corpus:
+    reading = layouts.reading(task, task.encoding)
+    choice: dict[str, Any] = {"splits": task.splits, "excluded": task.excluded}
+    return open_corpus(data, reading, folder, kind=task.format, **choice)
 
 
 def dump(
-    writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, progress: Progress
+    writer: Writer,
+    corpus: Corpus,
+    task: Task,
+    model: ModelInfo,
+    progress: Progress,
+    run: Callable[[pipeline.Work], None] | None = None,
 ) -> list[str]:
-    """Returns the summary's lines. `run` is called only if there is work left."""
-    server = teacher.server
-    with server.waiting_aloud(progress.note) if server else contextlib.nullcontext():
-        return _dump(writer, corpus, teacher, options, run, progress)
+    """Writes or resumes the store, and returns the lines of the summary.
 
-
-def _dump(
-    writer: Writer, corpus: Corpus, teacher: Teacher, options: Options, run: Run, progress: Progress
-) -> list[str]:
-    writer.begin(_settings(teacher, options), corpus.describe(), corpus.left_out)
-    encoder = Encoder(teacher, options.task, writer.manifest["date"])
-    cutter = Cutter(corpus, encoder, teacher.threads)
-    if writer.manifest["shards"]:
-        store = open_store(writer.folder, partial=True)
-        progress.say(f"Checking the {len(store):,} records that the store holds ...")
-        passed = cutter.take(store.manifest["read"]["items"])
-        first_example = resume.check_records(store, passed, writer.changed_flags)
-        resume.check_server(store, teacher, first_example)
-    if writer.manifest["complete"]:
+    The work runs on `model.backend`. If there is none, `run` must start the model and do the work.
+    It is called only if there is any left.
+    """
+    backend = model.backend
+    with backend.interruptible() if backend else contextlib.nullcontext():
+        writer.begin(_settings(model, task), corpus.describe(), corpus.left_out)
+        encoder = ItemEncoder(model, task, writer.manifest["date"])
+        builder = BlockBuilder(corpus, encoder, model.threads)
+        observed = backend.observe() if backend else None
+        if writer.manifest["shards"]:
+            store = open_store(writer.folder, partial=True)
+            progress.say(f"Checking the {len(store):,} records that the store holds ...")
+            passed = builder.take(store.manifest["read"]["items"])
+            first_example = resume.check_records(store, passed, writer.changed_flags)
+            if backend and observed:
+                resume.check_model(store, backend, observed, task, first_example)
         ending = "It was already complete."
-        return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
-    writer.resume(corpus.left_out, teacher.observed)
-    _save_tokenizer(teacher.tokenizer, writer.folder)
-    for line in summary.left_out_lines(corpus.left_out):
-        progress.say(line)
-    view = options.task.view
-    if view.top_k and view.dtype not in (None, "float32", dtype_name(teacher.dtype)):
-        progress.say(_ROUNDED_TAIL)
+        if not writer.manifest["complete"]:
+            writer.resume(corpus.left_out, observed)
+            _save_tokenizer(model.tokenizer, writer.folder)
+            for line in summary.left_out_lines(corpus.left_out):
+                progress.say(line)
+            if task.view.top_k and task.view.dtype not in (None, "float32", dtype_name(model.dtype)):
+                progress.say(_ROUNDED_TAIL)
+            progress.begin(corpus.size, builder.offset)
+            _score_the_rest(writer, builder, task, model, progress, run)
+            writer.finish(tally.repeated_ids(writer.folder, writer.manifest))
+            ending = progress.speed()
+    return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
 
+
+def _score_the_rest(
+    writer: Writer,
+    builder: BlockBuilder,
+    task: Task,
+    model: ModelInfo,
+    progress: Progress,
+    run: Callable[[pipeline.Work], None] | None,
+) -> None:
     def size_of(example: Example) -> int:
-        sparse = options.task.sparse
-        return example.token_ids.nbytes + (
-            sparse * _SPARSE_BYTES if sparse else example.result_bytes
-        )
+        rows = task.sparse * _SPARSE_BYTES if task.sparse else example.result_bytes
+        return example.token_ids.nbytes + rows
 
     def commit(block: Block, shard: dict[str, Any] | None) -> None:
-        if not options.skip:
+        if not task.skips_bad_records:
             block.check_none_rejected()
-        # A server's weights can also change without a restart.
-        if teacher.server is not None and teacher.observed is not None:
-            resume.check_same_model(teacher.observed, teacher.server.observe())
-            teacher.server.check_template()
+        if model.backend is not None:
+            model.backend.check_unchanged()
         writer.commit(block, shard)
         progress.warn(block.warnings)
 
     first = len(writer.manifest["shards"])
-    blocks = cutter.blocks(first, size_of, options.shard_bytes, options.skip)
-    progress.begin(corpus.size, cutter.offset)
+    blocks = builder.blocks(first, size_of, task.shard_bytes, task.skips_bad_records)
+    unchecked = None if model.backend else writer.manifest["observed"]
+    background = sparse.background_ids(model) if task.sparse else []
+    prepare = functools.partial(_prepare, task, writer.folder.absolute(), background, unchecked)
     try:
-        # Before a model loads, so that input that is wrong throughout is refused at once.
+        # The first block is read before a model loads, so that bad input is refused at once.
         if ahead := list(itertools.islice(blocks, 1)):
             progress.warn(ahead[0].warnings)
-            run(_starting_with(ahead, blocks), writer.folder, commit, progress.advance)
+            blocks = _starting_with(ahead, blocks)
+            work = pipeline.Work(blocks, prepare, writer.folder, commit, progress.advance)
+            if model.backend is not None:
+                pipeline.run(work, model.backend)
+            elif run is not None:
+                run(work)
     except InputError:
         writer.note_bad_input()
         raise
@@ -109,28 +126,35 @@ def _dump(
         writer.note_bad_input()
         where = f" See {writer.folder / manifest.REJECTS}." if rejected else ""
         raise InputError(f"The input has no usable record, and {rejected:,} bad ones.{where}")
-    writer.finish(repeats.of_ids(writer.folder, writer.manifest))
-    return summary.describe(writer.folder, writer.manifest, corpus.left_out, progress.speed())
+
+
+def _prepare(
+    task: Task, folder: Path, background: list[list[int]], earlier: Observed | None, model: Backend
+) -> Scorer:
+    """Checks a newly started engine against what an earlier run observed, and makes its scorer."""
+    if earlier:
+        resume.check_same_model(earlier, model.observe())
+    return scorer.prepare(model, task, folder, background)
 
 
 def _starting_with(ahead: list[Block], rest: Iterator[Block]) -> Iterator[Block]:
+    """Like `itertools.chain`, but it does not keep the first block in memory."""
     yield ahead.pop()
     yield from rest
 
 
-def _settings(teacher: Teacher, options: Options) -> dict[str, Any]:
-    """All that decides a record's contents. What is not used is None, as in older stores."""
-    task = options.task
+def _settings(model: ModelInfo, task: Task) -> dict[str, Any]:
+    """Returns all that decides what a record holds. An unused flag is None, as in older stores."""
     window, stride = task.windows or (None, None)
     return {
-        "model": teacher.name,
-        "revision": teacher.revision,
-        "engine": teacher.engine,
-        "tokenizer": fingerprint(teacher.tokenizer),
-        "vocab_size": teacher.vocab_size,
+        "model": model.name,
+        "revision": model.revision,
+        "engine": model.engine,
+        "tokenizer": fingerprint(model.tokenizer),
+        "vocab_size": model.vocab_size,
         "view": view_options(task.view),
-        "format": options.kind,
-        "encoding": options.encoding,
+        "format": task.format,
+        "encoding": task.encoding,
         "column": task.columns,
         "ignore": task.ignored or None,
         "id_column": task.id_column,
@@ -138,7 +162,7 @@ def _settings(teacher: Teacher, options: Options) -> dict[str, Any]:
         "allow_dropped": task.allow_dropped or None,
         "chat_template": task.chat_template
         and hashlib.sha256(task.chat_template.encode()).hexdigest(),
-        "truncate": teacher.max_tokens if task.truncate else None,
+        "truncate": model.max_tokens if task.truncate else None,
         "no_special_tokens": not task.special_tokens or None,
         "template_kwargs": task.template_kwargs or None,
         "assistant_only": task.assistant_only or None,
@@ -151,7 +175,7 @@ def _settings(teacher: Teacher, options: Options) -> dict[str, Any]:
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """So that tokens can be shown without the model."""
+    """Saves the tokenizer in the store, so that its tokens can be shown without the model."""
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
         with files.replacing(folder / manifest.TOKENIZER) as partial:
             partial.write_text(backend.to_str(), "utf-8")

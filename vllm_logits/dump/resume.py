@@ -1,10 +1,11 @@
 """Checks that a store's records are those that this run would write, before it is continued.
 
-Each item that the store has passed is tokenized again, and compared with what is stored. That finds
-a change in the input, in the chat template, or in how a release reads either.
+Each item that earlier runs have read is tokenized again, and compared with its stored record. That
+finds a change in the input, in the chat template, or in how this release reads either of them.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -14,17 +15,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vllm_logits.client import identity
+from vllm_logits.scoring import identity
+from vllm_logits.scoring.backend import Backend
+from vllm_logits.dump.runners import scorer
+from vllm_logits.dump.task import Task
 from vllm_logits.dump.blocks import Encoded
 from vllm_logits.dump.examples import Example, Scored, add_to_checksum
 from vllm_logits.dump.readers.items import BadRecord, Item
-from vllm_logits.dump.teacher import Teacher
 from vllm_logits.store import Store, StoreError, manifest
 from vllm_logits.store.shard import Outline, Shard
 
 
 def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) -> Example | None:
-    """Takes the items that the store has passed. Returns the example of its first record."""
+    """Checks the store against the items that earlier runs read. Returns the first example."""
     items, rejects, first = iter(encoded), _Rejects(store), None
     settings = store.manifest["settings"]
 
@@ -39,7 +42,7 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
         for item, result, _ in items:
             if isinstance(result, Example) and _is_same(result, stored, settings):
                 return result
-            if not rejects.holds(item, result):
+            if not rejects.contains(item, result):
                 why = f" ({result})" if isinstance(result, BadRecord) else ""
                 now = f"would now have other tokens or rows, from {item.place}{why}"
                 refuse(f"its record {stored.id!r} {now}")
@@ -52,30 +55,37 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
             if settings.get("sparse"):
                 add_to_checksum(checksum, example)
             first = first or example
-        # Sparse vectors are stored without their tokens, so only a checksum of those is left.
+        # A sparse store keeps no tokens, but each shard has a checksum of them.
         if settings.get("sparse") and checksum.hexdigest() != entry.get("tokens_sha256"):
             refuse(f"its records from {shard.ids()[0]!r} on would now have other tokens or rows")
     for item, result, _ in items:
-        if not rejects.holds(item, result):
+        if not rejects.contains(item, result):
             refuse(f"it lacks {item.place}")
     return first
 
 
-def check_server(store: Store, teacher: Teacher, first: Example | None) -> None:
-    """If the store has no record of how its server behaved, its first record serves as one."""
-    if teacher.server is None or teacher.observed is None:
-        return
+def check_model(
+    store: Store, backend: Backend, now: identity.Observed, task: Task, first: Example | None
+) -> None:
+    """Checks that `backend` runs the model that wrote the store.
+
+    If the manifest has no observations of that model, the first record is scored again instead.
+    """
     if store.manifest.get("observed"):
-        check_same_model(store.manifest["observed"], teacher.observed)
-        return
-    for result in teacher.server.score([first] if first else []):
+        return check_same_model(store.manifest["observed"], now)
+    # An answer would be sampled anew, so the tokens that were stored are scored in its place.
+    if first is not None and task.generate:
+        stored = store[0]
+        ids, positions = stored.token_ids.int().numpy(), stored.logits.positions.numpy()
+        first = dataclasses.replace(first, token_ids=ids, positions=positions)
+    for result in scorer.run(backend, dataclasses.replace(task, generate=None), filter(None, [first])):
         if isinstance(result, Scored):
-            stored, now = store[0].logits, result.record.logits
-            if stored.head_id != now.head_id:
-                _refuse_if(f"its head_id is {now.head_id}, and was {stored.head_id}")
-            for name in stored.arrays().keys() & {"hidden", "target_logits"}:
-                old, new = (x.arrays()[name].float().nan_to_num().flatten() for x in (stored, now))
-                _refuse_if(identity.difference_in_values(old, new, teacher.observed["dtype"]))
+            old, new = store[0].logits, result.record.logits
+            if old.head_id != new.head_id:
+                _refuse_if(f"its head_id is {new.head_id}, and was {old.head_id}")
+            for name in old.arrays().keys() & {"hidden", "target_logits"}:
+                a, b = (x.arrays()[name].float().nan_to_num().flatten() for x in (old, new))
+                _refuse_if(identity.difference_in_values(a, b, now["dtype"]))
 
 
 def check_same_model(earlier: identity.Observed, now: identity.Observed) -> None:
@@ -85,8 +95,8 @@ def check_same_model(earlier: identity.Observed, now: identity.Observed) -> None
 def _refuse_if(difference: str | None) -> None:
     if difference is not None:
         raise StoreError(
-            f"The server does not run the model that this store was begun with: {difference}. "
-            "Serve the same weights in the same dtype, or use a new folder."
+            f"The engine does not run the model that this store was begun with: {difference}. "
+            "Run the same weights in the same dtype, or use a new folder."
         )
 
 
@@ -100,7 +110,7 @@ def _is_same(example: Example, stored: Outline, settings: dict[str, Any]) -> boo
 
 
 class _Rejects:
-    """The records that a store has set aside. Only hashes are kept, as there may be many."""
+    """The bad records that earlier runs skipped. Only hashes are kept, as there may be many."""
 
     def __init__(self, store: Store) -> None:
         self._values: set[int] = set()
@@ -109,8 +119,8 @@ class _Rejects:
             self._values.add(hash(json.dumps(reject["record"])))
             self._places.add(hash((Path(reject["file"]).name, reject["line"])))
 
-    def holds(self, item: Item, result: Example | BadRecord) -> bool:
-        """A record that has since been mended is not one of them, and so is not lost."""
+    def contains(self, item: Item, result: Example | BadRecord) -> bool:
+        """Whether the item was skipped. One that has since been corrected does not count."""
         if hash(json.dumps(item.value, default=repr)) in self._values:
             return True
         place = hash((Path(item.file).name, item.line))

@@ -1,4 +1,4 @@
-"""What a dump says at its end."""
+"""Writes the summary that a dump prints when it ends."""
 
 from pathlib import Path
 

@@ -1,54 +1,52 @@
-"""What a dump is asked to do with each record, and the requests that follow from that."""
+"""The checked options of a dump, and the request that follows from them for each record."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from vllm_logits.dump.examples import Example
-from vllm_logits.request.options import View, view_options
-from vllm_logits.scoring.inputs import Windows
+from vllm_logits.head import Head
+from vllm_logits.request.options import View
+from vllm_logits.scoring.arguments import Windows
+from vllm_logits.scoring.plan import spans_of
 from vllm_logits.tokens import Options
-
-# Those that an engine and /v1/completions both take, and that leave one answer for each prompt.
-SAMPLING_OPTIONS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "min_tokens",
-    "ignore_eos",
-    "stop",
-    "stop_token_ids",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """The command's flags that decide what a record holds."""
+    """docs/dump.md describes the flags that these come from. `options.read_task` makes one."""
 
+    # These say which rows to keep, and what to keep of them.
     view: View
+    assistant_only: bool = False
+    windows: Windows | None = None
+    generate: int | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
+    sparse: int | None = None
+    head: Head | None = None
+
+    # These say how to read the input.
+    format: str | None = None
+    encoding: str | None = None
+    splits: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     id_column: str | None = None
+    skips_bad_records: bool = False
+
+    # These say how to tokenize it.
     truncate: bool = False
     add_eos: bool = False
     allow_dropped: bool = False
     chat_template: str | None = None
     special_tokens: bool = True
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    assistant_only: bool = False
-    windows: Windows | None = None
-    generate: int | None = None
-    sampling: dict[str, Any] = field(default_factory=dict)
-    sparse: int | None = None
+
+    shard_bytes: float = 128 << 20
 
     def options(self, date: str | None = None) -> Options:
-        """Returns how to tokenize a record, before its own fields are read."""
+        """Returns how to tokenize a record. The record's own fields may then change that."""
         return Options(
             special_tokens=self.special_tokens,
             add_eos=self.add_eos,
@@ -62,18 +60,18 @@ class Task:
             add_generation_prompt=False,
         )
 
-    def view_of(self, example: Example) -> dict[str, Any]:
-        options = view_options(self.view) | {"start": 0}
+    def view_of(self, example: Example) -> View:
+        """Returns the view with this example's positions and its seed."""
+        own: dict[str, Any] = {"start": 0, "spans": None}
         if self.view.sample:
-            options["seed"] = _own_seed(self.view.seed, example)
-        if self.generate:
-            return options
-        positions = example.positions
-        if positions[0] + len(positions) == len(example.token_ids):
-            return options | {"start": int(positions[0])}
-        [gaps] = np.nonzero(np.diff(positions) > 1)
-        spans = np.stack([positions[[0, *(gaps + 1)]], positions[[*gaps, -1]] + 1], axis=1)
-        return options | {"spans": spans.tolist()}
+            own["seed"] = _own_seed(self.view.seed, example)
+        if not self.generate:
+            positions = example.positions
+            if positions[0] + len(positions) == len(example.token_ids):
+                own["start"] = int(positions[0])
+            else:
+                own["spans"] = spans_of(positions)
+        return dataclasses.replace(self.view, **own)
 
     def sampling_of(self, example: Example) -> dict[str, Any]:
         seed = _own_seed(self.sampling.get("seed"), example)
@@ -81,5 +79,5 @@ class Task:
 
 
 def _own_seed(seed: int | None, example: Example) -> int:
-    """Each record has its own, which is the same in every run."""
+    """Returns a seed that differs between records, and is the same for a record in every run."""
     return ((seed or 0) * 2**40 + example.number) % 2**63

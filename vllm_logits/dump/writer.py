@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
@@ -17,9 +18,9 @@ from vllm_logits.store import StoreError, manifest, open_store
 PLAN = ".plan"
 _LOCK = ".lock"
 _NOT_FLAGS = ("model", "revision", "engine", "tokenizer", "vocab_size", "view")
-# A message about a bad record may ask for these. They may change while a store is unfinished,
-# because its records are then checked to be what the new flags give.
-_MENDING_FLAGS = (
+# The message about a bad record may tell the user to add one of these flags. So they may change
+# while a store is unfinished. Its records are then checked to be what the new flags would give.
+_CHANGEABLE_FLAGS = (
     "format",
     "encoding",
     "column",
@@ -31,51 +32,61 @@ _MENDING_FLAGS = (
     "add_eos",
 )
 _LEFTOVER = re.compile(r"\d{6,}-[0-9a-f]{8}\.safetensors|\.[0-9a-f]{32}\.partial")
+# A `lockf` lock keeps out only other processes, so each process also lists its own open stores.
+_writers: "WeakValueDictionary[tuple[int, Path], Writer]" = WeakValueDictionary()
 
 
 class Writer:
+    """Locks the folder for as long as it is open."""
+
     def __init__(self, folder: Path) -> None:
         if folder.exists() and not folder.is_dir():
             raise StoreError(f"{folder} is a file. The last argument is the store's folder.")
         others = folder.exists() and not (folder / manifest.NAME).exists() and os.listdir(folder)
         if others and any(name != _LOCK and not _LEFTOVER.fullmatch(name) for name in others):
             raise StoreError(f"{folder} holds other files. Give a new or empty folder.")
+        busy = StoreError(f"Another dump is writing to {folder}. Wait for it to end.")
         folder.mkdir(parents=True, exist_ok=True)
+        self._key = os.getpid(), folder.resolve()
+        if _writers.setdefault(self._key, self) is not self:
+            raise busy
         self.folder, self._lock = folder, (folder / _LOCK).open("a")
         try:
-            # Unlike flock, this does not pass to an engine that outlives us.
+            # A forked engine, which may outlive this process, would inherit a `flock` lock.
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            self._lock.close()
-            raise StoreError(f"Another dump is writing to {folder}. Wait for it to end.") from None
+            self.__exit__()
+            raise busy from None
         self.manifest: manifest.Manifest = {}
-        self.changed_flags = ""  # A sentence that names them, if this run has any.
+        # This names the flags that differ from those of the run that began the store.
+        self.changed_flags = ""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._lock.close()
+        del _writers[self._key]
 
     def begin(
         self, settings: dict[str, Any], inputs: list[dict[str, Any]], left_out: Iterable[str]
     ) -> None:
-        """Starts a store, or checks that the one there is of the same dump."""
-        settings = json.loads(json.dumps(settings))
+        """Starts a new manifest, or checks that the folder's store has these settings and inputs."""
+        settings = json.loads(json.dumps(settings, default=str))
         self.manifest = {"complete": False, "settings": settings, "inputs": inputs, "read": {}}
         self.manifest |= {"stopped_at_bad_input": False, "rejected": 0, "rejects_bytes": 0}
         self.manifest |= {"warnings": {}, "shards": [], "date": datetime.date.today().isoformat()}
         if not (self.folder / manifest.NAME).exists():
             return
         earlier = open_store(self.folder, partial=True).manifest
-        if earlier["shards"]:  # Otherwise it has nothing to lose, and starts again.
+        if earlier["shards"]:  # A store with no shards has nothing to lose, and starts again.
             self._check_settings(earlier, settings)
             self._check_inputs(earlier, inputs, left_out)
             self.manifest |= earlier | {"settings": settings, "inputs": inputs}
 
     def resume(self, left_out: dict[str, str], observed: dict[str, Any] | None) -> None:
         """Drops whatever an earlier run wrote after its last commit."""
-        if not self.manifest["shards"]:  # these may be another model's
+        if not self.manifest["shards"]:  # These files may be from a run with another model.
             for name in (manifest.JOURNAL, manifest.HEAD, manifest.BACKGROUND):
                 (self.folder / name).unlink(missing_ok=True)
         self._save(
@@ -83,14 +94,14 @@ class Writer:
             stopped_at_bad_input=False,
             left_out=left_out,
             # An older store gains the facts that it lacks, such as the weights' checksum.
-            observed=observed and observed | (self.manifest.get("observed") or {}),
+            observed=(observed or {}) | (self.manifest.get("observed") or {}) or None,
         )
-        self._sweep()
+        self._delete_leftovers()
         if (rejects := self.folder / manifest.REJECTS).exists():
             os.truncate(rejects, min(rejects.stat().st_size, self.manifest["rejects_bytes"]))
 
     def commit(self, block: Block, shard: dict[str, Any] | None) -> None:
-        """Blocks come in order. One with only rejects has no shard."""
+        """Adds the next block to the manifest. A block of only bad records has no shard."""
         shards = self.manifest["shards"]
         if shard is not None and shards and shard["dtypes"] != shards[0]["dtypes"]:
             raise StoreError(
@@ -110,7 +121,7 @@ class Writer:
         self._save(stopped_at_bad_input=True)
 
     def finish(self, warnings: tally.Tally) -> None:
-        self._sweep()
+        self._delete_leftovers()
         self._save(complete=True, warnings=tally.joined(self.manifest["warnings"], warnings))
 
     def _check_settings(self, earlier: manifest.Manifest, settings: dict[str, Any]) -> None:
@@ -119,7 +130,7 @@ class Writer:
             if settings[name] != before.get(name):
                 flag = name if name in _NOT_FLAGS else f"--{name.replace('_', '-')}"
                 change = f"was begun with {flag} {before.get(name)!r}, not {settings[name]!r}."
-                if earlier["complete"] or name not in _MENDING_FLAGS:
+                if earlier["complete"] or name not in _CHANGEABLE_FLAGS:
                     raise StoreError(
                         f"{self.folder} {change} Use the same settings, or a new folder."
                     )
@@ -128,10 +139,10 @@ class Writer:
     def _check_inputs(
         self, earlier: manifest.Manifest, inputs: list[dict[str, Any]], left_out: Iterable[str]
     ) -> None:
-        # A bad record may be mended. The records before it are checked as they are passed.
+        # After a stop at a bad record, the user may edit the input. `resume` checks what is stored.
         if inputs == earlier["inputs"] or earlier["stopped_at_bad_input"]:
             return
-        # So may a file be left out, as with --exclude.
+        # An unfinished dump may also lose the files that are left out, as by --exclude.
         within = (each for path in map(Path, left_out) for each in (path, *path.glob("**/*")))
         excused = {path.name for path in within}
         kept = [each for each in earlier["inputs"] if each in inputs or each["name"] not in excused]
@@ -151,7 +162,8 @@ class Writer:
         manifest.write(self.folder, self.manifest | changes)
         self.manifest |= changes
 
-    def _sweep(self) -> None:
+    def _delete_leftovers(self) -> None:
+        """Deletes the shards that were never committed, half-written files and Ray's plan."""
         listed = {shard["file"] for shard in self.manifest["shards"]}
         for name in os.listdir(self.folder):
             if _LEFTOVER.fullmatch(name) and name not in listed:

@@ -1,1 +1,1 @@
-"""vllm-logits inside other tools. Each subpackage needs an extra, and works without vLLM."""
+"""Plugs vllm-logits into other tools. Each subpackage needs its extra, but not vLLM."""

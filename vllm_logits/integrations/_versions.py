@@ -1,10 +1,10 @@
-"""We rely on parts of these tools that any release may change, so only tested ones are let in."""
+"""Refuses untested releases of other tools, since we rely on internals that they may change."""
 
 import importlib.metadata
 
 from packaging.specifiers import SpecifierSet
 
-# By our extra: the tool, and its tested releases.
+# This maps the name of our extra to the tool's package and its tested releases.
 TESTED = {"trl": ("trl", ">=1.20,<1.22"), "eval": ("lm-eval", ">=0.4.13,<0.4.14")}
 
 

@@ -19,6 +19,7 @@ class Code(enum.StrEnum):
     SHORT_OF_MEMORY = "short_of_memory"
 
     # The client assigns the other codes, from what it sees of the connection and the reply.
+    UNKNOWN_MODEL = "unknown_model"
     NO_ROUTE = "no_route"
     UNREACHABLE = "unreachable"
     TIMED_OUT = "timed_out"

@@ -1,6 +1,10 @@
-"""Turns prompts, completions and windows into requests, and their rows back into results.
+"""Turns token ids into requests, runs those on a model, and joins the rows that come back.
 
-inputs (what a caller gave) -> `tokens/` (ids and targets) -> plan (requests) -> results
+    arguments   checks what a caller gave, and `tokens/` then makes ids and targets of it
+    plan        makes the fewest requests that give each prompt its rows
+    backend     is the interface of a model that runs those requests
+    scorer      drives a plan on any `Backend`, for `score` and for longer jobs
 
-`engine` runs the requests on an `LLM`, through `running`. The client runs them on a server.
+`engine_backend` implements the interface for an `LLM`, and `client/backend.py` for a server.
+`identity` tells whether a back end still runs the same model.
 """

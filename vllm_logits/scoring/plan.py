@@ -16,18 +16,19 @@ from vllm_logits.logits import Logits
 from vllm_logits.request.arrays import MAX_NEXT_IDS, TokenIds
 from vllm_logits.request.options import View
 from vllm_logits.request.spec import Positions, check_lists_of_ids, derived_seed, prompt_positions
-from vllm_logits.scoring.inputs import Windows
+from vllm_logits.scoring.arguments import Windows
 from vllm_logits.tokens import Tokens
 
 
 @dataclass(slots=True)
 class Prefill:
-    """One request to the engine.
+    """A request for the rows of one prompt, or of one window of a prompt.
 
     Attributes:
-        indexes: Of the caller's prompt whose rows these are. One-token choices share a prefill,
-            which then has an index for each row.
-        offset: The position, in that prompt's whole text, of the first token of `prompt`.
+        prompt: Token ids. A server may also be sent a text.
+        indexes: The place, in the caller's list, of the prompt that gets these rows. One-token
+            choices after the same context share a request, which then has an index for each row.
+        offset: Where this window begins in the caller's prompt.
     """
 
     prompt: Any
@@ -36,7 +37,7 @@ class Prefill:
     offset: int = 0
 
     def halves(self) -> list["Prefill"]:
-        """Of the choices that share it."""
+        """Splits a request that one-token choices share into two, each with half of them."""
         middle, found = len(self.indexes) // 2, []
         for half in (slice(middle), slice(middle, None)):
             view = dataclasses.replace(self.view, next_ids=(self.view.next_ids or ())[half])
@@ -44,10 +45,10 @@ class Prefill:
         return found
 
 
-class _Question(NamedTuple):
-    """What one-token choices must have in common to share a prefill. `context` is int32 ids."""
+class _Context(NamedTuple):
+    """What one-token choices must have in common to share a request. `ids` holds int32 values."""
 
-    context: bytes
+    ids: bytes
     offset: int
     view: View
 
@@ -56,23 +57,26 @@ class Plan:
     """The requests of one call, and its results so far.
 
     Attributes:
-        completed: The results that are whole, by index.
+        completed: The results whose windows have all arrived, by the index of their prompt.
     """
 
     def __init__(self) -> None:
         self.completed: dict[int, Logits] = {}
-        # A prompt without a completion shares nothing, and has its index as its key.
+        # Requests are grouped by the ids before the completion. A prompt without a completion is a
+        # group of its own, whose key is its index.
         self._by_context: dict[bytes | int, list[Iterable[Prefill]]] = defaultdict(list)
-        # Each choice is a prompt's index, and its token.
-        self._choices: dict[_Question, list[tuple[int, int]]] = defaultdict(list)
+        # A choice is a completion of one token. Each is listed as (prompt's index, token id).
+        self._choices: dict[_Context, list[tuple[int, int]]] = defaultdict(list)
         self._num_windows: dict[int, int] = {}
         self._arrived: dict[int, dict[int, Logits]] = defaultdict(dict)
-        self._pooled: dict[int, torch.Tensor] = {}  # over the windows that have arrived
+        self._pooled: dict[int, torch.Tensor] = {}
 
     def add_plain(self, index: int, prompt: Any, view: View) -> None:
+        """Adds a prompt that is sent as it is, in one request."""
         self._by_context[index].append([Prefill(prompt, view, [index])])
 
     def add(self, index: int, tokens: Tokens, view: View, windows: Windows | None) -> None:
+        """Adds a prompt whose wanted rows follow from its targets, or else from its view."""
         ids, positions = tokens.ids, wanted_positions(tokens, view, windows)
         if _goes_whole(tokens, windows):
             return self.add_plain(index, ids, view)
@@ -83,7 +87,7 @@ class Plan:
         context = index if tokens.is_target is None else ids[offset:first].tobytes()
         is_choice = len(rows) == 1 and not isinstance(view.gather, TokenIds)
         if is_choice and isinstance(context, bytes):
-            self._choices[_Question(context, offset, view)].append((index, int(ids[first])))
+            self._choices[_Context(context, offset, view)].append((index, int(ids[first])))
             self._by_context.setdefault(context, [])
             return
         if len(offsets) > 1:
@@ -93,20 +97,15 @@ class Plan:
             _request(index, ids, view, rows, slice(*run), int(start)) for start, run in runs
         )
 
-    def finish(self, most_choices: int = MAX_NEXT_IDS) -> list[Prefill]:
-        return list(self.prefills(most_choices))
+    def prefills(self, refused: Container[int] = ()) -> Iterator[Prefill]:
+        """Yields the requests lazily, and none for a prompt once its index is in `refused`.
 
-    def prefills(
-        self, most_choices: int = MAX_NEXT_IDS, refused: Container[int] = ()
-    ) -> Iterator[Prefill]:
-        """Makes each prefill when it is needed, and no more for a prompt once it is in `refused`.
-
-        Those with one context are adjacent, so the cache still holds it. vLLM caches a block when
-        it schedules it, so they share it even within one step.
+        Requests with the same context are adjacent, so that the prefix cache still holds it. vLLM
+        caches a block when it schedules it, so they share the context even within one step.
         """
         for (context, offset, view), choices in self._choices.items():
-            for first in range(0, len(choices), most_choices):
-                indexes, next_ids = zip(*choices[first : first + most_choices], strict=True)
+            for first in range(0, len(choices), MAX_NEXT_IDS):
+                indexes, next_ids = zip(*choices[first : first + MAX_NEXT_IDS], strict=True)
                 own = _in_window(view, offset, start=-1, next_ids=next_ids)
                 request = Prefill(np.frombuffer(context, np.int32), own, list(indexes), offset)
                 self._by_context[context].append([request])
@@ -115,6 +114,7 @@ class Plan:
             yield from itertools.takewhile(lambda each: each.indexes[0] not in refused, windows)
 
     def receive(self, request: Prefill, rows: Logits) -> None:
+        """Takes the rows of one request. A prompt's windows may arrive in any order."""
         rows.start += request.offset
         if len(request.indexes) > 1:
             for row, index in enumerate(request.indexes):
@@ -144,11 +144,17 @@ def wanted_positions(tokens: Tokens, view: View, windows: Windows | None) -> Pos
 
 
 def longest_prefill(tokens: Tokens, positions: Positions, windows: Windows | None) -> int:
-    """Returns the most tokens that one of a prompt's prefills has, without making them."""
+    """Returns the length of a prompt's longest request, without making the requests."""
     if _goes_whole(tokens, windows):
         return len(tokens.ids)
     rows = np.asarray(positions)
     return int((rows - _offsets(rows, windows)).max()) + 1
+
+
+def spans_of(positions: NDArray[Any]) -> NDArray[Any]:
+    """Returns `[N, 2]`: the start and the end of each run of consecutive positions."""
+    gaps = np.flatnonzero(np.diff(positions) > 1)
+    return np.stack([positions[[0, *(gaps + 1)]], positions[[*gaps, -1]] + 1], axis=1)
 
 
 def _goes_whole(tokens: Tokens, windows: Windows | None) -> bool:
@@ -170,13 +176,15 @@ def _request(
     rows: slice,
     offset: int,
 ) -> Prefill:
-    """The prompt ends at the last wanted position, and the token after that is only a target."""
+    """Returns the request for `positions[rows]`, which lie in the window that begins at `offset`.
+
+    Its prompt ends at the last wanted position. The next token is given only as that row's target.
+    """
     own = positions[rows] - offset
     stop = offset + int(own[-1]) + 1
     options: dict[str, Any] = {"next_ids": ids[stop : stop + 1] if stop < len(ids) else None}
-    if len(gaps := np.flatnonzero(np.diff(own) > 1)):
-        spans = np.stack([own[[0, *(gaps + 1)]], own[[*gaps, -1]] + 1], axis=1)
-        options |= {"start": 0, "spans": spans}
+    if own[-1] - own[0] >= len(own):  # The positions have gaps.
+        options |= {"start": 0, "spans": spans_of(own)}
     else:
         options |= {"start": int(own[0]), "spans": None}
     if isinstance(view.gather, TokenIds) and len(own) < len(positions):
@@ -185,7 +193,10 @@ def _request(
 
 
 def _in_window(view: View, offset: int, **options: Any) -> View:
-    """Draws follow the position in a window, so each later window needs a seed of its own."""
+    """Returns the view of one window, with `options` changed.
+
+    Samples depend on the position within the window, so each later window needs its own seed.
+    """
     if offset and view.seed is not None:
         options["seed"] = derived_seed(view.seed, offset)
     return dataclasses.replace(view, **options)

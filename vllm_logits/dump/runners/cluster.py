@@ -1,13 +1,13 @@
 """Scores on several engines, with Ray Data. The store's folder must be shared by all nodes.
 
-The driver first tokenizes the corpus into one file for each block. Replicas turn those into
-shards, in any order, and the driver alone commits them, in order. A block whose replica dies is
-done again: a shard's name has its checksum, so two tries never collide.
+The driver first tokenizes the corpus into one file for each block. Replicas turn those files into
+shards, in any order, and the driver commits the shards in order. If a replica dies, another scores
+its block again. A shard's name holds its checksum, so two tries never overwrite each other.
 """
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,20 @@ import ray
 import ray.data
 
 from vllm_logits.dump.blocks import Block
-from vllm_logits.dump.examples import Example
+from vllm_logits.dump.examples import Example, Scorer
 from vllm_logits.dump.readers.items import Item
 from vllm_logits.dump.runners import pipeline
 from vllm_logits.dump.writer import PLAN
+from vllm_logits.scoring.backend import Backend
 
 _TRIES = 6
 _ARRAYS = ("token_ids", "positions")
 
 
 class Replica:
-    def __init__(self, start: Callable[[], pipeline.Scorer], folder: Path, count: int) -> None:
+    """A Ray actor with one engine. It takes the numbers of blocks, and writes their shards."""
+
+    def __init__(self, start: Callable[[], Scorer], folder: Path, count: int) -> None:
         _count_try(folder, "starts", count * _TRIES, "Replicas keep dying")
         self._score, self._folder = start(), folder
 
@@ -43,15 +46,10 @@ class Replica:
 
 
 def run(
-    blocks: Iterator[Block],
-    start: Callable[[], pipeline.Scorer],
-    folder: Path,
-    commit: pipeline.Commit,
-    advance: pipeline.Advance,
-    replicas: int | None,
-    gpus_each: int,
+    work: pipeline.Work, start: Callable[[], Backend], replicas: int | None, gpus_each: int
 ) -> None:
-    """`start` runs once in each replica. Without GPUs, `gpus_each` is 0."""
+    """Scores the blocks. Each replica calls `start` once. Without GPUs, `gpus_each` is 0."""
+    blocks, prepare, folder, commit, advance = work
     folder = folder.absolute()
     (folder / PLAN).mkdir()
     numbers = [_save(folder, block) for block in blocks]
@@ -68,7 +66,7 @@ def run(
         results = items.map_batches(
             Replica,
             batch_size=1,
-            fn_constructor_args=(start, folder, replicas),
+            fn_constructor_args=(lambda: prepare(start()), folder, replicas),
             compute=ray.data.ActorPoolStrategy(size=replicas, max_tasks_in_flight_per_actor=2),
             num_cpus=0 if gpus_each else 1,
             num_gpus=gpus_each,
@@ -91,10 +89,10 @@ def run(
 
 
 def _fit(replicas: int | None, gpus_each: int) -> int:
-    """Ray would wait for ever for replicas that have no room."""
+    """Returns how many replicas to start. Ray would wait for ever for one that has no room."""
     kind, each = ("GPU", gpus_each) if gpus_each else ("CPU", 1)
     have = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
-    room = int(sum(count // each for count in have))  # a replica lies within one node
+    room = int(sum(count // each for count in have))  # A replica cannot span two nodes.
     replicas = replicas or (max(1, room) if gpus_each else 1)
     if replicas > room:
         fix = "Lower --replicas, or add nodes" if room else "Use fewer for each, or larger nodes"
@@ -106,7 +104,7 @@ def _fit(replicas: int | None, gpus_each: int) -> int:
 
 
 def _count_try(folder: Path, name: str, most: int, failure: str) -> None:
-    """Ray would start a replica again, and give it the same block, for ever."""
+    """Counts a try in a file, and fails after `most`. Ray itself would keep trying for ever."""
     with (
         contextlib.suppress(FileNotFoundError),
         (folder / PLAN / f"{name}.tries").open("ab") as file,

@@ -1,4 +1,4 @@
-"""Keeps a scorer full: one thread reads ahead of it, and another writes behind it."""
+"""Keeps one model busy: a thread reads the input ahead of it, and another writes the shards."""
 
 import collections
 import concurrent.futures
@@ -9,39 +9,46 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
-from vllm_logits.dump.examples import Example, Scored, add_to_checksum
+from vllm_logits.dump.examples import Example, Result, Scored, Scorer, add_to_checksum
 from vllm_logits.dump.readers.items import BadRecord
 from vllm_logits.logits import Logits
+from vllm_logits.scoring.backend import Backend
 from vllm_logits.store import shard
-
-Result = Scored | BadRecord
-# Takes examples as it has room for them, and yields their results in the same order.
-Scorer = Callable[[Iterable[Example]], Iterator[Result]]
-Commit = Callable[[Block, dict[str, Any] | None], None]
-Advance = Callable[[Example, int], None]  # with the number of its tokens
 
 NOT_FINITE = (
     "its rows hold NaN or infinity. If float16 overflowed, begin a new store with bfloat16 as "
     "--dtype and --store-dtype"
 )
 _CUT_OFF = "An answer was cut off by --generate or by the model's length"
-_UNWRITTEN_BYTES = 64 << 20  # past this, a slow disk holds back the engine
+_UNWRITTEN_BYTES = 64 << 20  # Once this much waits to be written, scoring waits for the disk.
 
 
-def run(
-    blocks: Iterator[Block],
-    score: Scorer,
-    folder: Path,
-    commit: Commit,
-    advance: Advance,
-) -> None:
-    """If reading fails, the blocks before the failure are still finished."""
+class Work(NamedTuple):
+    """What is left to do of a dump.
+
+    Attributes:
+        prepare: Makes the scorer for a running model. It can be pickled, for Ray.
+        commit: Takes each block in order, with its shard's entry for the manifest.
+        advance: Takes each example that has been scored, with its number of tokens.
+    """
+
+    blocks: Iterator[Block]
+    prepare: Callable[[Backend], Scorer]
+    folder: Path
+    commit: Callable[[Block, dict[str, Any] | None], None]
+    advance: Callable[[Example, int], None]
+
+
+def run(work: Work, backend: Backend) -> None:
+    """Scores the blocks. If reading fails, the blocks before the failure are still committed."""
+    blocks, prepare, folder, commit, advance = work
+    score = prepare(backend)
     begun: SimpleQueue[Block | None] = SimpleQueue()
     scored: SimpleQueue[Result | None] = SimpleQueue()
     waiting: collections.deque[Example] = collections.deque()
@@ -85,13 +92,16 @@ def run(
 
 
 def num_tokens(example: Example, result: Result) -> int:
-    """With those that were generated."""
+    """Returns a record's number of tokens, including any that were generated."""
     stored = result.record.token_ids if isinstance(result, Scored) else ()
     return max(len(example.token_ids), len(stored))
 
 
 def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[str, Any] | None:
-    """Adds to the block's rejects and warnings what only scoring has shown."""
+    """Writes a block's records, and returns the shard's entry for the manifest, if it has any.
+
+    The bad records and the warnings that scoring has revealed are added to the block.
+    """
     records, checksum = [], hashlib.sha256()
     for example, result in zip(block.examples, results, strict=True):
         if isinstance(result, BadRecord):
@@ -106,12 +116,15 @@ def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[s
     if not records:
         return None
     entry = shard.write(folder, block.number, records)
-    # Sparse vectors are stored without their tokens, which resuming must check.
+    # A sparse store keeps no tokens, so a resumed run compares this checksum of them.
     return entry | ({} if records[0].sparse is None else {"tokens_sha256": checksum.hexdigest()})
 
 
 def is_finite(rows: Logits) -> bool:
-    """A logit may be -inf. The statistics show an overflow in the model, but not one in a cast."""
+    """Whether the rows are free of overflow. A logit of -inf is legal.
+
+    An overflow in the model shows in `logsumexp` or `hidden`. One in a cast to float16 does not.
+    """
     for name, array in rows.arrays().items():
         is_watched = name in ("logsumexp", "hidden") or array.dtype == torch.float16
         if is_watched and array.numel():

@@ -1,4 +1,4 @@
-"""The harness's own `run` command, for `vllm-logits eval`."""
+"""Runs the harness's own `run` command, for `vllm-logits eval`."""
 
 import argparse
 import re
@@ -9,11 +9,11 @@ from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.utils import setup_logging, simple_parse_args_string
 
 from vllm_logits.client.address import withhold_login
-from vllm_logits.integrations.lm_eval.backend import NAME
+from vllm_logits.integrations.lm_eval.model import NAME
 
 
 def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The harness's flags, which may be spelled with dashes too, and all the other words."""
+    """Returns the harness's flags, in which - may stand for _, and the words that are left."""
     commands = argparse.ArgumentParser(prog="lm-eval").add_subparsers()
     Run.create(commands)
     parser = commands.choices["run"]
@@ -25,7 +25,7 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
         is_known = word.startswith("--") and own in parser._option_string_actions
         return own + equals + value if is_known else word
 
-    for word in words:  # the harness would read vLLM's -tp as its own -t, with the value p
+    for word in words:  # The harness would read vLLM's -tp as its own -t, with the value p.
         if re.fullmatch(r"-[a-z]{2,3}([.=].*)?", word, re.DOTALL):
             raise ValueError(f"{word} is ambiguous here. Give the flag's long name.")
     try:
@@ -40,7 +40,7 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def run(flags: argparse.Namespace, model_args: dict[str, Any]) -> None:
-    # The harness would drop a config file's model_args for ours.
+    # Our `model_args` would replace those of a config file, so the two are merged here.
     in_file = flags.config and EvaluatorConfig.load_yaml_config(flags.config).get("model_args")
     given = simple_parse_args_string(in_file) if isinstance(in_file, str) else in_file or {}
     given |= flags.model_args or {}

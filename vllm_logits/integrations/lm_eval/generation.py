@@ -19,11 +19,12 @@ _SAMPLING = (
     "min_tokens",
     "seed",
 )
-_MOST_STOP_STRINGS = 4  # that a server takes. The others cut the text afterwards.
+# A server takes only this many stop strings. Any others are applied to the finished answer.
+_MOST_STOP_STRINGS = 4
 
 
-class Generation:
-    """`options` are the same for `SamplingParams` and for `/v1/completions`."""
+class TaskSampling:
+    """A task's way of generating. `options` holds the `sampling` of its `Generation` requests."""
 
     def __init__(
         self, given: dict[str, Any], tokenizer: Any, max_tokens: int, think_end_token: str | None
@@ -47,7 +48,7 @@ class Generation:
             )
         special = _special_tokens(tokenizer)
         stop_ids = [special[stop] for stop in self._until if stop in special]
-        # A model that thinks first may write a stop string as it does.
+        # A stop string inside the model's reasoning must not end its answer.
         strings = [] if think_end_token else [stop for stop in self._until if stop not in special]
         self._think_end_id = special.get(think_end_token or "")
         self.options: dict[str, Any] = rest
@@ -55,14 +56,14 @@ class Generation:
         self.options |= {"stop": strings[:_MOST_STOP_STRINGS], "stop_token_ids": stop_ids}
 
     def answer(self, ids: list[int]) -> str:
-        if self._think_end_id in ids:  # a special token, which the text would lack
+        if self._think_end_id in ids:  # Decoding would drop this special token, so the cut comes first.
             ids = ids[len(ids) - ids[::-1].index(self._think_end_id) :]
         text = self._tokenizer.decode(ids, skip_special_tokens=self._skips_special)
         return postprocess_generated_text(text, self._until, self._think_end_token)
 
 
 def _special_tokens(tokenizer: Any) -> dict[str, int]:
-    """Mistral's own tokenizers have no table of added tokens, and list all their control tokens."""
+    """Maps special tokens to their ids. Mistral's tokenizers have no table of added tokens."""
     added = tokenizer.added_tokens_decoder
     if isinstance(added, dict):
         return {token.content: number for number, token in added.items() if token.special}

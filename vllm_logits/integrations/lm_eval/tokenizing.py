@@ -12,21 +12,21 @@ from vllm_logits.tokens.texts import TextEncoder
 
 logger = logging.getLogger(__name__)
 
-# The ids of a context, and those of its continuation.
+# A split holds the ids of a context, and those of its continuation.
 Split = tuple[list[int], list[int]]
 
 
 class RenderedChat(str):
-    """A chat's text, which the harness logs and caches by, together with the chat itself.
+    """A chat's text, which the harness logs and uses as a cache key, with its messages attached.
 
     The text alone cannot be tokenized: it does not say where the template puts a reply, and some
-    tokenizers read no control token in a text.
+    tokenizers never turn text into control tokens.
     """
 
     messages: list[Message]
 
 
-class Tokenizing:
+class RequestEncoder:
     """Tokenizes texts here, and has `encode_chats` render chats where the model runs."""
 
     def __init__(
@@ -36,15 +36,12 @@ class Tokenizing:
         options: Options,
         prefix_id: int | None,
     ) -> None:
-        self._texts, self._encode_chats, self._options = (
-            TextEncoder(tokenizer),
-            encode_chats,
-            options,
-        )
+        self._texts = TextEncoder(tokenizer)
+        self._encode_chats, self._options = encode_chats, options
         self.prefix_id = self._texts.start_id if prefix_id is None else prefix_id
 
     def render(self, messages: list[Message]) -> RenderedChat:
-        """If the last message is the assistant's, it is a prefill, and is left open."""
+        """Renders a chat. If its last message is the assistant's, the model will continue that."""
         try:
             [tokens] = self._encode_chats([self._to_answer(messages)])
         except ValueError as error:

@@ -15,7 +15,9 @@ from transformers import ProcessorMixin, Trainer
 from vllm_logits.checks import is_integer, refuse
 from vllm_logits.client import Client
 from vllm_logits.client.address import api_url
-from vllm_logits.client.watching import WatchedServer
+from vllm_logits.client.backend import ServerBackend
+from vllm_logits.scoring.arguments import read_prompts
+from vllm_logits.scoring.scorer import score_all
 from vllm_logits.integrations.trl.remote_teacher import check_student
 from vllm_logits.logits import Logits
 
@@ -23,10 +25,10 @@ _KEYS = ("logprobs", "logprob_token_ids", "actual_logprobs", "actual_token_ids")
 
 
 class TeacherClient:
-    """Gives what TRL's `VLLMClient` gives a trainer, at the temperature that the trainer asks for.
+    """Takes the place of TRL's `VLLMClient`. Unlike that, it applies the trainer's temperature.
 
     Args:
-        base_url: Of the teacher's `vllm serve`.
+        base_url: The URL of the teacher's `vllm serve`.
         api_key: The server's `--api-key`.
         **options: The other arguments of `Client`.
 
@@ -37,7 +39,7 @@ class TeacherClient:
 
     def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
         self._url = api_url(base_url)  # This has no password, so it may be printed.
-        self._first = self._server = WatchedServer(Client(base_url, api_key, **options))
+        self._first = self._server = ServerBackend(Client(base_url, api_key, **options))
         self.model: str | None = options.get("model")
         self._watched_model = self.model
         self._checked_tokenizer: Any = None
@@ -59,7 +61,7 @@ class TeacherClient:
         chunk_size: int = 0,
         max_concurrent_requests: int = 4,
     ) -> dict[str, list[Any]]:
-        """For each token after a sequence's prompt: the top of its distribution, and its own value.
+        """Returns the top log-probabilities, and the token's own, at each token after a prompt.
 
         `chunk_size` and `max_concurrent_requests` limit the sequences in flight to their product.
         """
@@ -83,7 +85,8 @@ class TeacherClient:
             indexes = wanted[first : first + step]
             prompts = [sequences[index][: starts[index]] for index in indexes]
             completions = [sequences[index][starts[index] :] for index in indexes]
-            rows.update(zip(indexes, self._score(prompts, completions, view), strict=True))
+            scored = score_all(self._server, read_prompts(prompts, completions, None, view))
+            rows.update(zip(indexes, scored, strict=True))
         results = [
             _as_lists(rows.get(index), ids[length:], top_logprobs)
             for index, (ids, length) in enumerate(zip(sequences, prompt_lengths, strict=True))
@@ -92,9 +95,9 @@ class TeacherClient:
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[Self]:
-        """A trainer that is made in this block takes this client, and does not make TRL's own.
+        """Makes a trainer that is created in this block use this client, in place of TRL's.
 
-        TRL's own needs vLLM on this machine, and cannot send an API key.
+        TRL's client needs vLLM on this machine, and cannot send an API key.
         """
 
         def connect(base_url: str, **_: Any) -> TeacherClient:
@@ -106,16 +109,16 @@ class TeacherClient:
             self._check_trainer()
             return self
 
-        # The student's own generation keeps the real class, which it takes as it is imported.
+        # The student's generation must keep the real class. Its module binds that on import.
         importlib.import_module("trl.generation.vllm_generation")
         with mock.patch("trl.generation.vllm_client.VLLMClient", connect):
             yield self
 
     def _follow_model(self) -> None:
-        """A newly named model is taken as it is, if the server still runs the first one."""
+        """Switches to the model in `self.model`, after checking that the first one is unchanged."""
         if (name := self.model) != self._watched_model:
-            first = self._first
-            self._server = first.call(lambda: WatchedServer(first.client, model=name))
+            self._first.check_unchanged()
+            self._server = ServerBackend(self._first.client.with_options(model=name))
             self._watched_model = name
 
     def _check_trainer(self) -> None:
@@ -123,9 +126,6 @@ class TeacherClient:
         if tokenizer is not None and tokenizer is not self._checked_tokenizer:
             check_student(self._server, tokenizer)
             self._checked_tokenizer = tokenizer
-
-    def _score(self, prompts: Any, completions: Any, view: dict[str, Any]) -> list[Logits]:
-        return self._server.call(lambda: self._server.client.score(prompts, completions, **view))
 
 
 def _tokenizer_of_caller() -> Any:
@@ -142,11 +142,10 @@ def _tokenizer_of_caller() -> Any:
 
 
 def _as_lists(rows: Logits | None, ids: Sequence[int], width: int) -> list[Any]:
-    """In the order of `_KEYS`. What there is no value for is -inf and id 0, as in TRL."""
+    """Returns one sequence's lists, in the order of `_KEYS`. As in TRL, padding is -inf and id 0."""
     top, top_ids = torch.full((len(ids), width), -math.inf), torch.zeros(len(ids), width).int()
     actual = torch.full((len(ids), 1), -math.inf)
     if rows is not None:
-        assert rows.target_logprobs is not None
         actual[-len(rows) :, 0] = rows.target_logprobs
         if rows.top_ids is not None and (values := rows.top_logprobs) is not None:
             top[-len(rows) :, : values.shape[1]] = values

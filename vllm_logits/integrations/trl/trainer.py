@@ -10,7 +10,7 @@ from trl import DistillationTrainer
 
 from vllm_logits.checks import refuse
 from vllm_logits.client import Client
-from vllm_logits.client.watching import WatchedServer
+from vllm_logits.client.backend import ServerBackend
 from vllm_logits.integrations.trl.remote_teacher import RemoteTeacher, check_student
 
 _FOR_A_LOCAL_TEACHER = (
@@ -44,8 +44,8 @@ class RemoteDistillationTrainer(DistillationTrainer):
                 "Under ZeRO-3, TRL takes every head to be sharded, and a remote teacher's is not. "
                 "Use stage 2, or FSDP."
             )
-        server = WatchedServer(teacher)
-        self._teacher = RemoteTeacher(server)  # first, so that a refusal comes before any loading
+        server = ServerBackend(teacher)
+        self._teacher = RemoteTeacher(server)  # A refusal should come before the student loads.
         super().__init__(model, args=args, **options)
         check_student(server, self._tokenizer)
         self._teacher_size = len(self._teacher.weight)
@@ -84,12 +84,12 @@ class RemoteDistillationTrainer(DistillationTrainer):
                 "A remote teacher is sent token ids, and would not see the images. Train on text, "
                 "or use DistillationTrainer with a local teacher."
             )
-        # No row that follows an unknown id counts, so any id can stand in for it.
+        # The loss ignores all rows after an id that the teacher lacks, so 0 can replace such ids.
         return self._teacher.hidden_states(ids.where(ids < self._teacher_size, 0), mask, width)
 
 
 class _WithShorterHead:
-    """The student, without the rows of padding that the teacher's head lacks."""
+    """Shows TRL the student, but with its LM head cut to the size of the teacher's."""
 
     def __init__(self, whole: Any, size: int) -> None:
         self.whole, self._size = whole, size
@@ -105,7 +105,7 @@ class _WithShorterHead:
 
 
 def _mask_of_known(inputs: dict[str, Any], size: int) -> torch.Tensor:
-    """The tool mask, less the rows that follow an id which the teacher cannot be given."""
+    """Returns TRL's tool mask, but also 0 after any id that is past the teacher's vocabulary."""
     unknown = torch.cat(
         [
             (inputs[f"{x}_ids"] >= size) & inputs[f"{x}_mask"].bool()

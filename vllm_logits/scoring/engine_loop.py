@@ -1,7 +1,7 @@
-"""Feeds requests to an engine in this program, and yields their outputs in order.
+"""Steps the engine of an `LLM`, feeds it requests, and yields their outputs in order.
 
-`LLM.generate` would hold all of a call's outputs at once, and would leave its requests in the
-engine after Ctrl-C, where the next call takes their outputs for its own.
+`LLM.generate` does not serve here. It holds all the outputs of a call at once. And after Ctrl-C it
+leaves its requests in the engine, so that the next call takes their outputs for its own.
 """
 
 import contextlib
@@ -11,21 +11,10 @@ import uuid
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
-from vllm_logits.request.options import LogitsParams
-from vllm_logits.scoring.plan import Prefill
-
-# A prompt, and the arguments of its `SamplingParams`.
+# A request is a prompt's token ids and the arguments of its `SamplingParams`.
 Request = tuple[list[int], dict[str, Any]]
 
-_STEPS_AHEAD = 4  # of work that waits in the engine
-
-
-def request_of(prefill: Prefill) -> Request:
-    options = {"max_tokens": 1, "temperature": 0, "detokenize": False}
-    ask = {"logits": LogitsParams(prompt=prefill.view)}
-    return np.asarray(prefill.prompt).tolist(), options | {"extra_args": ask}
+_STEPS_AHEAD = 4  # The engine's queue holds work for this many steps.
 
 
 def run_in_order(
@@ -37,7 +26,8 @@ def run_in_order(
     """
     engine, remaining = llm.llm_engine, iter(requests)
     limits = engine.vllm_config.scheduler_config
-    sizes: dict[str, int] = {}  # of the requests not yet yielded, oldest first
+    # This maps each request that has not been yielded to its number of tokens, oldest first.
+    sizes: dict[str, int] = {}
     done: dict[str, Any] = {}
     tokens = 0
     try:
@@ -48,12 +38,12 @@ def run_in_order(
                 if (request := next(remaining, None)) is None:
                     break
                 (token_ids, options), request_id = request, uuid.uuid4().hex
-                # Answers take many steps, so their number alone is bounded.
+                # A request that generates runs for many steps, so only `max_num_seqs` limits those.
                 sizes[request_id] = len(token_ids) if options["max_tokens"] == 1 else 0
                 tokens += sizes[request_id]
                 if (refusal := _add(llm, request_id, request, lora)) is not None:
                     done[request_id] = refusal
-            # Data-parallel ranks must all ask this, and step, until the last of them is done.
+            # Under data parallelism, every rank must make this call and step until all are done.
             if engine.has_unfinished_requests():
                 with _deferring_ctrl_c():
                     outputs = engine.step()
@@ -62,20 +52,23 @@ def run_in_order(
                 return
             while (oldest := next(iter(sizes), "")) in done:
                 tokens -= sizes.pop(oldest)
-                yield done.pop(oldest)
+                yield unless_failed(done.pop(oldest))
     finally:
         if unfinished := [request_id for request_id in sizes if request_id not in done]:
             with contextlib.suppress(Exception):  # The engine may be what has failed.
                 engine.abort_request(unfinished)
 
 
-def check_finished(output: Any) -> None:
-    if output.outputs[0].finish_reason == "error":
-        raise RuntimeError(output.outputs[0].stop_reason)
+def unless_failed(output: Any) -> Any:
+    """Returns an output or a refusal as it is, but raises an error if the engine has failed."""
+    if not isinstance(output, Exception) and output.outputs[0].finish_reason in ("abort", "error"):
+        cause = output.outputs[0].stop_reason or "The engine's log has the cause."
+        raise RuntimeError(f"The engine did not finish a request. {cause}")
+    return output
 
 
 def _add(llm: Any, request_id: str, request: Request, lora: Any) -> Exception | None:
-    """Returns the error if the engine refuses the request."""
+    """Adds a request to the engine. Returns the error if the engine refuses it."""
     from vllm import SamplingParams
     from vllm.exceptions import VLLMValidationError
     from vllm.sampling_params import RequestOutputKind

@@ -1,4 +1,4 @@
-"""Reads the arguments of `score`, as far as that is possible without a tokenizer."""
+"""Checks the arguments of `score`, as far as that is possible without a tokenizer."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from vllm_logits.tokens.messages import read_chat, read_tools
 
 MIN_PROMPTS_FOR_BAR = 32
 
-# What callers give.
+# These are the types that callers may give.
 TextOrIds = str | Sequence[int] | np.ndarray | torch.Tensor
 Texts = TextOrIds | Iterable[TextOrIds]
 Messages = Sequence[Mapping[str, Any]]
@@ -25,14 +25,16 @@ Prompts = TextOrIds | Messages | Iterable[TextOrIds | Messages]
 Views = Iterable[Mapping[str, Any] | View | None]
 
 
-class Item(NamedTuple):
-    """One prompt of a call, with its completion."""
+class Prompt(NamedTuple):
+    """One checked prompt of a call, with its completion, and the view to return for it."""
 
     input: Input
     view: View
 
 
 class Windows(NamedTuple):
+    """A long text is scored in windows of `size` tokens, which begin `stride` tokens apart."""
+
     size: int
     stride: int
 
@@ -48,13 +50,13 @@ def read_options(
     return options.replace(tools=read_tools(options.tools))
 
 
-def read_items(
+def read_prompts(
     prompts: Prompts,
     completions: Prompts | None,
     views: Views | None,
     view: dict[str, Any],
-    options: Options,
-) -> list[Item]:
+    options: Options = Options(),  # noqa: B008 (It is immutable.)
+) -> list[Prompt]:
     given = as_list(prompts)
     replies = [None] * len(given) if completions is None else as_list(completions)
     advice = (
@@ -72,17 +74,17 @@ def read_items(
         _check_length("views", own := list(views), given, "{} keeps the shared view.")
         view = _with_checked_ids(view)
 
-    items = []
+    checked = []
     for index, (prompt, reply, own_view) in enumerate(zip(given, replies, own, strict=True)):
         with noting_index(index):
             completion = None if completions is None else read_content(reply, "A completion")
-            item = Item(
+            one = Prompt(
                 Input(read_content(prompt, "A prompt"), completion, options),
                 shared if views is None else lay_over(view, own_view, f"views[{index}]"),
             )
-            _check(item)
-            items.append(item)
-    return items
+            _check(one)
+            checked.append(one)
+    return checked
 
 
 def read_windows(window: Any, stride: Any) -> Windows | None:
@@ -100,7 +102,7 @@ def read_windows(window: Any, stride: Any) -> Windows | None:
 
 
 def as_list(given: Any) -> list[Any]:
-    """A text, one list of ids or one list of messages is a single entry."""
+    """Returns a list of prompts. A text, a list of ids or a list of messages is one prompt."""
     if isinstance(given, np.ndarray | torch.Tensor):
         given = given.tolist()
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -112,6 +114,7 @@ def as_list(given: Any) -> list[Any]:
 
 @contextmanager
 def noting_index(index: int) -> Iterator[None]:
+    """Adds the prompt's index, as a note, to any exception that the block raises."""
     try:
         yield
     except Exception as error:
@@ -120,7 +123,7 @@ def noting_index(index: int) -> Iterator[None]:
 
 
 def _with_checked_ids(options: dict[str, Any]) -> dict[str, Any]:
-    """So that a long shared list is checked once, and not for each prompt."""
+    """Checks the shared `gather` ids now, so that they are not checked again for each prompt."""
     if options.get("gather") is None:
         return options
     try:
@@ -138,10 +141,10 @@ def _check_length(name: str, entries: list[Any], prompts: list[Any], advice: str
         )
 
 
-def _check(item: Item) -> None:
+def _check(one: Prompt) -> None:
     """Refuses what is wrong under any model, so that a client need not send it."""
-    prompt, completion, options = item.input
-    if item.input.is_chat():
+    prompt, completion, options = one.input
+    if one.input.is_chat():
         read_chat(prompt, completion)
     elif options.tools or options.template_kwargs:
         name = "tools" if options.tools else "template_kwargs"
@@ -150,7 +153,7 @@ def _check(item: Item) -> None:
         raise OptionError("assistant_only", "needs messages. Give the prompt as messages.")
     chooser = "assistant_only" if completion is None else "completions"
     for option in ("start", "spans", "next_ids"):
-        if getattr(item.view, option) and (completion is not None or options.assistant_only):
+        if getattr(one.view, option) and (completion is not None or options.assistant_only):
             raise OptionError(
                 option, f"cannot go with {chooser}, by which the rows are chosen. Slice the result."
             )

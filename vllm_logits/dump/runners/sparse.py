@@ -6,15 +6,17 @@ from pathlib import Path
 import torch
 
 from vllm_logits import transforms
-from vllm_logits.dump.examples import Example, Scored, example_of
+from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of
+from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.dump.readers.items import BadRecord
-from vllm_logits.dump.runners.pipeline import NOT_FINITE, Result, Scorer, is_finite
+from vllm_logits.dump.runners.pipeline import NOT_FINITE, is_finite
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record, manifest
+from vllm_logits.tokens import Input, Options
 
-TOP_K = 128  # of each row, from which the vectors are made
-# About nothing in particular. They are the same for each store, so a store of queries matches one
-# of documents.
+TOP_K = 128  # A vector is made from this many logits of each row.
+# These texts have no topic. They show how likely each token usually is, which is the background that
+# a vector's weights are relative to. All stores use them, so queries can be matched with documents.
 BACKGROUND_TEXTS = (
     "It was late when they finally came back, and nobody said a word about it.",
     "The results of the study are described in the next section.",
@@ -43,8 +45,13 @@ BACKGROUND_TEXTS = (
 )
 
 
+def background_ids(model: ModelInfo) -> list[list[int]]:
+    inputs = (Input(text, None, Options(for_retrieval=True)) for text in BACKGROUND_TEXTS)
+    return [model.encode(given).ids[: model.max_tokens].tolist() for given in inputs]
+
+
 def with_vectors(score: Scorer, top_n: int, texts: list[list[int]], folder: Path) -> Scorer:
-    """`texts` give the background, unless an earlier run has stored it."""
+    """Wraps a scorer. It first scores `texts` as the background, unless the store has that."""
     if not (file := folder / manifest.BACKGROUND).exists():
         results = score(example_of(ids) for ids in texts)
         usual = transforms.sparse_background(map(_rows, results))

@@ -1,10 +1,12 @@
-"""The back end. It cuts contexts and windows as the harness's `hf` one does."""
+"""The harness's `vllm-logits` model. It cuts contexts and windows as the `hf` model does."""
 
+import contextlib
+import functools
 import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lm_eval import utils
@@ -13,27 +15,29 @@ from tqdm.auto import tqdm
 
 from vllm_logits.checks import check_count
 from vllm_logits.client.address import without_login
-from vllm_logits.integrations.lm_eval.engine import OnEngine
-from vllm_logits.integrations.lm_eval.generation import Generation
-from vllm_logits.integrations.lm_eval.server import OnServer
-from vllm_logits.integrations.lm_eval.tokenizing import Tokenizing
-from vllm_logits.tokens import Options
+from vllm_logits.integrations.lm_eval import engine, server
+from vllm_logits.scoring.arguments import read_prompts
+from vllm_logits.scoring.backend import Backend, Generation, Refusal
+from vllm_logits.scoring.scorer import score_all
+from vllm_logits.integrations.lm_eval.generation import TaskSampling
+from vllm_logits.integrations.lm_eval.tokenizing import RequestEncoder
+from vllm_logits.tokens import Input, Options, Tokens
 
 NAME = "vllm-logits"
 logger = logging.getLogger(__name__)
 
-# The texts that are its key in the harness's cache, if any; the context; the continuation.
+# A pair has its key in the harness's cache, if any, and the ids of its context and continuation.
 Pair = tuple[tuple[str, str] | None, list[int], list[int]]
 
-# Progress is shown, and results are cached, after each this many requests.
+# Requests run in groups of this many. After each group, its results are cached.
 _AT_ONCE = 2048
-# The harness gives these to every back end. vLLM chooses its own device and batches.
+# The harness passes these arguments, with these defaults, to every model. vLLM has no use for them.
 _UNUSED = {"batch_size": (1, "1", "auto"), "max_batch_size": (), "device": ("cuda:0", "cuda")}
 _FOR_TOKENIZER = ("tokenizer", "tokenizer_revision", "trust_remote_code")
 _SECRETS = {"api_key": "VLLM_API_KEY", "hf_token": "HF_TOKEN"}
 
 
-class Backend(TemplateLM):
+class VllmLogitsLM(TemplateLM):
     """docs/evaluation.md describes each argument. `options` go to `vllm.LLM`."""
 
     def __init__(
@@ -57,17 +61,26 @@ class Backend(TemplateLM):
             check_count("max_length", max_length)
         if enable_thinking and think_end_token is None:
             raise ValueError("enable_thinking needs think_end_token, such as </think>.")
-        self._runner: OnEngine | OnServer
+        self.backend: Backend
+        # A tokenizer that the user has chosen must have the server's chat template. That is checked
+        # at the first chat, since tasks without chats do not need it.
+        self._check_template: Callable[[], None] | None = None
         if base_url is None:
-            self.tokenizer = _load_tokenizer([pretrained], options, add_bos_token)
-            self._runner = OnEngine(pretrained, self.tokenizer, max_length, options)
+            for_texts = self.tokenizer = _load_tokenizer([pretrained], options, add_bos_token)
+            self.backend = started = engine.start(pretrained, self.tokenizer, max_length, options)
+            if not add_bos_token:  # `score` uses the engine's tokenizer, which cannot force BOS.
+                for_texts = started.encoder.texts.tokenizer
         else:
-            self._runner = OnServer(base_url, pretrained, max_length)
-            # A served name, or an adapter's, need not be that of any files.
-            names = pretrained, self._runner.base_model
-            self.tokenizer = _load_tokenizer(names, options, add_bos_token)
-            self._runner.check_tokenizer(self.tokenizer, is_chosen="tokenizer" in options)
-        self.max_length, self.max_gen_toks = self._runner.max_length, max_gen_toks
+            served, base_model = server.connect(base_url, pretrained)
+            # A served name, or an adapter's name, may not be that of any files.
+            for_texts = _load_tokenizer([pretrained, base_model], options, add_bos_token)
+            advice = "Give the server's tokenizer as the model argument tokenizer."
+            served.check_tokenizer(for_texts, f"that of {for_texts.name_or_path}", advice)
+            if "tokenizer" in options and getattr(for_texts, "chat_template", None):
+                self._check_template = functools.partial(server.check_template, served, for_texts)
+            self.backend, self.tokenizer = served, for_texts
+        room = self.backend.max_model_len - 1
+        self.max_length, self.max_gen_toks = min(max_length or room, room), max_gen_toks
         if max_length is not None and self.max_length < max_length:
             logger.warning(
                 "max_length is lowered to %d, as vLLM keeps one token of its max_model_len free.",
@@ -85,11 +98,7 @@ class Backend(TemplateLM):
             template_kwargs=self._template_args,
             allow_dropped=allow_dropped,
         )
-        # `score` uses the engine's tokenizer. Only the one that was loaded here can force BOS.
-        for_texts = self.tokenizer
-        if isinstance(self._runner, OnEngine) and not add_bos_token:
-            for_texts = self._runner.tokenizer
-        self._tokens = Tokenizing(for_texts, self._runner.tokenize, rules, prefix_token_id)
+        self._tokens = RequestEncoder(for_texts, self._encode_chats, rules, prefix_token_id)
 
     @property
     def eot_token_id(self) -> int:
@@ -126,10 +135,11 @@ class Backend(TemplateLM):
         contexts = [self._fitted_context(*request) for request in requests]
         self._report_cut([len(request[1]) for request in requests], contexts)
         results: dict[int, tuple[float, bool]] = {}
-        # Sorted, so that contexts which begin alike meet in the prefix cache.
+        # Sorting puts contexts with a common prefix together, while the prefix cache still has it.
         order = sorted(range(len(requests)), key=contexts.__getitem__)
         for part in _in_parts(order, "Running loglikelihood requests", disable_tqdm):
-            scored = self._runner.score([contexts[i] for i in part], [requests[i][2] for i in part])
+            own = [contexts[i] for i in part], [requests[i][2] for i in part]
+            scored = score_all(self.backend, read_prompts(*own, None, {"top_k": 1}))
             for index, rows in zip(part, scored, strict=True):
                 results[index] = _summed(rows)
                 if (key := requests[index][0]) is not None:
@@ -158,14 +168,37 @@ class Backend(TemplateLM):
             prompts = {index: ids[-room:] for index, ids in whole.items()}
             self._report_cut(list(map(len, whole.values())), list(prompts.values()))
             for part in _in_parts(indexes, "Running generate_until requests", disable_tqdm):
-                generated = self._runner.generate([prompts[i] for i in part], generation.options)
+                generated = self._generate([prompts[i] for i in part], generation.options)
                 for index, ids in zip(part, generated, strict=True):
                     answer = answers[index] = generation.answer(ids)
                     self.cache_hook.add_partial("generate_until", requests[index].args, answer)
         return [answers[index] for index in range(len(requests))]
 
+    def _encode_chats(self, chats: list[Input]) -> list[Tokens]:
+        if chats and self._check_template is not None:
+            self._check_template()
+            self._check_template = None
+        return self.backend.tokenize(chats)
+
+    def _generate(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[list[int]]:
+        generated, requests = [], (Generation(ids, sampling) for ids in prompts)
+        with contextlib.closing(self.backend.generate(requests)) as answers:
+            for answer in answers:
+                if isinstance(answer, Refusal):
+                    raise answer
+                generated.append(ids := list(answer.token_ids))
+                if answer.finish_reason == "length" and len(ids) < sampling["max_tokens"]:
+                    raise ValueError(
+                        f"The server cut an answer at {len(ids):,} tokens. Raise max_new_tokens in "
+                        "its generation config, or lower max_gen_toks."
+                    )
+        return generated
+
     def _fitted_context(self, key: Any, context: list[int], continuation: list[int]) -> list[int]:
-        """The last token is only a target, so a pair may have one more than `max_length`."""
+        """Returns as much of the context's end as fits.
+
+        The last token is only a target, so a pair may have one token more than `max_length`.
+        """
         which = "" if key is None else f" ({key[1][:60]!r})"
         if not context or not continuation:
             raise ValueError(f"A context or its continuation{which} has no tokens. Mend the task.")
@@ -189,8 +222,8 @@ class Backend(TemplateLM):
             context, continuation = utils.make_disjoint_window(window)
             yield None, context, continuation
 
-    def _generation(self, given: dict[str, Any]) -> Generation:
-        generation = Generation(given, self.tokenizer, self.max_gen_toks, self._think_end_token)
+    def _generation(self, given: dict[str, Any]) -> TaskSampling:
+        generation = TaskSampling(given, self.tokenizer, self.max_gen_toks, self._think_end_token)
         if generation.max_tokens >= self.max_length:
             raise ValueError(
                 f"A task generates up to {generation.max_tokens:,} tokens, which leaves no room in "
@@ -200,7 +233,7 @@ class Backend(TemplateLM):
 
 
 def _check_options(options: dict[str, Any], base_url: str | None) -> None:
-    """Takes out those that the harness adds."""
+    """Removes the options that the harness adds, and refuses those that cannot be honoured."""
     for name, usual in _UNUSED.items():
         if (value := options.pop(name, None)) not in (None, *usual):
             logger.warning(
@@ -223,7 +256,7 @@ def _check_options(options: dict[str, Any], base_url: str | None) -> None:
 def _load_tokenizer(
     models: Sequence[str], options: dict[str, Any], add_bos_token: bool | None
 ) -> Any:
-    """That of the first model that has one, unless the options name another."""
+    """Loads the tokenizer that the options name, or else that of the first model that has one."""
     from transformers import AutoTokenizer
 
     causes = []
@@ -250,7 +283,7 @@ def _in_parts(indexes: list[int], title: str, hidden: bool) -> Iterator[list[int
 
 
 def _summed(rows: Any) -> tuple[float, bool]:
-    """The log-likelihood, and whether greedy decoding gives these tokens."""
+    """Returns the log-likelihood, and whether greedy decoding gives these tokens."""
     if math.isnan(total := float(rows.target_logprobs.double().sum())):
         raise RuntimeError("The model's logits are NaN. If it runs in float16, use bfloat16.")
     return total, bool((rows.top_ids[:, 0] == rows.target_ids).all())

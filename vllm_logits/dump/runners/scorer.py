@@ -1,0 +1,78 @@
+"""Turns examples into records, on any `Backend`."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from vllm_logits.client import ServerError
+from vllm_logits.dump.examples import Example, Result, Scorer, answered, example_of, scored
+from vllm_logits.dump.readers.items import BadRecord, short_of_memory
+from vllm_logits.dump.runners import sparse
+from vllm_logits.dump.task import Task
+from vllm_logits.head import Head
+from vllm_logits.protocol.errors import Code
+from vllm_logits.scoring.backend import Backend, Generation, Refusal
+from vllm_logits.scoring.scorer import score_each
+from vllm_logits.store import manifest
+from vllm_logits.tokens import Tokens
+
+
+class NoHead(ValueError):
+    """The model's LM head cannot be exported, so its hidden states would be of no use."""
+
+
+def prepare(backend: Backend, task: Task, folder: Path, background: list[list[int]]) -> Scorer:
+    """Saves the head, tries the options, and returns the scorer. See `sparse` for `background`."""
+    if task.view.hidden:
+        _head(backend, task.head).save(folder / manifest.HEAD)
+    score = functools.partial(run, backend, task)
+
+    # If a prompt of one token is refused, the options are at fault, and no record is.
+    trial = example_of([0])
+    rows = max(1, task.sampling.get("min_tokens", 1))
+    for result in score([dataclasses.replace(trial, positions=trial.positions.repeat(rows))]):
+        if isinstance(result, BadRecord):
+            raise result
+    return sparse.with_vectors(score, task.sparse, background, folder) if task.sparse else score
+
+
+def run(backend: Backend, task: Task, examples: Iterable[Example]) -> Iterator[Result]:
+    """Yields each example's result, in order."""
+    to_send, sent = itertools.tee(examples)
+    if task.generate:
+        answers = backend.generate(
+            Generation(x.token_ids.tolist(), task.sampling_of(x), task.view_of(x)) for x in to_send
+        )
+        for answer, example in zip(answers, sent, strict=False):
+            is_refused = isinstance(answer, Refusal)
+            yield _bad_record(answer, example) if is_refused else answered(example, answer)
+    else:
+        prompts = ((Tokens(example.token_ids), task.view_of(example)) for example in to_send)
+        for rows, example in zip(score_each(backend, prompts, task.windows), sent, strict=False):
+            yield _bad_record(rows, example) if isinstance(rows, Refusal) else scored(example, rows)
+
+
+def _bad_record(refusal: Refusal, example: Example) -> BadRecord:
+    """A passing lack of memory is raised instead, so that the next run tries the record again."""
+    if getattr(refusal, "code", None) == Code.SHORT_OF_MEMORY:
+        raise short_of_memory(example.item, str(refusal))
+    return BadRecord(str(refusal))
+
+
+def _head(backend: Backend, given: Head | None) -> Head:
+    if given is not None:
+        if (served := backend.observe()["head_id"]) not in (None, given.id):
+            raise ValueError(
+                f"--head is {given.id}, but the server's head is {served}. Write it with the "
+                "server's --revision and --dtype."
+            )
+        return given
+    try:
+        return backend.head()
+    except ServerError as error:
+        advice = "Or give --head FILE, which `vllm-logits head` writes."
+        raise ServerError(f"--hidden needs the head. {error} {advice}", error.status) from error
+    except ValueError as error:
+        raise NoHead(str(error)) from error

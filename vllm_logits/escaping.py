@@ -1,0 +1,6 @@
+"""Makes users' text safe to print."""
+
+
+def printable(text: str) -> str:
+    """Escapes control and text-direction characters, which a terminal would otherwise obey."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,103 @@
+"""The `Backend` for a `vllm.LLM` in this program."""
+
+import contextlib
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vllm_logits.checks import OptionError
+from vllm_logits.head import Head
+from vllm_logits.logits import Logits
+from vllm_logits.outputs import from_output
+from vllm_logits.plugin.frontend import chat_renderer
+from vllm_logits.plugin.worker import weights
+from vllm_logits.request import cost
+from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.options import LogitsParams, View
+from vllm_logits.request.settings import Settings
+from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, no_room
+from vllm_logits.scoring import identity
+from vllm_logits.scoring.arguments import Windows, noting_index
+from vllm_logits.scoring.backend import Answer, Backend, Generation, Refusal
+from vllm_logits.scoring.engine_loop import Request, run_in_order
+from vllm_logits.scoring.plan import Prefill, longest_prefill, wanted_positions
+from vllm_logits.tokens import Encoder, Input, Tokens
+
+# vLLM must generate one token even if only the prompt's rows are wanted.
+_ONE_TOKEN = {"max_tokens": 1, "temperature": 0, "detokenize": False}
+
+
+class EngineBackend(Backend):
+    """Runs requests on `llm`, with the adapter of the `LoRARequest` `lora` if one is given."""
+
+    def __init__(self, llm: Any, lora: Any = None) -> None:
+        self.llm, self._lora = llm, lora
+        self.max_model_len = llm.model_config.max_model_len
+        self.vocab_size = llm.model_config.get_vocab_size()
+
+    @property
+    def encoder(self) -> Encoder:
+        """It is cached on the `LLM`, so that what it learns of the chat template outlasts a call."""
+        llm = self.llm
+        template, encoder = vars(llm).get("_logits_encoder", (None, None))
+        if encoder is None or template != llm.chat_template:
+            encoder = chat_renderer.encoder_of(llm.renderer, llm.chat_template)
+            llm._logits_encoder = llm.chat_template, encoder
+        return encoder
+
+    def tokenize(self, inputs: Sequence[Input]) -> list[Tokens]:
+        return list(map(self.encoder, inputs))
+
+    def prefill(self, requests: Iterable[Prefill]) -> Generator[Logits | Refusal, None, None]:
+        def for_engine(request: Prefill) -> Request:
+            options = {"extra_args": {"logits": LogitsParams(prompt=request.view)}}
+            return np.asarray(request.prompt).tolist(), _ONE_TOKEN | options
+
+        outputs = run_in_order(self.llm, map(for_engine, requests), self._lora)
+        with contextlib.closing(outputs):
+            for output in outputs:
+                yield output if isinstance(output, Refusal) else from_output(output, "prompt")
+
+    def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal, None, None]:
+        defaults = self.llm.model_config.get_diff_sampling_param()
+
+        def for_engine(request: Generation) -> Request:
+            # Only stop strings need the text of the answer.
+            options = defaults | request.sampling | {"detokenize": "stop" in request.sampling}
+            if request.view is not None:
+                options["extra_args"] = {"logits": LogitsParams(output=request.view)}
+            return request.token_ids, options
+
+        outputs = run_in_order(self.llm, map(for_engine, requests), self._lora)
+        with contextlib.closing(outputs):
+            for output in outputs:
+                yield output if isinstance(output, Refusal) else output.outputs[0]
+
+    def head(self) -> Head:
+        return Head.from_llm(self.llm)
+
+    def observe(self) -> identity.Observed:
+        checksum = weights.summarize(self.llm.collective_rpc(weights.METHOD))
+        return identity.observed(self.prefill(identity.probes(self.max_model_len)), checksum)
+
+    def check_prompts(self, prompts: list[tuple[Tokens, View]], windows: Windows | None) -> None:
+        """Makes the checks of admission, and checks that memory can hold all the results.
+
+        Each prompt is checked as a whole, since going through a long one's windows would be slow.
+        """
+        config, specs = self.llm.llm_engine.vllm_config, []
+        model, settings = config.model_config, Settings.of(config)
+        hidden = Column(model.dtype, (model.get_hidden_size(),))
+        head = HeadShape(hidden, Column(model.head_dtype, (self.vocab_size,)))
+        for index, (tokens, view) in enumerate(prompts):
+            with noting_index(index):
+                name = "The prompt" if tokens.is_target is None else "The pair"
+                check_id(name, int(tokens.ids.max()), self.vocab_size)
+                settings.check_view(view)
+                positions = wanted_positions(tokens, view, windows)
+                if longest_prefill(tokens, positions, windows) >= self.max_model_len:
+                    raise OptionError("The prompt", no_room(self.max_model_len))
+                part = Part("prompt", "prompt", ViewSpec.of(view, positions, self.vocab_size), head)
+            specs.append((Spec({"prompt": part}, len(tokens.ids), "python", None), 1))
+        cost.check_host_memory(cost.costs(specs), config.scheduler_config.max_num_batched_tokens)
