@@ -22,16 +22,17 @@ from support.oracle import Oracle
 from timing import machine, medians
 
 from vllm_logits import View, open_store
-from vllm_logits.cli import engine, scorers
-from vllm_logits.dump import job
-from vllm_logits.dump.blocks import Cutter
-from vllm_logits.dump.encoder import Encoder
+from vllm_logits.cli import engine
+from vllm_logits.dump import job, model_info
+from vllm_logits.dump.blocks import BlockBuilder
+from vllm_logits.dump.encoder import ItemEncoder
+from vllm_logits.dump.options import read_task
 from vllm_logits.dump.progress import Progress
-from vllm_logits.dump.readers.corpus import Corpus
 from vllm_logits.dump.readers.items import Item
-from vllm_logits.dump.records import layouts
+from vllm_logits.dump.runners import pipeline
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
+from vllm_logits.scoring.engine_backend import EngineBackend
 from vllm_logits.store import manifest
 
 VIEW, RECORDS = {"top_k": 128, "dtype": "bfloat16"}, 40
@@ -51,18 +52,21 @@ def write_chats(file: Path, count: int, words: int) -> Path:
     return file
 
 
-def corpus_of(file: Path) -> Corpus:
-    return Corpus([str(file)], None, layouts.reading(Task(view=View()), None), file.parent / "out")
+def real_model() -> model_info.ModelInfo:
+    config = engine.engine_args(SMOLLM, []).create_model_config()
+    return model_info.of_config(SMOLLM, config, "auto", None)
 
 
 def measure_reading(folder: Path) -> None:
     """In processor time, over all threads, with a real tokenizer and template."""
     file = write_chats(folder / "real.jsonl", 1500, 120)
-    teacher, _ = scorers.on_engines(SMOLLM, [], Task(view=View()), False, None)
+    teacher = real_model()
     for name, only in (("every token", False), ("--assistant-only", True)):
-        encoder = Encoder(teacher, Task(view=View(), assistant_only=only))
+        encoder = ItemEncoder(teacher, task := Task(view=View(), assistant_only=only))
         began = time.process_time()
-        blocks = Cutter(corpus_of(file), encoder).blocks(0, lambda _: 1, 100, False)
+        blocks = BlockBuilder(job.open_input(file, task, folder / "out"), encoder).blocks(
+            0, lambda _: 1, 100, False
+        )
         tokens = sum(len(each.token_ids) for block in blocks for each in block.examples)
         rate = tokens / (time.process_time() - began)
         print(f"reading, {name}: {rate:,.0f} tokens a second ({tokens / 1500:.0f} a chat)")
@@ -70,9 +74,9 @@ def measure_reading(folder: Path) -> None:
 
 def compare_long_chats() -> None:
     """No two chats have the same shape, so that no cached rendering of one serves another."""
-    teacher, _ = scorers.on_engines(SMOLLM, [], Task(view=View()), False, None)
+    teacher = real_model()
     rng, task = random.Random(0), Task(view=View(), assistant_only=True, truncate=True)
-    encoder = Encoder(teacher, task)
+    encoder = ItemEncoder(teacher, task)
 
     def encode_chats(turns: int) -> None:
         for _ in range(10):
@@ -92,20 +96,20 @@ def compare_speed(model: str, small: Path, large: Path) -> None:
     """On one engine, so that its start-up does not count. The bare call is given the ids."""
     from vllm import SamplingParams
 
-    options = job.Options(task=Task(view=View(**VIEW)), shard_bytes=SHARD_MIB * 2**20)
-    teacher, _ = scorers.on_engines(model, FLAGS, options.task, False, None)
     prompts = [{"prompt_token_ids": r.token_ids.tolist()} for r in open_store(f"{small}.out")]
     ask = {"logits": {"prompt": VIEW}}
     params = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
+    task = read_task(VIEW | {"shard_mib": SHARD_MIB})
     with engine.running(engine.engine_args(model, FLAGS)) as llm:
+        backend = EngineBackend(llm)
+        info = model_info.of_config(model, llm.model_config, "auto", None)
 
         def dump(file: Path) -> None:
             with Writer(Path(tempfile.mkdtemp(dir=file.parent))) as writer:
-                run, quiet = (
-                    scorers.on_llm(llm, teacher, options.task),
-                    Progress(io.StringIO(), lambda _: None),
+                corpus, quiet = job.open_input(file, task, writer.folder), Progress(io.StringIO())
+                job.dump(
+                    writer, corpus, task, info, quiet, lambda work: pipeline.run(work, backend)
                 )
-                job.dump(writer, corpus_of(file), teacher, options, run, quiet)
 
         bare = {"bare": lambda: llm.generate(prompts, params, use_tqdm=False)}
         seconds = medians(bare | {"small": lambda: dump(small)}, rounds=7)

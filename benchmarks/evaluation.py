@@ -117,7 +117,7 @@ def main() -> None:
             way(requests[:4])  # to warm up
         for number in range(args.rounds):
             for name, way in contestants.items():
-                assert all(llm.reset_prefix_cache() for llm in (ours._runner._llm, vllm.model))
+                assert all(llm.reset_prefix_cache() for llm in (ours.backend.llm, vllm.model))
                 began = time.perf_counter()
                 got = way(requests)
                 seconds[name][number] = time.perf_counter() - began

@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import pickle
 
 import numpy as np
 import pytest
@@ -112,6 +113,22 @@ def test_a_forked_process_can_use_its_parents_client(client):
     child.join(60)
     assert child.exitcode == 0
     assert len(client.score("Hi")[0]) == 2
+
+
+def test_datasets_map_can_send_a_client_to_its_processes(guarded):
+    import datasets
+
+    def add_length(record):
+        return {"rows": len(client.score(record["text"])[0])}
+
+    with Client(guarded.url, guarded.key, max_retries=1) as client:
+        hashed = datasets.fingerprint.Hasher.hash(add_length)
+        client.score("Hi")
+        assert datasets.fingerprint.Hasher.hash(add_length) == hashed  # So `map` can cache.
+        texts = datasets.Dataset.from_dict({"text": ["Hi", "Hello"]})
+        assert list(texts.map(add_length, num_proc=2)["rows"]) == [2, 5]
+        with pickle.loads(pickle.dumps(client)) as copy:
+            assert len(copy.score("Hi")[0]) == 2
 
 
 def test_a_refused_prompt_is_named_and_the_finished_ones_are_kept(server):

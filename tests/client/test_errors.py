@@ -1,23 +1,17 @@
 """What the client says when a server, or the way to it, fails; and what it never says."""
 
 import base64
-import http.server
 import json
 import logging
-import threading
+import pickle
 import traceback
 
 import pytest
-import torch
 from support.commands import forked
 
-from vllm_logits import Client, Logits, ServerError
-from vllm_logits.client import transport
-from vllm_logits.protocol import wire
+from vllm_logits import Client, ServerError
 
 SECRET = "open-sesame"
-REPLY = {"choices": [{"index": 0, "prompt_logits": Logits(vocab_size=2, entropy=torch.ones(1))}]}
-JSON = b"".join(wire.encode_json(REPLY, "base64"))
 BASIC = "Basic " + base64.b64encode(f"user:{SECRET}".encode()).decode()
 GZIP, EVENTS = {"Content-Encoding": "gzip"}, {"Content-Type": "text/event-stream"}
 CALLS = {
@@ -29,38 +23,8 @@ CALLS = {
 }
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    """Gives the server's `replies` in turn, and then the last again. Bytes go out as they are."""
-
-    def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"] or 0))
-        self.server.logins.append(self.headers["Authorization"])
-        reply = self.server.replies[min(len(self.server.logins), len(self.server.replies)) - 1]
-        if isinstance(reply, bytes):
-            return self.wfile.write(reply)
-        status, headers, body = reply
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-    do_GET = do_CONNECT = do_POST
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr(transport, "_FIRST_DELAY", 0.001)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.replies, server.logins = [(200, {}, JSON)], []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.with_login = server.url.replace("//", f"//user:{SECRET}@")
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+def with_login(scripted):
+    return scripted.url.replace("//", f"//user:{SECRET}@")
 
 
 def all_that_it_shows(error):
@@ -71,17 +35,17 @@ def all_that_it_shows(error):
     return "".join([repr(error), *traceback.format_exception_only(error), earlier])
 
 
-def test_a_key_from_a_file_and_a_login_in_the_url_reach_the_server(server):
-    Client(server.url + "\n", f"{SECRET}\r\n").score("a")
-    Client(server.with_login.replace("-", "%2D"), "another").score("a")
-    Client(server.url).score("a")
-    assert server.logins == [f"Bearer {SECRET}", BASIC, None]
+def test_a_key_from_a_file_and_a_login_in_the_url_reach_the_server(scripted):
+    Client(scripted.url + "\n", f"{SECRET}\r\n").score("a")
+    Client(with_login(scripted).replace("-", "%2D"), "another").score("a")
+    Client(scripted.url).score("a")
+    assert scripted.logins == [f"Bearer {SECRET}", BASIC, None]
 
 
 @pytest.mark.parametrize("key", [f"{SECRET}\nmore", f"{SECRET}\0", f"{SECRET}é", SECRET.encode()])
-def test_a_key_that_cannot_be_a_header_is_refused_unseen(server, key):
+def test_a_key_that_cannot_be_a_header_is_refused_unseen(scripted, key):
     with pytest.raises(ValueError, match="api_key must be one line") as caught:
-        Client(server.url, key)
+        Client(scripted.url, key)
     assert SECRET not in all_that_it_shows(caught.value)
 
 
@@ -115,26 +79,26 @@ def test_a_malformed_url_is_refused_unseen(url):
     ],
     ids=["hang-up", "no-http", "echo", "cut-echo", "echo-in-stream", "redirect"],
 )
-def test_no_failure_shows_a_key_or_a_password(server, caplog, reply, in_url):
+def test_no_failure_shows_a_key_or_a_password(scripted, caplog, reply, in_url):
     caplog.set_level(logging.INFO)
-    server.replies = [reply]
-    arguments = [server.with_login] if in_url else [server.url, SECRET]
+    scripted.otherwise = reply
+    arguments = [with_login(scripted)] if in_url else [scripted.url, SECRET]
     with Client(*arguments, max_retries=0) as client, pytest.raises(ServerError) as caught:
         CALLS["stream"](client)
     assert SECRET[:8] not in all_that_it_shows(caught.value) + caplog.text + repr(client)
 
 
 @pytest.mark.parametrize("command", ["doctor", "dump", "eval"])
-def test_no_command_shows_a_password(server, tmp_path, command):
-    server.replies = [b""]
+def test_no_command_shows_a_password(scripted, tmp_path, command):
+    scripted.otherwise = b""
     (corpus := tmp_path / "corpus.txt").write_text("Hello\n")
     (task := tmp_path / "task.yaml").write_text("task: none\n")
     own = {"dump": [corpus, tmp_path / "out"], "eval": ["--tasks", task]}
-    flags = [*own.get(command, ()), "--server", server.with_login, "--verbose"]
+    flags = [*own.get(command, ()), "--server", with_login(scripted), "--verbose"]
     done = forked(command, "model", *flags)
-    assert f"The connection to {server.url}" in done.stdout + done.stderr
+    assert f"The connection to {scripted.url}" in done.stdout + done.stderr
     assert SECRET not in done.stdout + done.stderr
-    assert set(server.logins) == {BASIC}
+    assert set(scripted.logins) == {BASIC}
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -156,10 +120,10 @@ def test_no_command_shows_a_password(server, tmp_path, command):
         (b"", None, "connection to .* failed"),
     ],
 )
-def test_a_failure_is_a_server_error_with_its_own_cause(server, call, reply, status, cause):
-    server.replies = [reply]
+def test_a_failure_is_a_server_error_with_its_own_cause(scripted, call, reply, status, cause):
+    scripted.otherwise = reply
     with (
-        Client(server.url, max_retries=0) as client,
+        Client(scripted.url, max_retries=0) as client,
         pytest.raises(ServerError, match=cause) as caught,
     ):
         CALLS[call](client)
@@ -175,34 +139,33 @@ def test_a_failure_is_a_server_error_with_its_own_cause(server, call, reply, sta
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n",
     ],
 )
-def test_a_proxy_that_fails_on_a_binary_reply_is_still_suspected(server, reply):
-    server.replies = [reply]
+def test_a_proxy_that_fails_on_a_binary_reply_is_still_suspected(scripted, reply):
+    scripted.otherwise = reply
     with pytest.raises(ServerError, match='encoding="base64"'):
-        Client(server.url, max_retries=0).score("a")
+        Client(scripted.url, max_retries=0).score("a")
 
 
-def test_a_forward_proxy_that_refuses_or_is_misspelt(server, monkeypatch):
-    server.replies = [(407, {}, b"")]
-    monkeypatch.setenv("https_proxy", server.url)
+def test_a_forward_proxy_that_refuses_or_is_misspelt(scripted, monkeypatch):
+    scripted.otherwise = 407, {}, b""
+    monkeypatch.setenv("https_proxy", scripted.url)
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(ServerError, match="407"):
-        Client(server.url.replace("http", "https"), max_retries=0).score("a")
+        Client(scripted.url.replace("http", "https"), max_retries=0).score("a")
     monkeypatch.setenv("https_proxy", f"http://user:{SECRET}/x@localhost")
     with pytest.raises(ValueError, match="HTTPS_PROXY") as caught:
-        Client(server.url)
+        Client(scripted.url)
     assert SECRET not in all_that_it_shows(caught.value)
 
 
 @pytest.mark.parametrize("status", [429, 529])
-def test_an_overloaded_server_gets_the_same_request_again(server, status):
-    both = b"".join(wire.encode_json({"choices": REPLY["choices"] * 2}, "base64"))
-    server.replies = [(status, {}, b"")] * 3 + [(200, {}, both)]
-    assert len(Client(server.url).score(["a", "b"])) == 2
-    server.replies, server.logins = [(status, {}, b"")], []
+def test_an_overloaded_server_gets_the_same_request_again(scripted, status):
+    scripted.script = [(status, {}, b"")] * 3
+    assert len(Client(scripted.url).score(["a", "b"])) == 2
+    scripted.otherwise, scripted.logins = (status, {}, b""), []
     with pytest.raises(ServerError, match=f"answered {status}"):
-        Client(server.url, max_retries=2).score(["a", "b"])
-    assert len(server.logins) == 3  # It was not halved.
+        Client(scripted.url, max_retries=2).score(["a", "b"])
+    assert len(scripted.logins) == 3  # It was not halved.
 
 
 @pytest.mark.parametrize(
@@ -218,3 +181,27 @@ def test_a_flag_that_is_misspelt_or_out_of_place_is_named_without_its_secret(wor
     done = forked(*words)
     assert "--api" in done.stderr
     assert SECRET not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"),
+    [
+        (b"", "unreachable"),
+        ("silent", "timed_out"),
+        ((404, {}, b'{"detail": "No model, or no such thing"}'), "no_route"),
+        (
+            (404, {}, b'{"error": {"message": "?", "type": "NotFoundError", "code": 404}}'),
+            "unknown_model",
+        ),
+        ((500, {}, b'{"error": "In any words. [vllm-logits: rows_failed]"}'), "rows_failed"),
+        ((500, {}, b'{"error": "This request could not be given its logits"}'), None),
+    ],
+)
+def test_an_errors_code_does_not_depend_on_its_words(scripted, reply, code):
+    scripted.otherwise = reply
+    with pytest.raises(ServerError) as caught:
+        Client(scripted.url, max_retries=0, timeout=0.5 if reply == "silent" else 60).score(
+            "a", "b"
+        )
+    assert caught.value.code == code
+    assert pickle.loads(pickle.dumps(caught.value)).code == code

@@ -1,4 +1,4 @@
-"""What `dump` stores, on a real engine."""
+"""What `dump` stores, and what it says."""
 
 import json
 
@@ -7,20 +7,19 @@ import torch
 from support.chats import HELLO, TOOL
 from support.commands import fails, forked, succeeds
 from support.corpora import ENGINE, RECORDS, TEXTS, VIEW, write_jsonl
-from support.engines import asking, engine, generate
+from support.engines import asking, generate
 from support.models import tokenizer
 from support.oracle import assert_same, check_rows
 
 from vllm_logits import open_store
 
 
-def test_stored_values_are_those_of_generate_and_of_transformers(store, models, oracle):
+def test_stored_values_are_those_of_generate_and_of_transformers(store, llm, oracle):
     records = open_store(store)
     assert len(records.manifest["shards"]) > 5
     assert [record.id for record in records] == [record["id"] for record in RECORDS]
-    with engine(models["llama"]) as llm:
-        asks = [asking({"prompt": VIEW | {"seed": i}}, max_tokens=1) for i in range(len(TEXTS))]
-        outputs = generate(llm, TEXTS, asks)
+    asks = [asking({"prompt": VIEW | {"seed": i}}, max_tokens=1) for i in range(len(TEXTS))]
+    outputs = generate(llm, TEXTS, asks)
     for record, output in zip(records, outputs, strict=True):
         assert record.token_ids.tolist() == output.prompt_token_ids
         assert_same(record.logits, output.prompt_logits, atol=1e-4)
@@ -47,6 +46,7 @@ def test_completions_rejects_and_truncation(models, oracle, tmp_path):
     assert (reject["file"], reject["line"], reject["record"]) == (str(corpus), 2, records[1])
 
 
+@pytest.mark.usefixtures("fake_engine")
 def test_top_128_in_bfloat16_takes_at_most_820_bytes_a_token(models, corpus, tmp_path):
     flags = ["--top-k", "128", "--store-dtype", "bfloat16"]
     succeeds(forked("dump", models["llama"], corpus, tmp_path, *flags, *ENGINE))
@@ -89,6 +89,7 @@ def test_a_folder_with_other_files_is_left_alone(models, corpus, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.tex"]
 
 
+@pytest.mark.usefixtures("fake_engine")
 def test_the_summary_names_what_was_left_out_and_counts_each_warning(models, tmp_path):
     (folder := tmp_path / "data").mkdir()
     (folder / "LICENSE.txt").write_text("Do as you like.")
@@ -112,6 +113,7 @@ def test_the_summary_names_what_was_left_out_and_counts_each_warning(models, tmp
     assert sum(line.startswith("Error") for line in done.stderr.splitlines()) == 1
 
 
+@pytest.mark.usefixtures("fake_engine")
 def test_the_flags_that_choose_files_fields_and_tokens(models, tmp_path):
     (folder := tmp_path / "data").mkdir()
     records = [{"Key": "a", "text": "Hi"}, {"Key": "b", "messages": HELLO, "tools": [TOOL]}]

@@ -17,12 +17,14 @@ from support.models import tokenizer
 
 from vllm_logits import View, open_store
 from vllm_logits.dump import resume
-from vllm_logits.dump.blocks import Block, Cutter
-from vllm_logits.dump.encoder import Encoder
+from vllm_logits.dump.blocks import Block, BlockBuilder
+from vllm_logits.dump.encoder import ItemEncoder
+from vllm_logits.dump.model_info import revision_of
 from vllm_logits.dump.task import Task
-from vllm_logits.dump.teacher import revision_of
 from vllm_logits.dump.writer import Writer
 from vllm_logits.store import manifest
+
+without_engine = pytest.mark.usefixtures("fake_engine")
 
 
 def at_rename(pattern, nth, action, after=False):
@@ -48,6 +50,7 @@ def fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
 
+@without_engine
 def test_kills_and_a_full_disk(models, corpus, store, tmp_path):
     def dump(before=None):
         return forked("dump", models["llama"], corpus, tmp_path, *FLAGS, *ENGINE, before=before)
@@ -75,6 +78,7 @@ def test_kills_and_a_full_disk(models, corpus, store, tmp_path):
     assert "already complete" in succeeds(dump())
 
 
+@without_engine
 def test_a_mended_record_lets_the_dump_go_on(models, store, tmp_path):
     def dump(changes):
         corpus = write_jsonl(tmp_path / "c.jsonl", (dict(enumerate(RECORDS)) | changes).values())
@@ -87,6 +91,7 @@ def test_a_mended_record_lets_the_dump_go_on(models, store, tmp_path):
     assert_same_records(tmp_path / "s", store)
 
 
+@without_engine
 def test_rejects_are_listed_once_after_a_kill(models, tmp_path):
     records = [record if i % 4 else {} for i, record in enumerate(RECORDS)]
     corpus = write_jsonl(tmp_path / "c.jsonl", records)
@@ -114,6 +119,7 @@ def test_other_settings_other_input_and_a_second_writer_are_refused(
     assert open_store(folder).manifest == open_store(store).manifest
 
 
+@without_engine
 def test_the_flag_that_a_stop_asks_for_lets_the_dump_go_on(models, tmp_path):
     lines = [json.dumps(record) for record in RECORDS[:20]] + ['{"text": "%s"}' % ("é" * 200)]
     (corpus := tmp_path / "c.jsonl").write_bytes("\n".join(lines).encode("cp1252"))
@@ -182,6 +188,7 @@ def test_sparse_vectors_whose_tokens_are_unknown_are_not_continued(models, tmp_p
 
 
 @pytest.mark.parametrize("view", ["--assistant-only", "--sparse=4", "--generate=2"])
+@without_engine
 def test_a_chat_template_that_has_changed_is_noticed(models, tmp_path, view):
     """The first records stay the same, and the template's date must not count as a change."""
     template = "{{ strftime_now('%Y-%m-%d') }}" + tokenizer().chat_template
@@ -213,6 +220,7 @@ def test_a_chat_template_that_has_changed_is_noticed(models, tmp_path, view):
         assert tokenizer().decode(open_store(tmp_path / "s")[8].token_ids).startswith("2020-02-03")
 
 
+@without_engine
 def test_a_dump_that_has_rejected_every_record_starts_again(models, tmp_path):
     corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": "a" * 300}] * 2)
     command = ["dump", models["llama"], corpus, tmp_path / "s", "--on-error=skip", *ENGINE]
@@ -243,7 +251,7 @@ def test_only_its_own_rejects_may_be_missing_from_a_dump(reader, tmp_path, rejec
         folder / "rejects.jsonl", [{"file": "old/c.jsonl", "line": 2, "record": {"text": rejected}}]
     )
     corpus = reader.corpus(write_jsonl(tmp_path / "c.jsonl", [{"text": "Once"}, {"text": now}]))
-    passed = Cutter(corpus, Encoder(reader.teacher, Task(view=View()))).take(2)
+    passed = BlockBuilder(corpus, ItemEncoder(reader.teacher, Task(view=View()))).take(2)
     given = open_store(folder, partial=True), passed, ""
     if now != "mended":
         assert resume.check_records(*given).id == 0

@@ -15,7 +15,8 @@ from support.proxies import switch
 from support.servers import FORK, OFFERS_HEAD, serve
 
 from vllm_logits import Client, Head, ServerError
-from vllm_logits.client import watching
+from vllm_logits.client import retries
+from vllm_logits.client.backend import ServerBackend
 
 
 def check_each_beta(student, model, client, folder):
@@ -53,7 +54,7 @@ def test_a_head_with_a_cap_a_scale_and_a_bias_gives_trl_its_logits(
     served, inputs = client.head(), batch()
     head = Head(served.weight, torch.linspace(-1, 1, VOCAB), soft_cap=2.0, scale=3.0)
     head.id = served.id
-    monkeypatch.setattr(Client, "head", lambda _: head)
+    monkeypatch.setattr(ServerBackend, "head", lambda _: head)
     trainer = distilling.remote(models["llama"], client, tmp_path, beta=0.0)
     inputs = {name: value[:1] for name, value in inputs.items() if name != "tool_mask"}
     prompt, completion = (inputs[f"{x}_ids"][0].tolist() for x in ("prompt", "completion"))
@@ -124,7 +125,7 @@ def test_what_cannot_work_is_refused_before_the_first_step(teacher, server, mode
 def test_a_server_that_is_away_is_awaited_and_another_model_is_an_error(
     teacher, server, models, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(watching, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(retries, "_PAUSE_SECONDS", 0)
     with switch(teacher) as address:
         trainer = distilling.remote(models["llama"], Client(address.url, max_retries=0), tmp_path)
         inputs = {name: value[:1] for name, value in batch().items()}
@@ -137,7 +138,7 @@ def test_a_server_that_is_away_is_awaited_and_another_model_is_an_error(
         address.server, address.failures = server, [None]
         with pytest.raises(RuntimeError, match="no longer runs the model"):
             loss_and_gradients(trainer, inputs)
-        monkeypatch.setattr(watching, "PATIENCE_SECONDS", -1)
+        monkeypatch.setattr(retries, "PATIENCE_SECONDS", -1)
         address.failures = [None]
         with pytest.raises(ServerError, match="connection"):
             loss_and_gradients(trainer, inputs)

@@ -9,7 +9,7 @@ import types
 import httpx2
 
 
-class _Quiet(http.server.BaseHTTPRequestHandler):
+class Quiet(http.server.BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
@@ -21,7 +21,7 @@ def json_proxy(server, added=None):
     `added` has fields to put in each request. Any failure becomes a bare 500.
     """
 
-    class Handler(_Quiet):
+    class Handler(Quiet):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             try:
@@ -33,7 +33,7 @@ def json_proxy(server, added=None):
             self.end_headers()
             self.wfile.write(reply.encode())
 
-    with _listening(Handler) as url:
+    with listening(Handler) as url:
         yield url
 
 
@@ -45,7 +45,7 @@ def switch(server):
     """
     state = types.SimpleNamespace(server=server, failures=[])
 
-    class Handler(_Quiet):
+    class Handler(Quiet):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             if state.failures:
@@ -57,12 +57,12 @@ def switch(server):
             self.end_headers()
             self.wfile.write(response.content)
 
-    with _listening(Handler) as state.url:
+    with listening(Handler) as state.url:
         yield state
 
 
 @contextlib.contextmanager
-def _listening(handler):
+def listening(handler):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()
         try:

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 
 from vllm_logits import View, tokens
-from vllm_logits.cli import scorers
-from vllm_logits.dump import tally
-from vllm_logits.dump.blocks import Cutter
-from vllm_logits.dump.encoder import Encoder
+from vllm_logits.cli import engine
+from vllm_logits.dump import model_info, tally
+from vllm_logits.dump.blocks import BlockBuilder
+from vllm_logits.dump.encoder import ItemEncoder
 from vllm_logits.dump.readers.corpus import Corpus
 from vllm_logits.dump.readers.items import Item
 from vllm_logits.dump.records import layouts
@@ -15,7 +15,8 @@ from vllm_logits.dump.task import Task
 
 
 def teacher_of(model, max_tokens=500, flags=()):
-    teacher, _ = scorers.on_engines(model, list(flags), Task(view=View()), False, None)
+    config = engine.engine_args(model, list(flags)).create_model_config()
+    teacher = model_info.of_config(model, config, "auto", None)
     return dataclasses.replace(teacher, max_model_len=max_tokens + 1)
 
 
@@ -36,7 +37,9 @@ class Reader:
         choice = {name: options.pop(name, ()) for name in ("wanted_splits", "excluded")}
         task = Task(view=View(start=start), **options)
         corpus = self.corpus(*patterns, kind=kind, encoding=encoding, task=task, **choice)
-        return Cutter(corpus, Encoder(self.teacher, task)).blocks(0, lambda _: 1, 1 << 16, skip)
+        return BlockBuilder(corpus, ItemEncoder(self.teacher, task)).blocks(
+            0, lambda _: 1, 1 << 16, skip
+        )
 
     def examples(self, *patterns, **options):
         return [each for block in self.blocks(*patterns, **options) for each in block.examples]
@@ -50,7 +53,7 @@ class Reader:
         return {kind: x["count"] for kind, x in functools.reduce(tally.joined, tallies).items()}
 
     def encode(self, record, warnings=None, **options):
-        encoder = Encoder(self.teacher, Task(view=View(), **options))
+        encoder = ItemEncoder(self.teacher, Task(view=View(), **options))
         return encoder(Item("", 1, 0, record), 0, {} if warnings is None else warnings)
 
     def shown(self, example):

@@ -17,10 +17,10 @@ from support.oracle import Oracle, check_rows
 from support.reading import Reader, teacher_of
 from support.servers import FORK, serve
 
-from vllm_logits import Client, View, score
+from vllm_logits import Client, score
+from vllm_logits.client.backend import ServerBackend
+from vllm_logits.dump import model_info
 from vllm_logits.dump.readers.items import BadRecord
-from vllm_logits.dump.server import Server
-from vllm_logits.dump.task import Task
 
 LENGTH = {"max_model_len": 2048, "max_num_batched_tokens": 2048}
 PIECES = ["Yes", "the", "wat", "er", "2", " ", "\n", ".", "é", "日", "<s>", "</s>", "<|im_end|>"]
@@ -44,9 +44,9 @@ def request(*arguments):
 
 
 def backend(**arguments):
-    from vllm_logits.integrations.lm_eval import Backend
+    from vllm_logits.integrations.lm_eval import VllmLogitsLM
 
-    return Backend(**arguments)
+    return VllmLogitsLM(**arguments)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def ways(folder):
         folder / "agreeing", tokenizer, has_weights=True, max_position_embeddings=2048
     )
     with engine(model, **LENGTH) as llm, serve(model, FORK, **LENGTH) as server:
-        served = Server(server.url, None, model, Task(view=View())).teacher()
+        served = model_info.of_server(ServerBackend(Client(server.url)), model, model)
         yield types.SimpleNamespace(
             oracle=Oracle(model),
             readers=[Reader(teacher_of(model, 2000)), Reader(served)],

@@ -16,7 +16,7 @@ from vllm_logits import files
 from vllm_logits.cli import compare_output, engine
 from vllm_logits.cli.dump import NO_HEAD_STATUS
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, needing, reporting, say
-from vllm_logits.dump.teacher import fingerprint
+from vllm_logits.dump.model_info import fingerprint
 from vllm_logits.store import Store, open_store
 from vllm_logits.store import compare as comparing
 

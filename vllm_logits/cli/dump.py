@@ -26,7 +26,16 @@ from vllm_logits.escaping import printable
 from vllm_logits.scoring.engine_backend import EngineBackend
 
 NO_HEAD_STATUS = 3  # This exit status tells `compare` to ask for dense rows instead.
-_ONLY_FOR_THE_COMMAND = ("model", "source", "out", "server", "api_key", "ray", "replicas", "verbose")
+_ONLY_FOR_THE_COMMAND = (
+    "model",
+    "source",
+    "out",
+    "server",
+    "api_key",
+    "ray",
+    "replicas",
+    "verbose",
+)
 
 _rows = functools.partial(Option, rich_help_panel="Which rows")
 _view = functools.partial(Option, rich_help_panel="What to keep of each row")
@@ -177,8 +186,8 @@ def dump(
 
 
 def _run_here(args: Any, work: pipeline.Work) -> None:
-    with engine.running(args) as backend:
-        pipeline.run(work, backend)
+    with engine.running(args) as llm:
+        pipeline.run(work, EngineBackend(llm))
 
 
 def _run_on_ray(
@@ -194,6 +203,6 @@ def _run_on_ray(
         own = engine.engine_args(model, flags)
         if ranks > 1:  # Its ranks must be processes on the GPUs that Ray has given this replica.
             own.distributed_executor_backend = "mp"
-        return engine.start(own)
+        return EngineBackend(engine.start(own))
 
     cluster.run(work, start_replica, replicas, 0 if device.lower() == "cpu" else ranks)

@@ -9,7 +9,6 @@ import torch
 import typer
 
 from vllm_logits.cli.terminal import fail, say, without_secrets
-from vllm_logits.scoring.engine_backend import EngineBackend
 from vllm_logits.scoring.engine_loop import unless_failed
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
@@ -56,20 +55,20 @@ def keep_in_process() -> None:
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 
-def start(args: Any) -> EngineBackend:
+def start(args: Any) -> Any:
     from vllm import LLM
 
     keep_in_process()
-    return EngineBackend(LLM.from_engine_args(args))
+    return LLM.from_engine_args(args)
 
 
 @contextlib.contextmanager
-def running(args: Any) -> Iterator[EngineBackend]:
-    backend = start(args)
+def running(args: Any) -> Iterator[Any]:
+    llm = start(args)
     try:
-        yield backend
+        yield llm
     finally:
-        backend.llm.llm_engine.engine_core.shutdown()
+        llm.llm_engine.engine_core.shutdown()
 
 
 def generate(llm: Any, text: str, logits: dict[str, Any], tokens: int) -> Any:

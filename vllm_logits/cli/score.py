@@ -1,5 +1,6 @@
 """`vllm-logits score`: how a model rates each token of a text."""
 
+import io
 import json
 import os
 import sys
@@ -11,10 +12,11 @@ import typer
 from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine, report
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, reporting, say
+from vllm_logits.dump.readers.formats import open_text
 from vllm_logits.logits import Logits
 from vllm_logits.plugin.frontend import chat_renderer
-from vllm_logits.scoring.score import score as score_on
 from vllm_logits.scoring.arguments import Windows, read_windows
+from vllm_logits.scoring.score import score as score_on
 from vllm_logits.tokens import Encoder, Input
 
 _MOST_TABLE_ROWS = 1000  # This limits the table only with --file or --window.
@@ -80,7 +82,8 @@ def _read_text(argument: str | None, file: Path | None) -> str:
     else:
         fail("Give the text to score in one way: as TEXT, as - for standard input, or with --file.")
     try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = open_text(io.BytesIO(raw), newline="").read()
+        text.encode()  # This fails on the lone surrogates that stand for bad bytes.
     except UnicodeError as error:
         fail(f"The text is not UTF-8 ({error}). Convert it, with iconv for example.")
     if not text:
@@ -103,8 +106,8 @@ def _run(
     if len(token_ids) > size:
         say(f"Scoring {len(token_ids):,} tokens in windows of {size:,} ...", terminal)
     try:
-        with engine.running(args) as backend:
-            [rows] = score_on(backend.llm, token_ids, window=size, stride=stride, top_k=top_k)
+        with engine.running(args) as llm:
+            [rows] = score_on(llm, token_ids, window=size, stride=stride, top_k=top_k)
             return tokenizer, token_ids, rows
     except ValueError as error:
         asked, args.max_model_len = args.max_model_len, None

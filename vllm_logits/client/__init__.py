@@ -1,10 +1,10 @@
 """Clients of a `vllm serve` or a Dynamo that has the plugin. They do not need vLLM.
 
-    blocking, asynchronous   are `Client` and `AsyncClient`. `scorer` and `calls` run their calls
-    backend                  is the `Backend` by which long jobs use a server
-    batches                  packs prompts into requests, and `retries` handles those that fail
-    routes                   writes each kind of request, and `replies` holds what comes back
-    transport, dynamo        speak HTTP to the two kinds of front end
+blocking, asynchronous   are `Client` and `AsyncClient`. `scorer` and `calls` run their calls
+backend                  is the `Backend` by which long jobs use a server
+batches                  packs prompts into requests, and `retries` handles those that fail
+routes                   writes each kind of request, and `replies` holds what comes back
+transport, dynamo        speak HTTP to the two kinds of front end
 """
 
 from vllm_logits.client.asynchronous import AsyncClient

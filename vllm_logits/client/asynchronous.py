@@ -124,7 +124,9 @@ class AsyncClient:
         # The size of `prompt_logprobs` is unknown here, and may be that of dense rows.
         can_share = body["return_token_ids"] and options.get("prompt_logprobs") is None
         can_share = can_share and not any(map(body.get, _FOR_ONE_PROMPT))
-        packed = list(batches.pack(entries, size_of, self.transport.max_prompts if can_share else 1))
+        packed = list(
+            batches.pack(entries, size_of, self.transport.max_prompts if can_share else 1)
+        )
         return await self._send_all(packed, lambda own: routes.complete(self.transport, body, own))
 
     @overload
@@ -153,7 +155,9 @@ class AsyncClient:
         [reply] = await send([messages])
         return reply
 
-    def stream(self, prompt: TextOrIds, logits: Params, **options: Any) -> AsyncGenerator[Reply, None]:
+    def stream(
+        self, prompt: TextOrIds, logits: Params, **options: Any
+    ) -> AsyncGenerator[Reply, None]:
         """Like `generate` for one prompt, but yields each chunk. Closing it ends the request."""
         body = self._body(logits, **options, prompt=_read_prompt(prompt), stream=True)
         return routes.generate(self.transport, "completions", body)

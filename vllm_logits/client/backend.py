@@ -120,6 +120,10 @@ class ServerBackend(Backend):
                     "it with the same chat template as before, and resume the job."
                 )
 
+    def check_after_restart(self) -> None:
+        """Like `check_unchanged`, but it checks the model only if the server has restarted."""
+        self._call(self._check_after_restart)
+
     def check_tokenizer(self, tokenizer: Any, whose: str, advice: str) -> None:
         """Checks that each id stands for the same token here and on the server."""
         if self.client.transport.is_dynamo:

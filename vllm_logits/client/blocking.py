@@ -6,12 +6,12 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar, overload
 
-from concurrent.futures import Future
-from vllm_logits.client.transport import Transport
 from vllm_logits.client.asynchronous import AsyncClient, Params
 from vllm_logits.client.replies import Reply
+from vllm_logits.client.transport import Transport
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.scoring.arguments import Messages, Prompts, TextOrIds, Texts, Views

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_logits.checks import refuse
-from vllm_logits.client.errors import NO_PLUGIN, ServerError, check_not_aborted, require_list
 from vllm_logits.client.dynamo import Unpacker, take_piece
+from vllm_logits.client.errors import NO_PLUGIN, ServerError, check_not_aborted, require_list
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
 from vllm_logits.protocol import wire

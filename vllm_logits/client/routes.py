@@ -35,7 +35,7 @@ async def prefill(transport: Transport, batch: list[Prefill]) -> list[Logits]:
     if any(views):
         logits["views"] = views
     # vLLM generates one token even for a `max_tokens` of 0, which some proxies refuse.
-    body = {"model": transport.model, "max_tokens": 1, "temperature": 0, "detokenize": False}
+    body: Body = {"model": transport.model, "max_tokens": 1, "temperature": 0, "detokenize": False}
     body |= {"prompt": [request.prompt for request in batch], "logits": logits}
     reply = await transport.post("completions", body, can_halve=len(batch) > 1)
     results = []

@@ -45,7 +45,9 @@ async def score(
 
     with ListCall(plan.completed, len(prompts), transport.max_concurrency, progress) as call:
         inputs = enumerate(prompt.input for prompt in prompts)
-        texts = [(i, given) for i, given in inputs if given.needs_tokenizer() and not is_plain(given)]
+        texts = [
+            (i, given) for i, given in inputs if given.needs_tokenizer() and not is_plain(given)
+        ]
         await call.run(batches.pack_to_tokenize(texts), tokenize)
 
         for index, (given, view) in enumerate(prompts):

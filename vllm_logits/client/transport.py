@@ -12,8 +12,8 @@ from vllm_logits.client import errors
 from vllm_logits.client.address import Address, without_login
 from vllm_logits.client.errors import ServerError, decoding
 from vllm_logits.client.retries import Backoff
-from vllm_logits.protocol.errors import Code
 from vllm_logits.protocol import wire
+from vllm_logits.protocol.errors import Code
 
 # httpcore2 lets some TLS errors through unwrapped, as an `OSError`.
 _FAILURES = (httpx2.HTTPError, httpx2.StreamError, OSError)
@@ -123,7 +123,7 @@ class Transport:
             return ServerError(
                 f"{self._address} was silent for {self._timeout} seconds. Raise timeout, or lower "
                 "max_concurrency.",
- code=Code.TIMED_OUT,
+                code=Code.TIMED_OUT,
             )
         # A proxy that fails to parse a binary reply may have sent its 200 already, and hang up.
         is_cut = isinstance(cause, httpx2.RemoteProtocolError) and response is not None

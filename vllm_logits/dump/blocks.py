@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.examples import Example
-from vllm_logits.dump.readers.items import BadRecord, InputError, Item
+from vllm_logits.dump.readers.items import BadRecord, InputError, Item, format_place
 from vllm_logits.tokens import Warnings
 
 Encode = Callable[[Item, int, Warnings], Example]
@@ -34,8 +34,9 @@ class Block:
 
     def check_none_rejected(self) -> None:
         for reject in self.rejects:
+            place = format_place(reject["file"], reject["line"])
             raise InputError(
-                f"{reject['file']}, line {reject['line']}: {reject['cause'].removesuffix('.')}. "
+                f"{place}: {reject['cause'].removesuffix('.')}. "
                 "To set bad records aside instead, give --on-error skip."
             )
 

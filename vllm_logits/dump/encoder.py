@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_logits.dump.examples import Example
+from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.dump.readers.items import BadRecord, Item, short_of_memory
 from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
-from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.memory import available_bytes, format_bytes, total_bytes
 from vllm_logits.request.columns import Column, HeadShape, row_bytes
 from vllm_logits.request.spec import ViewSpec
@@ -25,7 +25,9 @@ class ItemEncoder:
 
     def __init__(self, model: ModelInfo, task: Task, date: str | None = None) -> None:
         self._model, self._task, self._options = model, task, task.options(date)
-        wanted = ViewSpec.of(task.view, range(0), model.vocab_size).wanted  # This also checks the view.
+        wanted = ViewSpec.of(
+            task.view, range(0), model.vocab_size
+        ).wanted  # This also checks the view.
         widths = (model.hidden_size, model.vocab_size)
         sizes = dict(row_bytes(wanted, HeadShape(*(Column(model.dtype, (n,)) for n in widths))))
         self._record_bytes, self._row_bytes = sizes.pop("pooled", 0), sum(sizes.values())

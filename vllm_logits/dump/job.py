@@ -72,7 +72,11 @@ def dump(
             _save_tokenizer(model.tokenizer, writer.folder)
             for line in summary.left_out_lines(corpus.left_out):
                 progress.say(line)
-            if task.view.top_k and task.view.dtype not in (None, "float32", dtype_name(model.dtype)):
+            if task.view.top_k and task.view.dtype not in (
+                None,
+                "float32",
+                dtype_name(model.dtype),
+            ):
                 progress.say(_ROUNDED_TAIL)
             progress.begin(corpus.size, builder.offset)
             _score_the_rest(writer, builder, task, model, progress, run)

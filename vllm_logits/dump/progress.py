@@ -42,9 +42,9 @@ class Progress:
             self._began = self._latest
             self._bar = tqdm(
                 file=self._terminal,
- total=self._size,
- initial=self._done,
- smoothing=0,
+                total=self._size,
+                initial=self._done,
+                smoothing=0,
                 mininterval=0.5 if self._terminal.isatty() else 30,
                 miniters=0,
                 bar_format="{percentage:3.0f}%|{bar:24}| {remaining} left{postfix}",

@@ -15,13 +15,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vllm_logits.scoring import identity
-from vllm_logits.scoring.backend import Backend
-from vllm_logits.dump.runners import scorer
-from vllm_logits.dump.task import Task
 from vllm_logits.dump.blocks import Encoded
 from vllm_logits.dump.examples import Example, Scored, add_to_checksum
 from vllm_logits.dump.readers.items import BadRecord, Item
+from vllm_logits.dump.runners import scorer
+from vllm_logits.dump.task import Task
+from vllm_logits.scoring import identity
+from vllm_logits.scoring.backend import Backend
 from vllm_logits.store import Store, StoreError, manifest
 from vllm_logits.store.shard import Outline, Shard
 
@@ -78,7 +78,9 @@ def check_model(
         stored = store[0]
         ids, positions = stored.token_ids.int().numpy(), stored.logits.positions.numpy()
         first = dataclasses.replace(first, token_ids=ids, positions=positions)
-    for result in scorer.run(backend, dataclasses.replace(task, generate=None), filter(None, [first])):
+    for result in scorer.run(
+        backend, dataclasses.replace(task, generate=None), filter(None, [first])
+    ):
         if isinstance(result, Scored):
             old, new = store[0].logits, result.record.logits
             if old.head_id != new.head_id:

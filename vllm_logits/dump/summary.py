@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from vllm_logits.dump.readers.items import IN_MEMORY
 from vllm_logits.memory import format_bytes
 from vllm_logits.store import manifest
 
@@ -18,7 +19,9 @@ def describe(
     if tokens:
         counts = f"{_count(records, 'record')}, {tokens:,} tokens, {format_bytes(size)} "
         counts += f"({size / tokens:,.0f} bytes a token)"
-    lines = [f"{folder}: {counts}, from {_count(len(stored['inputs']), 'file')}. {ending}"]
+    if not stored["inputs"][0]["name"].startswith(IN_MEMORY):
+        counts += f", from {_count(len(stored['inputs']), 'file')}"
+    lines = [f"{folder}: {counts}. {ending}"]
     lines += left_out_lines(left_out)
     if rejected := stored["rejected"]:
         lines.append(f"Skipped {_count(rejected, 'bad record')}: see {folder / manifest.REJECTS}.")

@@ -71,7 +71,7 @@ class Writer:
     def begin(
         self, settings: dict[str, Any], inputs: list[dict[str, Any]], left_out: Iterable[str]
     ) -> None:
-        """Starts a new manifest, or checks that the folder's store has these settings and inputs."""
+        """Starts a manifest, or checks that the folder's store has these settings and inputs."""
         settings = json.loads(json.dumps(settings, default=str))
         self.manifest = {"complete": False, "settings": settings, "inputs": inputs, "read": {}}
         self.manifest |= {"stopped_at_bad_input": False, "rejected": 0, "rejects_bytes": 0}

@@ -38,7 +38,7 @@ class EngineBackend(Backend):
 
     @property
     def encoder(self) -> Encoder:
-        """It is cached on the `LLM`, so that what it learns of the chat template outlasts a call."""
+        """The encoder is cached on the `LLM`, so that it analyses the chat template only once."""
         llm = self.llm
         template, encoder = vars(llm).get("_logits_encoder", (None, None))
         if encoder is None or template != llm.chat_template:
@@ -78,7 +78,7 @@ class EngineBackend(Backend):
         return Head.from_llm(self.llm)
 
     def observe(self) -> identity.Observed:
-        checksum = weights.summarize(self.llm.collective_rpc(weights.METHOD))
+        checksum = _summarize(self.llm.collective_rpc(weights.METHOD))
         return identity.observed(self.prefill(identity.probes(self.max_model_len)), checksum)
 
     def check_prompts(self, prompts: list[tuple[Tokens, View]], windows: Windows | None) -> None:
@@ -101,3 +101,13 @@ class EngineBackend(Backend):
                 part = Part("prompt", "prompt", ViewSpec.of(view, positions, self.vocab_size), head)
             specs.append((Spec({"prompt": part}, len(tokens.ids), "python", None), 1))
         cost.check_host_memory(cost.costs(specs), config.scheduler_config.max_num_batched_tokens)
+
+
+def _summarize(answers: list[Any]) -> dict[str, Any]:
+    import hashlib
+
+    facts = {"weights_id": "checksum", "weights_layout": "layout"} if all(answers) else {}
+    return {
+        name: hashlib.sha256(str([x[key] for x in answers]).encode()).hexdigest()[:16]
+        for name, key in facts.items()
+    }

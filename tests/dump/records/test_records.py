@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from vllm_logits.dump import encoder
 from vllm_logits.dump.readers.items import BadRecord, InputError
-from vllm_logits.scoring.inputs import Windows
+from vllm_logits.scoring.arguments import Windows
 
 CHAT = "<user>Hi<assistant>Hello"
 A, B, C, D = tokenizer().encode("abcd")

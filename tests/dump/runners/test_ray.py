@@ -99,7 +99,7 @@ def test_replicas_give_the_store_of_one_engine(chatty, env, tmp_path, flags):
 def test_a_shard_may_take_longer_than_ray_waits_for_progress(env, tmp_path):
     script = """
 import pathlib, time
-from vllm_logits.dump import cluster
+from vllm_logits.dump.runners import cluster, pipeline
 from vllm_logits.dump.blocks import Block
 
 def slowly(examples):
@@ -107,7 +107,8 @@ def slowly(examples):
     return []
 
 blocks, commit = [Block(0, [], [], {}, {})], lambda block, _: print("committed", block.number)
-cluster.run(iter(blocks), lambda: slowly, pathlib.Path(), commit, None, 1, 0)
+work = pipeline.Work(iter(blocks), lambda _: slowly, pathlib.Path(), commit, None)
+cluster.run(work, lambda: None, 1, 0)
 """
     env |= {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "2"}
     options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}

@@ -8,7 +8,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import pytest
 import safetensors.torch
 import torch
@@ -18,11 +17,12 @@ from support.corpora import ENGINE, KINDS_OF_DUMP, RECORDS, assert_same_records,
 from support.proxies import switch
 from support.servers import free_port, serve
 
-from vllm_logits import ServerError, View, open_store
-from vllm_logits.client import discovery, identity, transport, watching
-from vllm_logits.dump import server as served
-from vllm_logits.dump.examples import Example, example_of
-from vllm_logits.dump.task import Task
+from vllm_logits import Client, ServerError, View, open_store
+from vllm_logits.client import backend, discovery, retries, routes
+from vllm_logits.client.backend import ServerBackend
+from vllm_logits.dump.progress import Progress
+from vllm_logits.scoring import identity
+from vllm_logits.scoring.plan import Prefill
 from vllm_logits.store import manifest
 
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
@@ -46,6 +46,7 @@ def server(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.usefixtures("fake_engine")
 def test_the_ids_are_those_of_the_servers_routes(server, chatty, tmp_path, name):
     corpus, kwargs = write_jsonl(tmp_path / "c.jsonl", CONVERSATIONS), {"on": "~"}
     flags = ["--template-kwargs", '{"on": "~"}', "--allow-dropped", *ENGINE, *LONG]
@@ -117,20 +118,18 @@ def test_a_record_that_memory_cannot_hold_for_a_moment_is_not_rejected(models, t
     assert "2 records" in succeeds(forked(*command))
 
 
-def test_the_rows_in_flight_are_bounded_in_bytes(server, models, monkeypatch):
-    scorer = served.Server(server.url, None, models["llama"], Task(view=View()))
-    send, lock, sent = scorer._send, threading.Lock(), []
-
-    def counted(batch):
-        with lock:
-            sent.extend(batch)
-        return send(batch)
-
-    monkeypatch.setattr(scorer, "_send", counted)
-    example = vars(example_of([1, 2])) | {"result_bytes": 48 << 20}
-    large = [example | {"id": i, "number": i} for i in range(20)]
-    for done, result in enumerate(scorer.score(Example(**each) for each in large)):
-        assert result.record.id == done
+def test_the_rows_in_flight_are_bounded_in_bytes(server, monkeypatch):
+    """Each of these results takes 53 kB."""
+    served, sent, send = (
+        ServerBackend(Client(server.url, max_prompts_per_request=1)),
+        [],
+        routes.prefill,
+    )
+    monkeypatch.setattr(routes, "prefill", lambda to, batch: sent.extend(batch) or send(to, batch))
+    monkeypatch.setattr(backend, "_BYTES_IN_FLIGHT", 140_000)
+    requests = (Prefill([1, *[i] * 49], View(dense=True), [i]) for i in range(20))
+    for done, rows in enumerate(served.prefill(requests)):
+        assert rows.target_ids[0] == done
         assert len(sent) - done <= 2
 
 
@@ -139,8 +138,8 @@ def address(server, monkeypatch):
     """A switch in front of the server, with no pauses between tries. It passes no GET."""
     find = discovery.find
     monkeypatch.setattr(discovery, "find", lambda _, *others: find(server.url, *others))
-    monkeypatch.setattr(transport, "_FIRST_DELAY", 0)
-    monkeypatch.setattr(watching, "_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(retries, "_PAUSE_SECONDS", 0.01)
     with switch(server) as address:
         yield address
 
@@ -176,16 +175,17 @@ def test_a_server_that_is_away_or_overloaded_is_awaited(address, models, tmp_pat
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "deadline"])
 def test_the_wait_ends_and_the_dump_resumes(address, models, tmp_path, monkeypatch, ending):
-    def begin():
-        outage.begun.set()
-        if ending == "Ctrl-C":
-            interrupt = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
-            watching.logger.filters.insert(0, lambda _: interrupt.start() or True)  # once it waits
+    def say_and_interrupt(progress, line):
+        say(progress, line)
+        if "Trying again" in line and ending == "Ctrl-C":
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
+    say = Progress.say
+    monkeypatch.setattr(Progress, "say", say_and_interrupt)
     address.failures = outage = Outage(503, 10**9)
-    monkeypatch.setattr(watching, "PATIENCE_SECONDS", 60 if ending == "Ctrl-C" else 1)
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 60 if ending == "Ctrl-C" else 1)
     began = time.monotonic()
-    done = dump_chats(models, tmp_path, address.url, at_commit(1, begin))
+    done = dump_chats(models, tmp_path, address.url, at_commit(1, outage.begun.set))
     assert time.monotonic() - began < 60
     assert done.returncode == (130 if ending == "Ctrl-C" else 1), done.stderr
     assert "Trying again" in done.stderr
@@ -193,24 +193,24 @@ def test_the_wait_ends_and_the_dump_resumes(address, models, tmp_path, monkeypat
     succeeds(dump_chats(models, tmp_path, address.url))
 
 
-def test_at_the_start_only_overload_is_awaited(address, models):
+def test_at_the_start_only_overload_is_awaited(address):
     address.failures = [529] * 40
-    served.Server(address.url, None, models["llama"], Task(view=View()))
+    ServerBackend(Client(address.url))
     address.failures = [None] * 40
     with pytest.raises(ServerError, match="connection"):
-        served.Server(address.url, None, models["llama"], Task(view=View()))
+        ServerBackend(Client(address.url))
 
 
 def test_a_server_that_changes_its_chat_template_is_refused(server, models, tmp_path, monkeypatch):
-    tokenize, changed = served.Server._tokenize, threading.Event()
+    tokenize, changed = ServerBackend.tokenize, threading.Event()
 
-    def with_another_template(self, given):
+    def with_another_template(self, inputs):
+        [given] = inputs
         if changed.is_set():
-            options = msgspec.structs.replace(given.options, chat_template=TEMPLATES["plain"])
-            given = given._replace(options=options)
-        return tokenize(self, given)
+            given = given._replace(options=given.options.replace(chat_template=TEMPLATES["plain"]))
+        return tokenize(self, [given])
 
-    monkeypatch.setattr(served.Server, "_tokenize", with_another_template)
+    monkeypatch.setattr(ServerBackend, "tokenize", with_another_template)
     done = dump_chats(models, tmp_path, server.url, at_commit(1, changed.set))
     fails(done, "Start it with the same chat template")
 
@@ -252,16 +252,16 @@ def test_a_restart_with_slightly_other_layers_is_refused_in_bfloat16(models, tmp
     with serve(model, FORK, **options) as first:
         assert dump("s", at_commit(2, kill)).returncode == -signal.SIGKILL
         teacher = TeacherClient(first.url)
-        running = served.Server(first.url, None, model, Task(view=View()))
+        running = ServerBackend(Client(first.url))
     older = manifest.read(shutil.copytree(tmp_path / "s", tmp_path / "older"))
     del older["observed"]["weights_id"], older["observed"]["weights_layout"]
     manifest.write(tmp_path / "older", older)
 
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(list, running.score([example_of([1, 2, 3])]))
+        waiting = pool.submit(list, running.prefill([Prefill([1, 2, 3], View(), [0])]))
         with serve(weights.parent, FORK, **options):
             for work in (waiting.result, teach):
-                with pytest.raises(watching.OtherModel, match="its weights_id is"):
+                with pytest.raises(identity.ModelChanged, match="its weights_id is"):
                     work()
             fails(dump("s"), "was begun with: its weights_id is")
             # A store with no checksum resumes by its logits, which cannot show so small a change.
@@ -269,7 +269,7 @@ def test_a_restart_with_slightly_other_layers_is_refused_in_bfloat16(models, tmp
             assert manifest.read(tmp_path / "older")["observed"]["weights_id"]
     with serve(model, FORK, **options):
         assert teach()
-        assert list(running.score([example_of([1, 2, 3])]))
+        assert list(running.prefill([Prefill([1, 2, 3], View(), [0])]))
         assert "48 records" in succeeds(dump("s"))
 
 

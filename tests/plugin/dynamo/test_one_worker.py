@@ -15,7 +15,7 @@ from support.oracle import assert_same, check_rows
 from support.servers import NAME, OFFERS_HEAD
 
 from vllm_logits import AsyncClient, Client, ServerError, from_openai
-from vllm_logits.client.watching import WatchedServer
+from vllm_logits.client.backend import ServerBackend
 
 VIEW = {"dense": True, "top_k": 4, "gather": [5, 3], "sample": 3, "max_pool": True, "hidden": True}
 ASK = {"prompt": VIEW, "output": VIEW}
@@ -197,7 +197,7 @@ def test_a_request_that_does_not_ask_gets_nothing_of_ours(cluster, client):
 
 
 def test_a_job_can_watch_its_server_but_not_compare_tokenizers(client):
-    watched = WatchedServer(client)
+    watched = ServerBackend(client)
     assert watched.observed["weights_id"]
     with pytest.raises(ValueError, match="with vllm serve"):
         watched.check_tokenizer(None, "the student's", "")

@@ -46,8 +46,10 @@ def run(backend: Backend, task: Task, examples: Iterable[Example]) -> Iterator[R
             Generation(x.token_ids.tolist(), task.sampling_of(x), task.view_of(x)) for x in to_send
         )
         for answer, example in zip(answers, sent, strict=False):
-            is_refused = isinstance(answer, Refusal)
-            yield _bad_record(answer, example) if is_refused else answered(example, answer)
+            if isinstance(answer, Refusal):
+                yield _bad_record(answer, example)
+            else:
+                yield answered(example, answer)
     else:
         prompts = ((Tokens(example.token_ids), task.view_of(example)) for example in to_send)
         for rows, example in zip(score_each(backend, prompts, task.windows), sent, strict=False):

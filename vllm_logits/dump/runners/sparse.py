@@ -15,8 +15,8 @@ from vllm_logits.store import Record, manifest
 from vllm_logits.tokens import Input, Options
 
 TOP_K = 128  # A vector is made from this many logits of each row.
-# These texts have no topic. They show how likely each token usually is, which is the background that
-# a vector's weights are relative to. All stores use them, so queries can be matched with documents.
+# These texts have no topic. They show how likely each token usually is, and a vector's weights are
+# relative to that background. All stores use them, so queries can be matched with documents.
 BACKGROUND_TEXTS = (
     "It was late when they finally came back, and nobody said a word about it.",
     "The results of the study are described in the next section.",

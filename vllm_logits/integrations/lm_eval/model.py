@@ -16,11 +16,11 @@ from tqdm.auto import tqdm
 from vllm_logits.checks import check_count
 from vllm_logits.client.address import without_login
 from vllm_logits.integrations.lm_eval import engine, server
+from vllm_logits.integrations.lm_eval.generation import TaskSampling
+from vllm_logits.integrations.lm_eval.tokenizing import RequestEncoder
 from vllm_logits.scoring.arguments import read_prompts
 from vllm_logits.scoring.backend import Backend, Generation, Refusal
 from vllm_logits.scoring.scorer import score_all
-from vllm_logits.integrations.lm_eval.generation import TaskSampling
-from vllm_logits.integrations.lm_eval.tokenizing import RequestEncoder
 from vllm_logits.tokens import Input, Options, Tokens
 
 NAME = "vllm-logits"

@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 
 from vllm_logits.client.backend import ServerBackend
-from vllm_logits.scoring.arguments import read_prompts
-from vllm_logits.scoring.scorer import score_all
 from vllm_logits.scoring import identity
+from vllm_logits.scoring.arguments import read_prompts
 from vllm_logits.scoring.backend import Backend
+from vllm_logits.scoring.scorer import score_all
 
 
 def check_student(server: ServerBackend, tokenizer: Any) -> None:
@@ -48,12 +48,14 @@ class RemoteTeacher(torch.nn.Module):
         self.bias = None if self.bias is None else self.bias[:count]
 
     def hidden_states(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> torch.Tensor:
-        """Returns `[B, width, H]`: the states that predict the last `width` tokens; 0 for padding."""
+        """Returns `[B, width, H]`: the states before the last `width` tokens, or 0 for padding."""
         ids, mask = ids.cpu(), mask.bool().cpu()
         scored = mask[:, -width:].any(1).nonzero()[:, 0].tolist()
         prompts = [ids[row, :-width][mask[row, :-width]].tolist() for row in scored]
         completions = [ids[row, -width:][mask[row, -width:]].tolist() for row in scored]
-        results = score_all(self._backend, read_prompts(prompts, completions, None, {"hidden": True}))
+        results = score_all(
+            self._backend, read_prompts(prompts, completions, None, {"hidden": True})
+        )
         states = self.weight.new_zeros(len(ids), width, self.weight.shape[1])
         for row, result in zip(scored, results, strict=True):
             if result.head_id != self._head_id:

@@ -16,10 +16,10 @@ from vllm_logits.checks import is_integer, refuse
 from vllm_logits.client import Client
 from vllm_logits.client.address import api_url
 from vllm_logits.client.backend import ServerBackend
-from vllm_logits.scoring.arguments import read_prompts
-from vllm_logits.scoring.scorer import score_all
 from vllm_logits.integrations.trl.remote_teacher import check_student
 from vllm_logits.logits import Logits
+from vllm_logits.scoring.arguments import read_prompts
+from vllm_logits.scoring.scorer import score_all
 
 _KEYS = ("logprobs", "logprob_token_ids", "actual_logprobs", "actual_token_ids")
 
@@ -115,9 +115,9 @@ class TeacherClient:
             yield self
 
     def _follow_model(self) -> None:
-        """Switches to the model in `self.model`, after checking that the first one is unchanged."""
+        """Switches to `self.model`, unless the server has restarted with other weights."""
         if (name := self.model) != self._watched_model:
-            self._first.check_unchanged()
+            self._first.check_after_restart()
             self._server = ServerBackend(self._first.client.with_options(model=name))
             self._watched_model = name
 
@@ -142,7 +142,7 @@ def _tokenizer_of_caller() -> Any:
 
 
 def _as_lists(rows: Logits | None, ids: Sequence[int], width: int) -> list[Any]:
-    """Returns one sequence's lists, in the order of `_KEYS`. As in TRL, padding is -inf and id 0."""
+    """Returns a sequence's lists, in the order of `_KEYS`. As in TRL, padding is -inf and id 0."""
     top, top_ids = torch.full((len(ids), width), -math.inf), torch.zeros(len(ids), width).int()
     actual = torch.full((len(ids), 1), -math.inf)
     if rows is not None:
