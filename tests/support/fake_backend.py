@@ -40,8 +40,7 @@ class FakeBackend(Backend):
             positions = list(prompt_positions(view, len(ids)))
             targets = [[*ids, -100][position + 1] for position in positions]
             if view.next_ids:  # The last position has one row for each of these targets.
-                positions = positions[:-1] + positions[-1:] * len(view.next_ids)
-                targets = targets[:-1] + list(view.next_ids)
+                targets[-len(view.next_ids) :] = view.next_ids
             states = self._hidden(ids)[positions]
             yield self._refusal(request) or self._rows(states, positions, targets, view)
 
