@@ -8,6 +8,7 @@ import torch
 from support.chats import HELLO
 from support.commands import fails, forked, succeeds
 from support.corpora import ENGINE, FLAGS, RECORDS, TEXTS, VIEW, assert_same_records, write_jsonl
+from support.docs import code_blocks
 from support.engines import engine
 from support.models import tokenizer
 
@@ -66,6 +67,13 @@ def test_texts_chats_answers_and_spans(llm, client, oracle, tmp_path, model):
     ids = record.token_ids.tolist()
     assert ids[2:] == oracle.logits(ids)[1:-1].argmax(1).tolist()
     oracle.check_prompt(record.logits, ids, {"dense": True, "spans": [[1, 5]]})
+
+
+def test_the_example_of_the_docs(llm, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("vllm.LLM", lambda name: llm)
+    exec("".join(code_blocks("docs/dump.md", "python")), {})
+    assert capsys.readouterr().out.endswith("b torch.Size([6, 64])\n")
 
 
 def test_it_resumes_and_leaves_the_engine_usable(llm, oracle, store, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.docs import ROOT, code_blocks
 
-NAMES = ("api", "dynamo", "evaluation", "http", "scoring", "store", "trl", "using-logits")
+NAMES = ("api", "dump", "dynamo", "evaluation", "http", "scoring", "store", "trl", "using-logits")
 PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 # Of vLLM, only what the examples touch is read. All of it would take minutes.
 CONFIG = """
