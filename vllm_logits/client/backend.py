@@ -19,7 +19,7 @@ from vllm_logits.client.errors import ServerError
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.protocol.errors import Code
-from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.options import LogitsParams, View
 from vllm_logits.scoring import identity
 from vllm_logits.scoring.backend import Answer, Backend, Generation, Refusal
@@ -60,8 +60,8 @@ class ServerBackend(Backend):
         self._checked_instances = {instance}
         self.vocab_size = self.observed["vocab_size"]
         dtype = VALUE_DTYPES[self.observed["dtype"] or "float32"]
-        hidden = Column(dtype, (self.observed.get("hidden_size", 0),))
-        self._head_shape = HeadShape(hidden, Column(dtype, (self.vocab_size,)))
+        sizes = self.observed.get("hidden_size", 0), self.vocab_size
+        self._head_shape = HeadShape.of(*sizes, dtype, dtype)
 
     def describe(self, **fields: Any) -> dict[str, Any]:
         """Returns the server's answer to `routes.describe`."""

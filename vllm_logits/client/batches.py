@@ -1,6 +1,5 @@
 """Packs prompts into HTTP requests of bounded size."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +8,7 @@ import torch
 
 from vllm_logits.checks import is_integer
 from vllm_logits.request.arrays import TokenIds
-from vllm_logits.request.columns import Column, HeadShape, Wanted, row_bytes
+from vllm_logits.request.columns import HeadShape, result_bytes
 from vllm_logits.request.options import LogitsParams, View
 from vllm_logits.request.spec import wanted_by
 from vllm_logits.tokens import Input
@@ -24,7 +23,7 @@ _DEFAULT_MAX_TOKENS = 16  # This is the default of /v1/completions.
 # These are estimates: of a token as text, and of an id and a log-probability as JSON.
 _BYTES_PER_TOKEN, _BYTES_PER_ID, _BYTES_PER_LOGPROB = 4, 8, 40
 # A client that does not know the model assumes a large one.
-LARGE_HEAD = HeadShape(Column(torch.float32, (8192,)), Column(torch.float32, (262_144,)))
+LARGE_HEAD = HeadShape.of(8192, 262_144, torch.float32, torch.float32)
 
 _T = TypeVar("_T")
 
@@ -117,13 +116,6 @@ def size_of_generation(
 
 def _view_bytes(view: View, rows: int, head: HeadShape) -> int:
     """Returns the size of a view's result, plus that of the `gather` ids in the request."""
-    each, once = _bytes_of(wanted := wanted_by(view), head)
+    each, once = result_bytes(wanted := wanted_by(view), head)
     lists = rows if isinstance(view.gather, TokenIds) else 1
     return rows * each + once + lists * wanted.gather * _BYTES_PER_ID
-
-
-@functools.lru_cache(maxsize=256)
-def _bytes_of(wanted: Wanted, head: HeadShape) -> tuple[int, int]:
-    sizes = dict(row_bytes(wanted, head))
-    pooled = sizes.pop("pooled", 0)
-    return sum(sizes.values()), pooled

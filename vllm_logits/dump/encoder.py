@@ -9,7 +9,7 @@ from vllm_logits.dump.readers.items import BadRecord, Item, short_of_memory
 from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
 from vllm_logits.memory import available_bytes, format_bytes, total_bytes
-from vllm_logits.request.columns import Column, HeadShape, row_bytes
+from vllm_logits.request.columns import HeadShape, result_bytes
 from vllm_logits.request.spec import ViewSpec
 from vllm_logits.tokens import Input, TokenError, Tokens, Warnings, media
 from vllm_logits.tokens.chats import ANSWER_REPLACED
@@ -28,9 +28,8 @@ class ItemEncoder:
         wanted = ViewSpec.of(
             task.view, range(0), model.vocab_size
         ).wanted  # This also checks the view.
-        widths = (model.hidden_size, model.vocab_size)
-        sizes = dict(row_bytes(wanted, HeadShape(*(Column(model.dtype, (n,)) for n in widths))))
-        self._record_bytes, self._row_bytes = sizes.pop("pooled", 0), sum(sizes.values())
+        head = HeadShape.of(model.hidden_size, model.vocab_size, model.dtype, model.dtype)
+        self._row_bytes, self._record_bytes = result_bytes(wanted, head)
         if task.windows is not None and task.windows.size > model.max_tokens:
             raise ValueError(
                 f"--window is {task.windows.size:,}, and the model takes {model.max_tokens:,} "

@@ -13,7 +13,7 @@ from vllm_logits.outputs import from_output
 from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.plugin.worker import weights
 from vllm_logits.request import cost
-from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.options import LogitsParams, View
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, no_room
@@ -88,8 +88,7 @@ class EngineBackend(Backend):
         """
         config, specs = self.llm.llm_engine.vllm_config, []
         model, settings = config.model_config, Settings.of(config)
-        hidden = Column(model.dtype, (model.get_hidden_size(),))
-        head = HeadShape(hidden, Column(model.head_dtype, (self.vocab_size,)))
+        head = HeadShape.of(model.get_hidden_size(), self.vocab_size, model.dtype, model.head_dtype)
         for index, (tokens, view) in enumerate(prompts):
             with noting_index(index):
                 name = "The prompt" if tokens.is_target is None else "The pair"

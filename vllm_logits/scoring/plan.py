@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_logits.arrays import AGGREGATES, merge_aggregates
 from vllm_logits.checks import OptionError
-from vllm_logits.logits import Logits
+from vllm_logits.logits import Logits, aggregates, per_row_arrays
 from vllm_logits.request.arrays import MAX_NEXT_IDS, TokenIds
 from vllm_logits.request.options import View
 from vllm_logits.request.spec import Positions, check_lists_of_ids, derived_seed, prompt_positions
@@ -69,7 +70,7 @@ class Plan:
         self._choices: dict[_Context, list[tuple[int, int]]] = defaultdict(list)
         self._num_windows: dict[int, int] = {}
         self._arrived: dict[int, dict[int, Logits]] = defaultdict(dict)
-        self._pooled: dict[int, torch.Tensor] = {}
+        self._aggregates: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
 
     def add_plain(self, index: int, prompt: Any, view: View) -> None:
         """Adds a prompt that is sent as it is, in one request."""
@@ -122,16 +123,17 @@ class Plan:
         elif (index := request.indexes[0]) not in self._num_windows:
             self.completed[index] = rows
         else:
-            if (pooled := rows.pooled) is not None:  # A vector for each window would fill memory.
-                self._pooled[index] = pooled.maximum(self._pooled.get(index, pooled))
-                rows.pooled = None
-                for name, array in rows.arrays().items():  # They may share the vector's buffer.
-                    setattr(rows, name, array.clone())
+            # Aggregates such as `pooled` are merged at once. One for each window would fill memory.
+            if own := aggregates(rows):
+                self._aggregates[index] = merge_aggregates(self._aggregates[index], own)
+                # The other arrays are copied, because they may share a buffer with the aggregates.
+                copies = {name: array.clone() for name, array in per_row_arrays(rows).items()}
+                vars(rows).update(copies | dict.fromkeys(own))
             self._arrived[index][request.offset] = rows
             if len(self._arrived[index]) == self._num_windows[index]:
                 pieces = self._arrived.pop(index)
                 self.completed[index] = Logits.concat(pieces[key] for key in sorted(pieces))
-                self.completed[index].pooled = self._pooled.pop(index, None)
+                vars(self.completed[index]).update(self._aggregates.pop(index, {}))
 
 
 def wanted_positions(tokens: Tokens, view: View, windows: Windows | None) -> Positions:
@@ -203,9 +205,9 @@ def _in_window(view: View, offset: int, **options: Any) -> View:
 
 
 def _one_row(rows: Logits, row: int) -> Logits:
-    """Copies one row. All the rows share a position, so `pooled` is the same for each."""
+    """Copies one row. All the rows share a position, so an aggregate is the same for each."""
     arrays: dict[str, Any] = {
-        name: (array if name == "pooled" else array[row : row + 1]).clone()
+        name: (array if name in AGGREGATES else array[row : row + 1]).clone()
         for name, array in rows.arrays().items()
     }
     return Logits(**rows.description(), **arrays)
