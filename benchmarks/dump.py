@@ -26,11 +26,10 @@ from vllm_logits.cli import engine
 from vllm_logits.dump import job, model_info
 from vllm_logits.dump.blocks import BlockBuilder
 from vllm_logits.dump.encoder import ItemEncoder
-from vllm_logits.dump.options import read_task
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.readers.items import Item
 from vllm_logits.dump.runners import pipeline
-from vllm_logits.dump.task import Task
+from vllm_logits.dump.task import Task, read_task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.scoring.engine_backend import EngineBackend
 from vllm_logits.store import manifest

@@ -16,11 +16,11 @@ from vllm_logits.cli.terminal import engine_log, fail, needing, reporting, say
 from vllm_logits.client import Client, discovery
 from vllm_logits.client.backend import ServerBackend
 from vllm_logits.dump import job, model_info
-from vllm_logits.dump.options import flag_of, read_task
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.readers import formats
 from vllm_logits.dump.runners import pipeline
 from vllm_logits.dump.runners.scorer import NoHead
+from vllm_logits.dump.task import flag_of, read_task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.escaping import printable
 from vllm_logits.scoring.engine_backend import EngineBackend

@@ -80,6 +80,7 @@ class AsyncClient:
 
     async def score(
         self,
+        /,
         prompts: Prompts,
         completions: Prompts | None = None,
         *,
@@ -110,7 +111,7 @@ class AsyncClient:
         checked = arguments.read_prompts(prompts, completions, views, view, options)
         return await scorer.score(self.transport, checked, windows, self._progress)
 
-    async def generate(self, prompts: Texts, logits: Params, **options: Any) -> list[Reply]:
+    async def generate(self, /, prompts: Texts, logits: Params, **options: Any) -> list[Reply]:
         """Returns each prompt's reply. `options` are the other fields of `/v1/completions`."""
         body = self._body(params := parse_params(logits), **options, stream=False)
         entries = []

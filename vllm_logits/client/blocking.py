@@ -5,18 +5,29 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from vllm_logits.client.asynchronous import AsyncClient, Params
 from vllm_logits.client.replies import Reply
 from vllm_logits.client.transport import Transport
-from vllm_logits.head import Head
-from vllm_logits.logits import Logits
-from vllm_logits.scoring.arguments import Messages, Prompts, TextOrIds, Texts, Views
+from vllm_logits.scoring.arguments import Messages, TextOrIds
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, _P], Coroutine[Any, Any, _T]],
+) -> Callable[Concatenate["Client", _P], _T]:
+    """Makes a method of `Client` from that of `AsyncClient`, with its signature and docstring."""
+
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return wait(method(self._client(), *args, **kwargs))
+
+    return call
 
 
 class Client:
@@ -32,37 +43,9 @@ class Client:
         self._client()  # This checks the arguments.
         weakref.finalize(self, _close_later, self._by_process).atexit = False
 
-    def score(
-        self,
-        prompts: Prompts,
-        completions: Prompts | None = None,
-        *,
-        views: Views | None = None,
-        window: int | None = None,
-        stride: int | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-        assistant_only: bool = False,
-        allow_dropped: bool = False,
-        lora: None = None,
-        **view: Any,
-    ) -> list[Logits]:
-        """Returns the rows of each prompt, in order. `vllm_logits.score` describes the arguments.
-
-        `lora` is only for an engine. On a server, name the adapter as the client's `model`.
-
-        Raises:
-            ValueError: An argument is malformed, and nothing was sent.
-            ServerError: A note names the refused prompts, and `completed` holds the others' rows.
-        """
-        options: dict[str, Any] = {"views": views, "window": window, "stride": stride}
-        options |= {"tools": tools, "template_kwargs": template_kwargs, "lora": lora}
-        options |= {"assistant_only": assistant_only, "allow_dropped": allow_dropped}
-        return wait(self._client().score(prompts, completions, **options, **view))
-
-    def generate(self, prompts: Texts, logits: Params, **options: Any) -> list[Reply]:
-        """Returns each prompt's reply. `options` are the other fields of `/v1/completions`."""
-        return wait(self._client().generate(prompts, logits, **options))
+    score = _blocking(AsyncClient.score)
+    generate = _blocking(AsyncClient.generate)
+    head = _blocking(AsyncClient.head)
 
     @overload
     def chat(self, messages: Messages, logits: Params, **options: Any) -> Reply: ...
@@ -87,13 +70,6 @@ class Client:
         self, messages: Messages, logits: Params, **options: Any
     ) -> Generator[Reply, None, None]:
         return self._iterate(self._client().stream_chat(messages, logits, **options))
-
-    def head(self) -> Head:
-        """Returns the served model's LM head, which turns hidden states into logits.
-
-        The server needs the setting `serve_head`. The head is cached until its weights change.
-        """
-        return wait(self._client().head())
 
     def close(self) -> None:
         if (client := self._by_process.pop(os.getpid(), None)) is not None:

@@ -1,7 +1,6 @@
 """Scores a corpus into a store, for `write_store` and for `vllm-logits dump`.
 
-`options` checks the options and makes a `task` of them. `model_info` collects the facts about the
-model. `job` then runs these stages:
+`task` holds the options, and `model_info` the facts about the model. `job` then runs these stages:
 
 1. `readers/` reads the input as items, one for each record.
 2. `records/` finds each item's id and content.

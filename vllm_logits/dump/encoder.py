@@ -55,7 +55,7 @@ class ItemEncoder:
         choose_rows = self._to_answer if self._task.generate else self._to_score
         ids, positions = choose_rows(tokens, warnings)
         size = len(positions) * self._row_bytes + self._record_bytes
-        if self._task.windows and size > _ALWAYS_FITS:  # The engine checks only one window.
+        if self._task.window and size > _ALWAYS_FITS:  # The engine checks only one window.
             _check_memory(size, item)
         record_id = number if record_id is None else record_id
         return Example(record_id, number, item, ids, positions.astype(np.int32), size)
@@ -72,7 +72,7 @@ class ItemEncoder:
 
     def _to_score(self, tokens: Tokens, warnings: Warnings) -> _Rows:
         ids, most = tokens.ids, self._model.max_tokens
-        if len(ids) > most and self._task.windows is None:
+        if len(ids) > most and self._task.window is None:
             if not self._task.truncate:
                 raise BadRecord(
                     f"it has {len(ids):,} tokens, and the model takes {most:,}. Give --truncate "

@@ -31,12 +31,16 @@ _ROUNDED_TAIL = (
     "Warning: --store-dtype rounds the top logits, which blurs how much probability lies outside "
     "them. For distillation, keep the model's dtype."
 )
+_STORED_AS_GIVEN = (
+    "format encoding ignore id_column add_eos allow_dropped no_special_tokens template_kwargs "
+    "assistant_only generate sampling sparse"
+)
 _SPARSE_BYTES = 6  # A sparse vector takes this much for each weight with its id.
 
 
 def open_input(data: Any, task: Task, folder: Path) -> Corpus:
     reading = layouts.reading(task, task.encoding)
-    choice: dict[str, Any] = {"splits": task.splits, "excluded": task.excluded}
+    choice: dict[str, Any] = {"splits": task.split, "excluded": task.exclude}
     return open_corpus(data, reading, folder, kind=task.format, **choice)
 
 
@@ -98,7 +102,7 @@ def _score_the_rest(
         return example.token_ids.nbytes + rows
 
     def commit(block: Block, shard: dict[str, Any] | None) -> None:
-        if not task.skips_bad_records:
+        if task.on_error == "stop":
             block.check_none_rejected()
         if model.backend is not None:
             model.backend.check_unchanged()
@@ -106,7 +110,7 @@ def _score_the_rest(
         progress.warn(block.warnings)
 
     first = len(writer.manifest["shards"])
-    blocks = builder.blocks(first, size_of, task.shard_bytes, task.skips_bad_records)
+    blocks = builder.blocks(first, size_of, task.shard_mib * 2**20, task.on_error == "skip")
     unchecked = None if model.backend else writer.manifest["observed"]
     background = sparse.background_ids(model) if task.sparse else []
     prepare = functools.partial(_prepare, task, writer.folder.absolute(), background, unchecked)
@@ -150,6 +154,7 @@ def _starting_with(ahead: list[Block], rest: Iterator[Block]) -> Iterator[Block]
 def _settings(model: ModelInfo, task: Task) -> dict[str, Any]:
     """Returns all that decides what a record holds. An unused flag is None, as in older stores."""
     window, stride = task.windows or (None, None)
+    template = task.chat_template and hashlib.sha256(task.chat_template.encode()).hexdigest()
     return {
         "model": model.name,
         "revision": model.revision,
@@ -157,25 +162,12 @@ def _settings(model: ModelInfo, task: Task) -> dict[str, Any]:
         "tokenizer": fingerprint(model.tokenizer),
         "vocab_size": model.vocab_size,
         "view": view_options(task.view),
-        "format": task.format,
-        "encoding": task.encoding,
-        "column": task.columns,
-        "ignore": task.ignored or None,
-        "id_column": task.id_column,
-        "add_eos": task.add_eos or None,
-        "allow_dropped": task.allow_dropped or None,
-        "chat_template": task.chat_template
-        and hashlib.sha256(task.chat_template.encode()).hexdigest(),
+        "column": task.column,
+        "chat_template": template,
         "truncate": model.max_tokens if task.truncate else None,
-        "no_special_tokens": not task.special_tokens or None,
-        "template_kwargs": task.template_kwargs or None,
-        "assistant_only": task.assistant_only or None,
         "window": window,
         "stride": stride,
-        "generate": task.generate,
-        "sampling": task.sampling or None,
-        "sparse": task.sparse,
-    }
+    } | {name: getattr(task, name) or None for name in _STORED_AS_GIVEN.split()}
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:

@@ -1,54 +1,68 @@
-"""The checked options of a dump, and the request that follows from them for each record."""
+"""The options of a dump, and the request that follows from them for each record."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import SkipValidation
+
+from vllm_logits.checks import OptionError, check_names
+from vllm_logits.dump import option_types as types
 from vllm_logits.dump.examples import Example
-from vllm_logits.head import Head
-from vllm_logits.request.options import View
-from vllm_logits.scoring.arguments import Windows
+from vllm_logits.dump.readers import formats
+from vllm_logits.request import fields
+from vllm_logits.request.arrays import TokenIds
+from vllm_logits.request.fields import Count, Flag, one_of
+from vllm_logits.request.options import View, given_options
+from vllm_logits.scoring.arguments import Windows, read_windows
 from vllm_logits.scoring.plan import spans_of
 from vllm_logits.tokens import Options
+
+_SPARSE_TOP_K = 128  # A sparse vector is made from this many logits of each row.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """docs/dump.md describes the flags that these come from. `options.read_task` makes one."""
+    """Each field but `view` is a flag, which docs/dump.md describes. `read_task` validates them."""
 
     # These say which rows to keep, and what to keep of them.
-    view: View
-    assistant_only: bool = False
-    windows: Windows | None = None
-    generate: int | None = None
-    sampling: dict[str, Any] = field(default_factory=dict)
-    sparse: int | None = None
-    head: Head | None = None
+    view: SkipValidation[View]
+    assistant_only: Flag = False
+    window: Count | None = None
+    stride: Count | None = None
+    generate: Count | None = None
+    sampling: types.Sampling = field(default_factory=dict)
+    sparse: Count | None = None
+    head: types.HeadOrFile | None = None
+    shard_mib: types.Size = 128
 
     # These say how to read the input.
-    format: str | None = None
-    encoding: str | None = None
-    splits: list[str] = field(default_factory=list)
-    excluded: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
-    ignored: list[str] = field(default_factory=list)
-    id_column: str | None = None
-    skips_bad_records: bool = False
+    format: Annotated[str, one_of(list(formats.KINDS))] | None = None
+    encoding: types.Encoding | None = None
+    split: types.Names = field(default_factory=list)
+    exclude: types.Texts = field(default_factory=list)
+    column: types.Columns = field(default_factory=list)
+    ignore: types.Names = field(default_factory=list)
+    id_column: types.Name | None = None
+    on_error: Annotated[str, one_of(["stop", "skip"])] = "stop"
 
     # These say how to tokenize it.
-    truncate: bool = False
-    add_eos: bool = False
-    allow_dropped: bool = False
-    chat_template: str | None = None
-    special_tokens: bool = True
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    truncate: Flag = False
+    add_eos: Flag = False
+    allow_dropped: Flag = False
+    chat_template: types.ChatTemplate | None = None
+    no_special_tokens: Flag = False
+    template_kwargs: types.JsonObject = field(default_factory=dict)
 
-    shard_bytes: float = 128 << 20
+    @property
+    def windows(self) -> Windows | None:
+        return read_windows(self.window, self.stride)
 
     def options(self, date: str | None = None) -> Options:
         """Returns how to tokenize a record. The record's own fields may then change that."""
         return Options(
-            special_tokens=self.special_tokens,
+            special_tokens=not self.no_special_tokens,
             add_eos=self.add_eos,
             generate=bool(self.generate),
             for_retrieval=bool(self.sparse),
@@ -76,6 +90,53 @@ class Task:
     def sampling_of(self, example: Example) -> dict[str, Any]:
         seed = _own_seed(self.sampling.get("seed"), example)
         return self.sampling | {"seed": seed, "max_tokens": len(example.positions)}
+
+
+def read_task(options: Mapping[str, Any]) -> Task:
+    """Validates flags and view options, given as keywords. A value of None means not given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if "store_dtype" in given and "dtype" in given:
+        raise OptionError("store_dtype", "is the view's dtype. Give only one of the two.")
+    of_view = [each.name for each in dataclasses.fields(View) if each.name != "next_ids"]
+    flags = [each.name for each in dataclasses.fields(Task) if each.name != "view"]
+    check_names(given, [*of_view, "store_dtype", *flags], "options")
+    given["dtype"] = given.get("store_dtype") or given.get("dtype")
+
+    view = View(**{name: given[name] for name in of_view if name in given})
+    task = Task(view=view, **{name: given[name] for name in flags if name in given})
+    fields.validate(task)
+    _check_together(task)
+    if task.sparse:
+        return dataclasses.replace(task, view=View(top_k=_SPARSE_TOP_K, start=view.start))
+    return task
+
+
+def flag_of(option: str) -> str:
+    """Returns the command's spelling of an option, or of a path such as `sampling.top_p`."""
+    name, dot, rest = option.partition(".")
+    return "--" + ("store_dtype" if name == "dtype" else name).replace("_", "-") + dot + rest
+
+
+def _check_together(task: Task) -> None:
+    if isinstance(task.view.gather, TokenIds):
+        raise OptionError("gather", "must be one list of ids here, since records differ in length.")
+    if task.head and not task.view.hidden:
+        raise OptionError("head", "goes only with --hidden.")
+    if task.sampling and not task.generate:
+        raise OptionError("sampling", "needs --generate.")
+    if task.windows and task.truncate:
+        problem = "scores all of a long record, and --truncate cuts it. Give one of them."
+        raise OptionError("window", problem)
+    if task.sparse and (others := given_options(task.view).keys() - {"start"}):
+        problem = f"keeps a vector and no rows, so it cannot go with {flag_of(min(others))}."
+        raise OptionError("sparse", problem)
+    values = vars(task) | vars(task.view)
+    for name in ("window", "truncate", "start", "spans", "assistant_only", "sparse", "add_eos"):
+        if task.generate and values[name]:
+            problem = (
+                f"keeps the rows of the teacher's answer, so it cannot go with {flag_of(name)}."
+            )
+            raise OptionError("generate", problem)
 
 
 def _own_seed(seed: int | None, example: Example) -> int:

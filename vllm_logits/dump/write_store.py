@@ -8,8 +8,8 @@ from vllm_logits.checks import OptionError, refuse
 from vllm_logits.client import Client
 from vllm_logits.client.backend import ServerBackend
 from vllm_logits.dump import job, model_info
-from vllm_logits.dump.options import read_task
 from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.task import read_task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.files import FilePath
 from vllm_logits.store import Store, open_store

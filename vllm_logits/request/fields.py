@@ -6,10 +6,11 @@ The classes that use these are plain dataclasses, so a bad value raises an `Opti
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar, cast
 
-from pydantic import Field, TypeAdapter, ValidationError, WrapValidator
+import torch
+from pydantic import Field, PlainValidator, TypeAdapter, ValidationError, WrapValidator
 
 from vllm_logits import checks
 from vllm_logits.checks import check_names, refuse
@@ -29,6 +30,16 @@ def expecting(expected: str) -> WrapValidator:
             refuse("", expected, value)
 
     return WrapValidator(validate)
+
+
+def one_of(names: Sequence[str]) -> PlainValidator:
+    def check(value: Any) -> str:
+        name = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+        if not isinstance(name, str) or name not in names:
+            refuse("", f"one of {', '.join(names)}", value)
+        return name
+
+    return PlainValidator(check)
 
 
 Flag = Annotated[bool, Field(strict=True), expecting("true or false")]

@@ -9,23 +9,13 @@ import torch
 from pydantic import AfterValidator, PlainValidator
 
 from vllm_logits.arrays import HEAD_OPTIONS, HEADLESS_OPTIONS
-from vllm_logits.checks import VALUE_DTYPES, OptionError, refuse
+from vllm_logits.checks import VALUE_DTYPES, OptionError
 from vllm_logits.request import arrays, fields
 from vllm_logits.request.arrays import IdList, TokenIds
 from vllm_logits.request.fields import Count, Flag, Integer, Seed, Temperature
 
 PARTS = ("prompt", "output", "processed")
 ENCODINGS = ("base64", "json", "binary")
-
-
-def _one_of(names: Sequence[str]) -> PlainValidator:
-    def check(value: Any) -> str:
-        name = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
-        if not isinstance(name, str) or name not in names:
-            refuse("", f"one of {', '.join(names)}", value)
-        return name
-
-    return PlainValidator(check)
 
 
 _Table = Sequence[Sequence[int]] | np.ndarray | torch.Tensor
@@ -65,7 +55,7 @@ class View:
     spans: Spans | None = None
     next_ids: NextIds | None = None
     temperature: Temperature = 1.0
-    dtype: Annotated[str, _one_of(list(VALUE_DTYPES))] | None = None
+    dtype: Annotated[str, fields.one_of(list(VALUE_DTYPES))] | None = None
 
     def __post_init__(self) -> None:
         fields.validate(self)
@@ -118,7 +108,7 @@ class LogitsParams:
     output: _PartView | None = None
     processed: _PartView | None = None
     in_prompt_logprobs: Flag = False
-    encoding: Annotated[str, _one_of(ENCODINGS)] | None = None
+    encoding: Annotated[str, fields.one_of(ENCODINGS)] | None = None
 
     def __post_init__(self) -> None:
         fields.validate(self)

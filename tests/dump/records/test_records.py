@@ -16,7 +16,6 @@ from transformers import AutoTokenizer
 
 from vllm_logits.dump import encoder
 from vllm_logits.dump.readers.items import BadRecord, InputError
-from vllm_logits.scoring.arguments import Windows
 
 CHAT = "<user>Hi<assistant>Hello"
 A, B, C, D = tokenizer().encode("abcd")
@@ -40,17 +39,17 @@ PAIR = {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "Go"}
         ({"prompt": HELLO[:1], "completion": HELLO[1:]}, {}, CHAT, range(3, 8)),
         ({"prompt": HELLO[:1], "completion": "Hello"}, {}, CHAT, range(3, 8)),
         ({"prompt": "a<thi", "completion": "nk>b"}, {}, "a<think>b", [0, 1]),
-        ({"text": "no", "body": "yes"}, {"columns": ["body"]}, "yes", range(3)),
-        ({"q": "ab", "a": "c"}, {"columns": ["q", "a"]}, "abc", [1]),
+        ({"text": "no", "body": "yes"}, {"column": ["body"]}, "yes", range(3)),
+        ({"q": "ab", "a": "c"}, {"column": ["q", "a"]}, "abc", [1]),
         ({"text": "abcd"}, {"start": -1}, "abcd", [3]),
         ({"text": "a" * 50}, {"truncate": True}, "a" * 40, range(40)),
         ({"conversations": SHAREGPT}, ONLY, CHAT, range(3, 8)),
         ({"conversations": SHAREGPT, "system": "S"}, {}, f"<system>S{CHAT}", range(18)),
-        ({"chat": SHAREGPT}, {"columns": ["chat"]}, CHAT, range(9)),
+        ({"chat": SHAREGPT}, {"column": ["chat"]}, CHAT, range(9)),
         (ALPACA, ONLY, SUM, [9]),
         (ALPACA | {"input": ""}, {}, "<user>Add<assistant>2", range(6)),
         (ALPACA | {"history": [["Hi", "Hello"]]}, ONLY, CHAT + SUM, [*range(3, 9), 18]),
-        (ALPACA | {"text": "x"}, {"columns": list(ALPACA)}, SUM, range(11)),
+        (ALPACA | {"text": "x"}, {"column": list(ALPACA)}, SUM, range(11)),
         ({"input_ids": [0, 0, A, B], "attention_mask": [0, 0, 1, 1]}, {}, "ab", [0, 1]),
         ({"input_ids": [A, B, C, D], "labels": [-100, B, -100, D]}, {}, "abcd", [0, 2]),
         ({"input_ids": [A, B, C], "completion_mask": [0, 0, 1]}, ONLY, "abc", [1]),
@@ -81,7 +80,7 @@ PAIR = {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "Go"}
             "<user>Hi<assistant>",
             [3],
         ),
-        ({"messages": HELLO, "history": "edited"}, {"ignored": ["history"]}, CHAT, range(9)),
+        ({"messages": HELLO, "history": "edited"}, {"ignore": ["history"]}, CHAT, range(9)),
         ({"prompt": '[{"value": 3}]', "completion": "a"}, {}, '[{"value": 3}]a', [13]),
         ({"messages": [HELLO[1], *HELLO]}, ONLY, f"<assistant>Hello{CHAT}", range(9, 14)),
         ({"messages": HELLO[:1], "completion": "Hello"}, {}, CHAT, range(3, 8)),
@@ -90,16 +89,16 @@ PAIR = {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": "Go"}
         ({"prompt": HELLO, "completion": "!"}, {}, f"{CHAT}!", [8]),
         ({"prompt": "a ", "completion": "b"}, {"add_eos": True}, "a b<eos>", range(3)),
         ({"messages": [turn("User", "Hi"), turn("gpt", "Hello")]}, ONLY, CHAT, range(3, 8)),
-        ({"title": "T", "text": "x"}, {"columns": ["title+text"]}, "T\n\nx", range(4)),
-        ({"title": "T", "text": "x"}, {"ignored": ["title"]}, "x", [0]),
+        ({"title": "T", "text": "x"}, {"column": ["title+text"]}, "T\n\nx", range(4)),
+        ({"title": "T", "text": "x"}, {"ignore": ["title"]}, "x", [0]),
         ({"instruction": "Add", "context": "1+1", "output": "2"}, ONLY, SUM, [9]),
         (
             {"messages": [HELLO[0], HELLO[1] | {"weight": 0}]},
-            {"ignored": ["weight"]},
+            {"ignore": ["weight"]},
             CHAT,
             range(9),
         ),
-        (ALPACA, {"generate": 1, "columns": ["instruction", "input"]}, SUM[:-1], [9]),
+        (ALPACA, {"generate": 1, "column": ["instruction", "input"]}, SUM[:-1], [9]),
         ({"prompt": "a", "completion": MONEY}, {}, f"a{MONEY}", range(len(MONEY))),
         ({"messages": [*HELLO, HELLO[0], HELLO[1] | {"loss": False}]}, ONLY, CHAT * 2, range(3, 9)),
         (PAIR, {"generate": 1}, "<user>Hi<assistant>", [3]),
@@ -122,7 +121,7 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
             {},
             "Choose with --column text or --column messages",
         ),
-        (ALPACA, {"columns": ["instruction", "output"]}, "Give --column instruction,input,output"),
+        (ALPACA, {"column": ["instruction", "output"]}, "Give --column instruction,input,output"),
         ({"prompt": "a", "completion": "b", "tools": [TOOL]}, {}, "only messages can carry"),
         ({"messages": HELLO, "images": ["a.png"]}, {}, "it has images"),
         ({"messages": HELLO, "chat_template": "x"}, {}, "it has chat_template"),
@@ -153,7 +152,7 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
             "--ignore weight.*--assistant-only",
         ),
         ({"messages": HELLO}, {"template_kwargs": {"think": 1}}, "the variable 'think'"),
-        ({"text": "a", "system": "b"}, {"columns": ["text"]}, "--ignore system"),
+        ({"text": "a", "system": "b"}, {"column": ["text"]}, "--ignore system"),
         (ALPACA | {"text": "x"}, {}, "--column text or --column instruction,input,output"),
         (
             {"messages": HELLO, "completion": "Hello"},
@@ -174,7 +173,7 @@ def test_kinds_of_record(reader, tmp_path, record, options, text, positions, suf
         ({"messages": HELLO, "context": "C"}, {}, "--ignore context"),
         ({"messages": HELLO, "loss_mask": [0, 1]}, {}, "--ignore loss_mask"),
         ({"messages": [HELLO[0], None], "completion": "a"}, {}, "must be an object"),
-        ({"title": "T", "text": "x"}, {"columns": ["title+txt"]}, "it has no field txt"),
+        ({"title": "T", "text": "x"}, {"column": ["title+txt"]}, "it has no field txt"),
         ({"ask": "Q?", "chosen": "a", "rejected": "b"}, {}, "--column PROMPT,chosen"),
         ({"text": "a"}, ONLY, "this is only a text"),
         ({"messages": HELLO[:1]}, ONLY, "no turn of the assistant"),
@@ -210,7 +209,7 @@ def test_a_preference_pair_is_refused_with_the_flag_that_reads_it(
     with pytest.raises(InputError, match="preference pair") as caught:
         reader.examples(tmp_path / f"c.{suffix}")
     columns = re.search(r"--column ([\w,]+)", str(caught.value))[1].split(",")
-    [example] = reader.examples(tmp_path / f"c.{suffix}", columns=columns, **ONLY)
+    [example] = reader.examples(tmp_path / f"c.{suffix}", column=columns, **ONLY)
     assert reader.shown(example) in ((text, "Hello"), (text, " Hello"))
 
 
@@ -247,7 +246,7 @@ def test_one_bos_and_a_token_past_the_head(reader):
     own = Reader(with_tokenizer(reader.teacher, words))
     for text in ("a", "<eos>a"):
         assert own.encode({"text": text}).token_ids.tolist() == [256, A]
-    assert own.encode({"text": "a"}, special_tokens=False).token_ids.tolist() == [A]
+    assert own.encode({"text": "a"}, no_special_tokens=True).token_ids.tolist() == [A]
     with pytest.raises(BadRecord, match="264 is not a token id from 0 to 263"):
         own.encode({"text": "a<new>"})
 
@@ -329,7 +328,7 @@ def test_a_turn_of_which_nothing_is_left_still_ends(models, tmp_path):
 
 
 def test_a_shortage_of_memory_stops_the_run_and_rejects_nothing(reader, monkeypatch):
-    options = {"windows": Windows(8, 8)}
+    options = {"window": 8, "stride": 8}
     monkeypatch.setattr(encoder, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(encoder, "available_bytes", lambda: 10)
     with pytest.raises(InputError, match=r"short of memory.*resumes"):

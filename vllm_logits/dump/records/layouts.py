@@ -25,8 +25,8 @@ def reading(task: Task, encoding: str | None) -> Reading:
     """Returns the readers' options for a task, with the fields that `read` may look at."""
     others = [task.id_column, *_ID_FIELDS, *columns.OTHERS, *masks.FIELDS, *chat_fields.FIELDS]
     return Reading(
-        columns.candidates(task.columns, bool(task.generate)),
-        [name for name in others if name and name not in task.ignored],
+        columns.candidates(task.column, bool(task.generate)),
+        [name for name in others if name and name not in task.ignore],
         encoding,
         drops_nulls=task.allow_dropped,
     )
@@ -36,8 +36,8 @@ def read(value: Any, task: Task, options: Options) -> tuple[str | int | None, In
     """Returns a record's id, or None, and its content: an `Input` to tokenize, or its tokens."""
     if isinstance(value, str):
         return _record_id({}, task), Input(checked_text(value), None, options)
-    fields = columns.with_joined(_fields(value, task.ignored), task.columns)
-    chosen = columns.choose(fields, task.columns, bool(task.generate))
+    fields = columns.with_joined(_fields(value, task.ignore), task.column)
+    chosen = columns.choose(fields, task.column, bool(task.generate))
     return _record_id(fields, task), _content(chosen, fields, task, options)
 
 
@@ -57,7 +57,7 @@ def _content(
         if is_filled(fields.get(name)):
             raise BadRecord(f"it has {name}, which goes only with token ids. {ignore_hint(name)}")
     if given.is_chat():
-        given = chat_fields.with_fields(given, beside, task.ignored)
+        given = chat_fields.with_fields(given, beside, task.ignore)
         _check_can_be_sent(given)
         return given
     if is_tokenized:

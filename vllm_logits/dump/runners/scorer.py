@@ -63,8 +63,9 @@ def _bad_record(refusal: Refusal, example: Example) -> BadRecord:
     return BadRecord(str(refusal))
 
 
-def _head(backend: Backend, given: Head | None) -> Head:
+def _head(backend: Backend, given: Head | Path | None) -> Head:
     if given is not None:
+        given = Head.load(given) if isinstance(given, Path) else given
         if (served := backend.observe()["head_id"]) not in (None, given.id):
             raise ValueError(
                 f"--head is {given.id}, but the server's head is {served}. Write it with the "

@@ -14,7 +14,6 @@ from vllm_logits.logits import Logits
 from vllm_logits.store import Record, manifest
 from vllm_logits.tokens import Input, Options
 
-TOP_K = 128  # A vector is made from this many logits of each row.
 # These texts have no topic. They show how likely each token usually is, and a vector's weights are
 # relative to that background. All stores use them, so queries can be matched with documents.
 BACKGROUND_TEXTS = (
