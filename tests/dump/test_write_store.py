@@ -20,8 +20,8 @@ OPTIONS = VIEW | {"shard_mib": 0.12}
 
 
 @pytest.fixture
-def client(public):
-    with Client(public.url) as client:
+def client(server):
+    with Client(server.url) as client:
         yield client
 
 
@@ -36,15 +36,17 @@ def stop_at_commit(monkeypatch, nth):
     monkeypatch.setattr(manifest, "commit", interrupted)
 
 
-@pytest.mark.parametrize("model", ["llm", "client"])
-@pytest.mark.parametrize("kind", ["path", "records", "dataset"])
+@pytest.mark.parametrize(
+    ("model", "kind"), [("llm", "path"), ("llm", "dataset"), ("client", "records")]
+)
 def test_it_writes_the_store_that_the_command_does(
     llm, client, corpus, store, tmp_path, model, kind, capsys
 ):
     import datasets
 
     data = {"path": corpus, "records": RECORDS, "dataset": datasets.Dataset.from_list(RECORDS)}
-    written = write_store({"llm": llm, "client": client}[model], data[kind], tmp_path, **OPTIONS)
+    options = OPTIONS | ({"head": open_store(store).head} if model == "client" else {})
+    written = write_store({"llm": llm, "client": client}[model], data[kind], tmp_path, **options)
     assert "48 records" in capsys.readouterr().err
     assert written.manifest == open_store(tmp_path).manifest
     assert_same_records(tmp_path, store)

@@ -47,6 +47,7 @@ def test_a_client_in_the_engines_place_is_pointed_to_its_own_method():
 def test_the_call_after_ctrl_c_gives_right_rows(models, oracle, in_process):
     """In process, the signal comes once vLLM has entered a step's blocks in its prefix cache."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(not in_process))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     prompts, completions = [tokens(100, seed) for seed in range(9)], [[5, 6]] * 9
     with engine(models["llama"]) as llm:
         owner, name = llm.llm_engine, "step"

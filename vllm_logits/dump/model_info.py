@@ -151,7 +151,10 @@ def revision_of(model: str, requested: str | None) -> str | None:
     if not Path(model).is_dir():
         from huggingface_hub import try_to_load_from_cache
 
-        cached = try_to_load_from_cache(model, "config.json", revision=requested)
+        try:
+            cached = try_to_load_from_cache(model, "config.json", revision=requested)
+        except ValueError:  # It is no name on the hub, but a folder on the server's machine.
+            return None
         return Path(cached).parent.name if isinstance(cached, str) else requested
     digest = hashlib.sha256()
     for path in sorted(file for pattern in _WEIGHT_FILES for file in Path(model).glob(pattern)):
