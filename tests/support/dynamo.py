@@ -1,5 +1,5 @@
-"""Dynamo's real front end and workers. Workers listen on every interface, so all of it runs only
-where loopback is the only one.
+"""Starts Dynamo's real front end and workers. Workers listen on every network interface, so this
+runs only in a network namespace that has nothing but loopback.
 """
 
 import contextlib
@@ -24,7 +24,8 @@ from vllm_logits.request.settings import VIEWS
 
 WITHOUT_PLUGIN = {"VLLM_PLUGINS": "vllm_logits_cpu"}
 _LISTENERS = ("HTTP", "TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
-# Dynamo does not list vLLM's one connector that needs no GPU. It passes no state of its own.
+# ExampleConnector is vLLM's only KV connector that needs no GPU, and Dynamo does not know it. It
+# passes no state between workers, so it can borrow the protocol of another that passes none.
 _WITH_EXAMPLE_CONNECTOR = """
 import runpy
 from dynamo.vllm import kv_connector_protocols as known
@@ -52,7 +53,7 @@ class Process:
         return self._process.poll() is None
 
     def stop(self):
-        """Unlike a killed worker, it tells the front end."""
+        """Stops a worker gracefully. Unlike a killed one, it tells the front end as it leaves."""
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
@@ -63,11 +64,11 @@ class Process:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-            self._is_ours = False  # its id may now be reused
+            self._is_ours = False  # Another process may get its id, and must not be killed.
 
 
 class Cluster:
-    """One front end. Each model name has workers of its own."""
+    """Runs one front end and its workers. Each model name has workers of its own."""
 
     def __init__(self, folder, *front_end_flags):
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "run `make test-dynamo`"
@@ -99,7 +100,7 @@ class Cluster:
         return self._start([*program, *flags(options)], env)
 
     def wait_for(self, name, *workers):
-        """Until each worker is known to the front end, and a plain request is answered."""
+        """Waits until the front end knows every worker, and answers a request without logits."""
 
         def answers():
             with contextlib.suppress(httpx2.TransportError):
@@ -159,7 +160,7 @@ def _concat(choices, name):
 
 
 def joined(chunks):
-    """The reply that our client's chunks add up to."""
+    """Returns the reply that the chunks of one of our client's streams add up to."""
     chunks, outputs = list(chunks), []
     choices = [choice for chunk in chunks for choice in chunk.outputs]
     for index in sorted({choice.index for choice in choices}):

@@ -1,6 +1,6 @@
-"""How asks and rows pass through Dynamo's front end, in `nvext`: the one field that it leaves open.
+"""How logits pass through Dynamo's front end, in `nvext`, the one field that it leaves open.
 
-An ask is the annotation `logits:{...}`. A worker answers under `engine_data.logits`.
+A request has its options in the annotation `logits:{...}`. Rows return in `engine_data.logits`.
 """
 
 import re
@@ -10,7 +10,7 @@ _STATUS = re.compile(r"\[vllm-logits: status (\d{3})\]")
 
 
 def with_status(message: str, status: int) -> str:
-    """The front end passes on only the text of a 400, so any other status goes into the text."""
+    """Writes a status other than 400 into the message, as Dynamo passes on only a 400's text."""
     return message if status == 400 else f"{message} [vllm-logits: status {status:d}]"
 
 

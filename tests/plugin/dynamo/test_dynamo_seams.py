@@ -1,4 +1,4 @@
-"""The adapter on a Dynamo or a vLLM that it does not know, and where there is no Dynamo."""
+"""How `plugin/dynamo/` behaves with an unknown Dynamo or vLLM, and in a program without Dynamo."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""What the real workers cannot be made to do at will, or without NIXL. The engine is a mock."""
+"""Cases that real workers cannot produce on demand, or only with NIXL. The engine is a mock."""
 
 import asyncio
 from unittest import mock
@@ -9,13 +9,14 @@ from support.dynamo import nvext
 from vllm import CompletionOutput, EngineArgs, RequestOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from vllm_logits.plugin.dynamo import exchange, handlers
+from vllm_logits.plugin.dynamo import handlers
+from vllm_logits.plugin.serving import limits
 
 STATE = {"do_remote_prefill": True, "remote_block_ids": [1]}
 
 
 def run(role, models, ask, finish_reason, kind=RequestOutputKind.DELTA, **fields):
-    """The handler's engine, and its chunks or its refusal."""
+    """Runs one request through `role`. Returns the engine, and the chunks or the error's text."""
     engine = mock.AsyncMock()
     engine.vllm_config = EngineArgs(models["llama"], max_model_len=64).create_engine_config()
 
@@ -23,17 +24,15 @@ def run(role, models, ask, finish_reason, kind=RequestOutputKind.DELTA, **fields
         completion = CompletionOutput(0, "", [], None, None, finish_reason=finish_reason)
         yield RequestOutput("id", None, [1, 2], None, [completion], finished=True)
 
-    async def dynamos(*_):
-        if finish_reason.startswith("error"):  # as Dynamo refuses bad prompt embeddings
+    async def stock(*_):
+        if finish_reason.startswith("error"):  # Dynamo refuses bad prompt embeddings like this.
             yield {"finish_reason": finish_reason, "token_ids": []}
             return
-        async for _ in handlers.tee(generate, engine, {"prompt_token_ids": [1, 2]}, params):
+        async for _ in handlers.intercept(generate, engine, {"prompt_token_ids": [1, 2]}, params):
             yield {"index": 0, "token_ids": []}
 
     async def chunks():
-        return [
-            each async for each in role(dynamos, mock.Mock(engine_client=engine), request, 0, "")
-        ]
+        return [each async for each in role(stock, mock.Mock(engine_client=engine), request, 0, "")]
 
     params, extension = SamplingParams(output_kind=kind), nvext(ask)
     request = {"annotations": extension["annotations"], "nvext": extension} | fields
@@ -43,7 +42,7 @@ def run(role, models, ask, finish_reason, kind=RequestOutputKind.DELTA, **fields
     except InvalidArgument as refusal:
         return engine, str(refusal)
     finally:
-        assert exchange.BUDGET._reserved == 0
+        assert limits.BUDGET._reserved == 0
 
 
 def test_an_aborted_prefill_hands_nothing_over(models):

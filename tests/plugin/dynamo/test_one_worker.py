@@ -134,7 +134,7 @@ def test_from_openai_reads_replies_and_streams(cluster, client, stream, in_piece
     options = {"max_tokens": 6, "temperature": 0, "stream": stream, "extra_body": extra}
     reply = cluster.openai.chat.completions.create(model=NAME, messages=QUESTION, **options)
     reply, want = list(reply) if stream else reply, client.chat(QUESTION, SMALL, **GREEDY)
-    for _ in range(2):  # which reading does not use up
+    for _ in range(2):  # Reading a reply must leave it intact for a second reading.
         assert_same(from_openai(reply, "prompt"), want.prompt_logits, 1e-4)
         assert_same(from_openai(reply, "output"), want.outputs[0].logits, 1e-4)
     if in_pieces:

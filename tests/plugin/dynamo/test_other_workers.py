@@ -1,4 +1,4 @@
-"""A worker with a tool parser and limits, one that tokenizes, and one without the plugin."""
+"""Workers with a tool parser and limits, default settings, vLLM's tokenizer, or no plugin."""
 
 import concurrent.futures
 
@@ -42,7 +42,7 @@ def test_a_tool_parser_loses_no_rows(cluster, oracle, streamed):
     client, messages = cluster.client("tools"), [{"role": "user", "content": "Call it."}]
     if streamed:
         reply = joined(chunks := list(client.stream_chat(messages, ASK, **options)))
-        # The client finds lost rows by these, so the parser must not drop them.
+        # The client finds lost rows by these ids, so the parser must not drop them.
         ids = (chunk.response["nvext"].get("completion_token_ids", ()) for chunk in chunks)
         assert [id_ for each in ids for id_ in each] == reply.outputs[0].token_ids
     else:

@@ -1,4 +1,4 @@
-"""A prefill worker and a decode worker, with a wide vocabulary. The last test ends the first."""
+"""A prefill and a decode worker, with a large vocabulary. The last test stops the prefill one."""
 
 import pytest
 from support.dynamo import WITHOUT_PLUGIN, joined
@@ -66,7 +66,7 @@ def test_rows_pass_up_to_dynamos_limit_and_no_further(cluster, client, oracle):
     stored = set((cluster.folder / "split").iterdir())
     with pytest.raises(ValueError, match=r"set start or spans, or raise DYN_TCP_MAX_MESSAGE_SIZE"):
         client.score([prompt := tokens(130)], dense=True)
-    assert set((cluster.folder / "split").iterdir()) == stored  # the prefill did not run
+    assert set((cluster.folder / "split").iterdir()) == stored  # The prefill did not run.
     view = {"dense": True, "start": 100}
     oracle.check_prompt(client.score([prompt], **view)[0], prompt, view)
     assert set((cluster.folder / "split").iterdir()) > stored

@@ -1,4 +1,4 @@
-"""Two workers for one model. The last test ends both."""
+"""Two workers for one model. The last test kills both."""
 
 import concurrent.futures
 import itertools
@@ -33,7 +33,7 @@ def test_each_prompt_gets_its_own_rows_from_either(cluster, workers, oracle):
 def test_a_worker_killed_midway_is_an_error_even_if_dynamo_moves_the_request(
     cluster, workers, oracle
 ):
-    """The front end takes turns, so one request of each kind is on each worker."""
+    """The front end routes round-robin, so each worker gets one request of each kind."""
     client = cluster.client("two", max_retries=0)
 
     def whole():

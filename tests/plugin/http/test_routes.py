@@ -1,4 +1,4 @@
-"""The token route gives rows, and no route ignores the field."""
+"""The token route returns rows, and no route silently ignores the `logits` field."""
 
 import asyncio
 
@@ -13,6 +13,7 @@ from support.servers import NAME, STREAMED_CHOICES
 
 from vllm_logits import from_openai
 from vllm_logits.plugin.http.middleware import ReplyMiddleware
+from vllm_logits.protocol import routes
 
 TOKENS = "/inference/v1/generate"
 VIEW = {"dense": True, "top_k": 2}
@@ -104,6 +105,24 @@ def test_other_routes_refuse_before_anything_runs(server, path, body):
     assert server.http.post(path, json=body | {"logits": None}).status_code == 200
 
 
+@pytest.mark.parametrize("extra", [{"messages": HELLO}, {"max_completion_tokens": 5}], ids=str)
+def test_a_completion_ignores_the_fields_of_a_chat(server, extra):
+    reply = server.json(
+        "/v1/completions", prompt=PROMPT, max_tokens=0, logits={"prompt": {}}, **extra
+    )
+    assert len(from_openai(reply, "prompt")) == len(PROMPT)
+    assert "prompt_logits" in reply["choices"][0]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [(routes.MODEL, {"weights": True}), (routes.TOKENIZE, {"pairs": [["Hi", None]]})],
+)
+def test_an_unknown_model_has_the_error_type_that_our_client_looks_for(server, route, body):
+    response = server.http.post(f"/v1/{route}", json=body | {"model": "absent"})
+    assert (response.status_code, response.json()["error"]["type"]) == (404, "NotFoundError")
+
+
 @pytest.mark.parametrize(
     ("sent", "status"),
     [
@@ -115,7 +134,7 @@ def test_other_routes_refuse_before_anything_runs(server, path, body):
         ({"files": {"file": b"logits"}}, 200),
     ],
 )
-def test_a_route_that_no_release_has_yet(sent, status):
+def test_an_unknown_route_refuses_only_a_top_level_field(sent, status):
     async def route(scope, receive, send):
         while (await receive()).get("more_body"):
             pass

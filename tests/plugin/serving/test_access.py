@@ -1,4 +1,4 @@
-"""What callers on other machines may have. A proxy's header makes a test's request one of those."""
+"""What remote callers may have. These tests pose as one by adding a proxy's header."""
 
 import types
 
@@ -6,7 +6,7 @@ import pytest
 from starlette.requests import Request
 from support.chats import HELLO
 
-from vllm_logits.plugin.serving import access
+from vllm_logits.plugin.http import trust
 
 PROXIED = {"X-Forwarded-For": "203.0.113.7"}
 DISCLOSING = [
@@ -49,19 +49,19 @@ def test_by_default_only_local_callers_get_views_that_disclose_the_model(server,
 
 
 @pytest.mark.parametrize("path", ROUTES)
-def test_others_get_narrow_views_on_every_route(server, path):
+def test_remote_callers_get_narrow_views_on_every_route(server, path):
     narrow = {"top_k": 200, "gather": [1] * 50, "sample": 6}
     assert post(server, {"prompt": narrow, "output": {}}, PROXIED, path).status_code == 200
     assert post(server, {"output": {"dense": True}}, PROXIED, path).status_code == 400
 
 
-def test_a_key_or_chosen_views_lift_that(teacher, public):
+def test_an_api_key_or_allowed_views_lifts_the_restriction(teacher, public):
     for server in (teacher, public):
         ask = {"prompt": {"dense": True, "hidden": True, "top_k": 260}}
         assert post(server, ask, PROXIED).status_code == 200
 
 
-def test_others_get_the_head_only_with_a_key(teacher, public):
+def test_remote_callers_get_the_head_only_with_a_key(teacher, public):
     assert (head(teacher, PROXIED).status_code, head(public).status_code) == (200, 200)
     refused = head(public, PROXIED)
     assert refused.status_code == 403
@@ -89,4 +89,4 @@ def test_who_is_local(host, header, is_local):
     scope = {"type": "http", "app": types.SimpleNamespace(state=types.SimpleNamespace(args=args))}
     scope["client"] = (host, 50000) if host and not args.uds else None
     scope["headers"] = [(header.encode(), b"127.0.0.1")] if header else []
-    assert access.is_local(Request(scope)) == is_local
+    assert trust.is_local(Request(scope)) == is_local

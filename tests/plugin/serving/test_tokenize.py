@@ -1,4 +1,4 @@
-"""How a server shares its tokenizing among requests. Events show the order, and not a clock."""
+"""How requests share a server's tokenizer threads. The tests order them by events, not by time."""
 
 import asyncio
 import sys
@@ -11,16 +11,18 @@ from starlette.requests import Request
 from support import vocabularies as make
 from support.conversations import turn
 
+from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.http import tokenize
-from vllm_logits.plugin.http.field import FIELD_KEY, FieldWatch
+from vllm_logits.plugin.http.guard import GUARD_KEY, FieldGuard
+from vllm_logits.plugin.serving.tokenize import encode_pairs
 from vllm_logits.tokens import Encoder, Input, Tokens
 
-LONG, PATIENCE = "long " * 400_000, 20
+LONG, TIMEOUT = "long " * 400_000, 20
 
 
 @pytest.fixture
 def held(with_trl_template, monkeypatch):
-    """Notes the start of each prompt that is tokenized, and holds back one with "long" in it."""
+    """Records each tokenized prompt's first characters, and blocks on any with "long" in it."""
     state = types.SimpleNamespace(seen=[], encoders={}, begun=threading.Event())
     state.encoder, state.release = with_trl_template("qwen3")[1], threading.Event()
 
@@ -40,13 +42,13 @@ def held(with_trl_template, monkeypatch):
 def post(encoder, pairs):
     """Starts the route on a request. Returns its task, and a function that hangs up."""
 
-    async def no_complaint(_):
+    async def accept_any_model(_):
         return None
 
-    handler, messages = types.SimpleNamespace(_check_model=no_complaint), asyncio.Queue()
+    handler, messages = types.SimpleNamespace(_check_model=accept_any_model), asyncio.Queue()
     state = types.SimpleNamespace(serving_tokenization=handler, logits_encoder=encoder, args=None)
     scope = {"type": "http", "app": types.SimpleNamespace(state=state)}
-    scope[FIELD_KEY] = FieldWatch(scope, messages.get, None)
+    scope[GUARD_KEY] = FieldGuard(scope, messages.get, None)
     messages.put_nowait({"type": "http.request", "body": orjson.dumps({"pairs": pairs})})
     task = asyncio.create_task(tokenize.serve(Request(scope, messages.get)))
     return task, lambda: messages.put_nowait({"type": "http.disconnect"})
@@ -59,11 +61,11 @@ def post(encoder, pairs):
 )
 def test_shorter_texts_do_not_wait_for_a_long_one(held, long):
     async def run():
-        slow = asyncio.create_task(tokenize.encode_pairs(held.encoder, [["a", None], long]))
-        await asyncio.to_thread(held.begun.wait, PATIENCE)
+        slow = asyncio.create_task(encode_pairs(held.encoder, [["a", None], long]))
+        await asyncio.to_thread(held.begun.wait, TIMEOUT)
         lengths = [1, 100_000, *range(1000, 2000)]
-        others = tokenize.encode_pairs(held.encoder, [["a" * n, None] for n in lengths])
-        answer = await asyncio.wait_for(others, PATIENCE)
+        others = encode_pairs(held.encoder, [["a" * n, None] for n in lengths])
+        answer = await asyncio.wait_for(others, TIMEOUT)
         assert [pair["token_ids"] for pair in answer["pairs"]] == [[n] for n in lengths]
         assert not slow.done()
         held.release.set()
@@ -76,9 +78,9 @@ def test_shorter_texts_do_not_wait_for_a_long_one(held, long):
 def test_a_request_of_many_texts_takes_turns_with_others(held):
     async def run():
         pairs = [["long", None], *[["a" * 5000, None]] * 1000]
-        many = asyncio.create_task(tokenize.encode_pairs(held.encoder, pairs))
-        await asyncio.to_thread(held.begun.wait, PATIENCE)
-        one = asyncio.create_task(tokenize.encode_pairs(held.encoder, [["one", None]]))
+        many = asyncio.create_task(encode_pairs(held.encoder, pairs))
+        await asyncio.to_thread(held.begun.wait, TIMEOUT)
+        one = asyncio.create_task(encode_pairs(held.encoder, [["one", None]]))
         await asyncio.sleep(0)
         held.release.set()
         await asyncio.gather(many, one)
@@ -88,14 +90,14 @@ def test_a_request_of_many_texts_takes_turns_with_others(held):
 
 
 def test_the_work_of_clients_that_hang_up_is_dropped(held, monkeypatch):
-    monkeypatch.setattr(tokenize.versions, "chosen_tokenize_limit", lambda _: None)
+    monkeypatch.setattr(versions, "chosen_tokenize_limit", lambda _: None)
 
     async def run():
         requests = [post(held.encoder, [[LONG, None], ["rest", None]]) for _ in range(6)]
-        await asyncio.to_thread(held.begun.wait, PATIENCE)
+        await asyncio.to_thread(held.begun.wait, TIMEOUT)
         for task, hang_up in requests:
             hang_up()
-            await asyncio.wait_for(task, PATIENCE)
+            await asyncio.wait_for(task, TIMEOUT)
         last, _ = post(held.encoder, [["last " * 400_000, None]])
         held.release.set()
         assert (await last).status_code == 200
@@ -105,7 +107,7 @@ def test_the_work_of_clients_that_hang_up_is_dropped(held, monkeypatch):
 
 
 def test_chats_that_are_rendered_at_once_keep_their_own_templates(with_trl_template):
-    """A renderer writes each chat's template into its route, and runs one event loop."""
+    """Threads cannot share a renderer, which stores each chat's template and has one event loop."""
     _, alone = with_trl_template("qwen3")
     fresh = make.encoder_of(alone.texts.tokenizer.name_or_path)
     own = {"chat_template": "{% for m in messages %}<s>{{ m.content }}{% endfor %}"}
@@ -113,7 +115,7 @@ def test_chats_that_are_rendered_at_once_keep_their_own_templates(with_trl_templ
     long = [[[turn("user", "a b " * 10_000)], None, own]] * 5
 
     async def run():
-        return await asyncio.gather(*(tokenize.encode_pairs(fresh, x) for x in (short, long)))
+        return await asyncio.gather(*(encode_pairs(fresh, x) for x in (short, long)))
 
     for pairs, answer in zip((short, long), asyncio.run(run()), strict=True):
         assert answer["pairs"] == [alone(Input.read(*pairs[0])).to_json()] * len(pairs)

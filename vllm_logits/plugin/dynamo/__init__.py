@@ -1,8 +1,6 @@
-"""Logits from the workers of NVIDIA Dynamo, whose front end we cannot change.
+"""Serves logits from the workers of NVIDIA Dynamo, whose own front end we cannot change.
 
-`install` wraps Dynamo's handlers if a process imports them. A request then passes through:
-
-handlers -> exchange (between a handler and the engine), or questions (for our client)
-
-`vllm_logits/nvext.py` says where asks and rows travel in Dynamo's messages.
+In this package, "front end" means Dynamo's HTTP server. `install` wraps a worker's handlers with
+those in `handlers`. They pass a request for logits to `interceptor`, and a call of one of our own
+routes to `own_routes`. `protocol/nvext.py` says where options and rows go in Dynamo's messages.
 """

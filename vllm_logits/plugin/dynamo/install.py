@@ -1,11 +1,9 @@
-"""All that we wrap and read of Dynamo. If any of it is missing, logits requests are refused."""
+"""Lists the seams in Dynamo and wraps them. If any is missing, requests for logits are refused."""
 
 import functools
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from vllm_logits.plugin.compat import survey
 from vllm_logits.plugin.compat.patching import wrap, wrap_seam
@@ -23,7 +21,7 @@ SEAMS = (
         "DecodeWorkerHandler",
         {
             _BY_TOKENS: "dynamo.handlers:decode",
-            "async _generate_text_mode request context request_id": "dynamo.handlers:by_text",
+            "async _generate_text_mode request context request_id": "dynamo.handlers:decode_text",
         },
     ),
     Seam(_HANDLERS, "PrefillWorkerHandler", {_BY_TOKENS: "dynamo.handlers:prefill"}),
@@ -48,32 +46,19 @@ SEAMS = (
 )
 
 
-def install(vllms_fault: str | None, module: ModuleType) -> None:
-    """`module` is Dynamo's handlers. `vllms_fault` says why this vLLM gives no logits, if so."""
-    if (fault := vllms_fault or _fault(module)) is None:
+def install(error: str | None, module: ModuleType) -> None:
+    """Wraps `module`, which has Dynamo's handlers. `error` is set if this vLLM is unsupported."""
+    package = Path(str(module.__file__)).parents[1]
+    if error is None and (lacking := survey.removed(SEAMS) + survey.missing(SEAMS, package)):
+        error = survey.refusal_text("Dynamo", _TESTED, "this Dynamo", lacking)
+        logger.warning(error)
+    if error is None:
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        wrap(AsyncLLM, "generate", handlers.tee)
+        wrap(AsyncLLM, "generate", handlers.intercept)
         for seam in SEAMS:
             wrap_seam(seam, module)
         return
     for name in ("DecodeWorkerHandler", "PrefillWorkerHandler"):
         if hasattr(owner := getattr(module, name, None), "generate"):
-            wrap(owner, "generate", functools.partial(_guard, fault))
-
-
-def _fault(module: ModuleType) -> str | None:
-    package = Path(str(module.__file__)).parents[1]
-    if not (lacking := survey.removed(SEAMS) + survey.missing(SEAMS, package)):
-        return None
-    fault = survey.refusal_text("Dynamo", _TESTED, "this Dynamo", lacking)
-    logger.warning(fault)
-    return fault
-
-
-def _guard(
-    fault: str, generate: Callable[..., Any], handler: Any, request: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if handlers.annotations(request):
-        return handlers.refusing(fault)
-    return generate(handler, request, *args, **kwargs)
+            wrap(owner, "generate", functools.partial(handlers.refuse_logits, error))

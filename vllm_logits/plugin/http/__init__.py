@@ -1,9 +1,8 @@
-"""`"logits"` on `/v1/completions`, `/v1/chat/completions` and `/inference/v1/generate`.
+"""Serves `"logits"` on `/v1/completions`, `/v1/chat/completions` and `/inference/v1/generate`.
 
-vLLM's own handlers do all that they always do, and we add to their replies:
+vLLM's own handlers run as usual, and we add to their replies. A request passes through:
 
-handlers -> tee (between a handler and the engine) -> reply or stream -> writer
+middleware -> handlers -> options -> interceptor -> the engine -> reply or stream -> writer
 
-`middleware` sets these up for each request, `field` finds the field on any other route,
-and `tokenize` is a route of our own.
+`guard` refuses the field on any other route. `own_routes` and `tokenize` add routes for our client.
 """

@@ -1,4 +1,4 @@
-"""The innermost ASGI layer: it sees each reply leave, whether or not anyone reads it."""
+"""Our ASGI middleware, which gives each POST request a `FieldGuard` and a `ReplyWriter`."""
 
 import logging
 from collections.abc import Callable
@@ -7,46 +7,53 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vllm_logits.plugin.frontend.admit import unclaimed_field
-from vllm_logits.plugin.http import head, model, tokenize
-from vllm_logits.plugin.http.field import FIELD_KEY, FieldWatch
+from vllm_logits.plugin.http import own_routes, tokenize
+from vllm_logits.plugin.http.guard import GUARD_KEY, FieldGuard
 from vllm_logits.plugin.http.writer import WRITER_KEY, ReplyWriter
-from vllm_logits.plugin.serving.limits import InflightBudget
 from vllm_logits.plugin.serving.metrics import metrics
+from vllm_logits.protocol import routes
 
 logger = logging.getLogger("vllm.logits")
+
+_ROUTES = {
+    routes.TOKENIZE: tokenize.serve,
+    routes.MODEL: own_routes.serve_model,
+    routes.HEAD: own_routes.serve_head,
+}
 
 
 class ReplyMiddleware:
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._budget = app, InflightBudget()
-        metrics()
+        self._app = app
+        metrics()  # This registers our series before the first request.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        field = scope[FIELD_KEY] = FieldWatch(scope, receive, send)
-        writer = scope[WRITER_KEY] = ReplyWriter(self._budget, field.send)
-        token = unclaimed_field.set(field.is_unclaimed)
+        guard = scope[GUARD_KEY] = FieldGuard(scope, receive, send)
+        writer = scope[WRITER_KEY] = ReplyWriter(guard.send)
+        token = unclaimed_field.set(guard.has_unhandled_field)
         try:
-            await self._app(scope, field.receive, writer.send)
+            await self._app(scope, guard.receive, writer.send)
             await writer.send_own_body(receive)
         except Exception:
-            # A refused stream still submits its request, and raises. Its 400 has gone out.
-            if not (writer.stalled or field.refused):
-                raise
             if writer.stalled:
                 metrics().refusals["stalled"].inc()
                 logger.warning("Dropped a reply with logits: its client stopped reading.")
+            # After the guard's 400, a stream still submits its request, and admission then raises.
+            elif not guard.refused:
+                raise
         finally:
             writer.close()
-            field.claim()  # frees the body: a task that the request started may keep its context
+            guard.dismiss()  # This frees the body, as a task may keep the guard in its context.
             unclaimed_field.reset(token)
 
 
 def extend_app(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any, **kw: Any) -> None:
-    """Added before vLLM's and the user's layers, our middleware lies inside them all."""
+    """Wraps the function that adds vLLM's and the user's middleware. Ours is added first, and so is
+    the innermost layer, which sees each reply whether or not any client goes on to read it.
+    """
     app.add_middleware(ReplyMiddleware)
-    app.add_api_route(tokenize.PATH, tokenize.serve, methods=["POST"])
-    app.add_api_route(model.PATH, model.serve, methods=["POST"])
-    app.add_api_route(head.PATH, head.HeadRoute().serve, methods=["POST"])
+    for path, route in _ROUTES.items():  # vLLM's --api-key guards the paths under /v1.
+        app.add_api_route(f"/v1/{path}", route, methods=["POST"])
     add_stock(args, app, *rest, **kw)

@@ -1,45 +1,37 @@
-"""Sends a reply in bounded pieces, and drops a reader that stalls."""
+"""Sends a reply in bounded pieces, and drops a client that stops reading."""
 
 import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Send
 
-from vllm_logits.plugin.serving.limits import InflightBudget
 from vllm_logits.plugin.serving.metrics import metrics
 from vllm_logits.protocol.wire import PIECE_BYTES, Piece
 
-WRITER_KEY = "vllm_logits.writer"  # of a request's `ReplyWriter`, in its ASGI scope
+WRITER_KEY = "vllm_logits.writer"  # A request's ASGI scope holds its `ReplyWriter` under this key.
 
 
-@dataclass
-class Body:
+class Body(NamedTuple):
     content_type: str
     length: int | None
     pieces: Iterator[Piece]
-
-
-class Stalled(OSError):
-    """Starlette takes an OSError from `send` to mean that the client is gone."""
 
 
 class ReplyWriter:
     """Sends one HTTP request's reply, which it leaves untouched unless a handler calls `begin`.
 
     Attributes:
-        cleanup: Runs when the reply is out, or never will be.
-        make_body: If set, makes the body, and vLLM's own response gives only the headers.
-        is_large: Whether to encode off the event loop.
+        cleanup: Its callbacks run once the reply has been sent, or has failed.
+        make_body: If set, this makes the body, and vLLM's own response gives only the headers.
+        is_large: Whether to encode the body on a thread, to keep the event loop free.
     """
 
-    def __init__(self, budget: InflightBudget, send: Send) -> None:
-        self.budget = budget
+    def __init__(self, send: Send) -> None:
         self.cleanup = contextlib.ExitStack()
         self.make_body: Callable[[], Body] | None = None
         self.is_large = self.stalled = False
@@ -52,22 +44,23 @@ class ReplyWriter:
         self._encoding, self._timeout = encoding, stall_timeout
 
     async def send(self, message: Message) -> None:
-        status = message.get("status")  # which only the first message has
-        if self._encoding is None:  # nobody asked for logits
+        status = message.get("status")  # Only a reply's first message has a status.
+        if self._encoding is None:  # The reply has no logits.
             await self._send(message)
         elif status is not None and status != HTTPStatus.OK:
             if status == HTTPStatus.TOO_MANY_REQUESTS:
                 MutableHeaders(scope=message)["retry-after"] = "1"
             self._encoding = None
             await self._send(message)
-        elif self.make_body is not None:  # `send_own_body` will use these headers
+        elif self.make_body is not None:  # `send_own_body` will use these headers.
             self._start = self._start or message
-        elif status is None:  # a chunk of a stream
+        elif status is None:  # The message is a piece of the body, such as a stream's chunk.
             await self._write(message.get("body", b""), message.get("more_body", False))
         else:
             await self._send(message)
 
     async def send_own_body(self, receive: Receive) -> None:
+        """Sends the result of `make_body`, if that is set, until the client hangs up."""
         if self.make_body is None or self._start is None:
             return
         body = await self._run(self.make_body)
@@ -80,12 +73,12 @@ class ReplyWriter:
         disconnect = asyncio.ensure_future(receive())
         self.cleanup.callback(disconnect.cancel)
         next_batch = functools.partial(_next_batch, body.pieces)
-        # Pieces of a known length are the tensors' own bytes, and take no time to make.
+        # Only a binary body has a known length. Its pieces are raw bytes, and need no encoding.
         while not disconnect.done() and (
             batch := next_batch() if body.length is not None else await self._run(next_batch)
         ):
             await self._write(batch, more=True)
-            await asyncio.sleep(0)  # a write to a quick reader never yields to other requests
+            await asyncio.sleep(0)  # A write to a fast client would never yield to other requests.
         await self._write(b"", more=False)
 
     def close(self) -> None:
@@ -96,18 +89,17 @@ class ReplyWriter:
         return await asyncio.to_thread(work) if self.is_large else work()
 
     async def _write(self, data: bytes, more: bool) -> None:
-        """In bounded pieces: the server buffers each one whole, and only then waits."""
+        """Writes bounded pieces, since the ASGI server buffers a whole message before it blocks."""
         for first in range(0, len(data) or 1, 2 * PIECE_BYTES):
             piece = data[first : first + 2 * PIECE_BYTES]
             more_body = more or first + len(piece) < len(data)
+            message = {"type": "http.response.body", "body": piece, "more_body": more_body}
             try:
                 async with asyncio.timeout(self._timeout):
-                    await self._send(
-                        {"type": "http.response.body", "body": piece, "more_body": more_body}
-                    )
-            except TimeoutError:
+                    await self._send(message)
+            except TimeoutError:  # This is an OSError, which Starlette takes for a lost client.
                 self.stalled = True
-                raise Stalled from None
+                raise
             metrics().bytes[str(self._encoding)].inc(len(piece))
 
 

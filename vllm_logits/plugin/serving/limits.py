@@ -1,6 +1,7 @@
-"""The limits on one reply's size, and on all replies in flight."""
+"""The limits on one reply's size, and on the sum of all replies in flight."""
 
 import asyncio
+import contextlib
 import gc
 import math
 from http import HTTPStatus
@@ -14,26 +15,28 @@ from vllm_logits.request import cost
 from vllm_logits.request.columns import columns
 from vllm_logits.request.settings import Settings
 
-_CHUNK_OVERHEAD = 700  # the names and shapes that a stream repeats for each token
+MAX_BODY_BYTES = 8 << 20  # This limits a request to one of our own routes.
+_CHUNK_OVERHEAD = 700  # A stream repeats this many bytes of names and shapes for each token.
 _TRIM_AFTER_BYTES, _IDLE_SECONDS, _CLOSING_SECONDS = 32 << 20, 1.0, 0.1
 
 
 class Refused(Exception):
-    """A refusal that is not about a malformed option. `reason` labels its counter."""
+    """A well-formed request cannot be served. `reason` is its label in the counter of refusals."""
 
-    def __init__(self, message: str, status: HTTPStatus, reason: str) -> None:
+    def __init__(self, message: str, status: HTTPStatus, reason: str = "invalid") -> None:
         super().__init__(message)
         self.status, self.reason = status, reason
 
 
 class InflightBudget:
-    """The bytes promised to requests whose replies are not out yet, in this server process."""
+    """Counts the bytes that are reserved for replies that this process has not sent yet."""
 
     def __init__(self) -> None:
         self._reserved = 0
-        self._untrimmed = 0
+        self._untrimmed = 0  # This much was released since memory last went back to the system.
 
-    def reserve(self, size: int, settings: Settings) -> None:
+    def reserve(self, size: int, settings: Settings, cleanup: contextlib.ExitStack) -> None:
+        """Reserves `size` bytes until `cleanup` closes, or refuses the request with a 429."""
         if self._reserved + size > settings.max_inflight_bytes:
             limit = format_bytes(settings.max_inflight_bytes)
             raise Refused(
@@ -45,18 +48,18 @@ class InflightBudget:
             )
         self._reserved += size
         metrics().inflight.set(self._reserved)
+        cleanup.callback(self._release, size)
 
-    def release(self, size: int) -> None:
+    def _release(self, size: int) -> None:
         self._reserved -= size
         metrics().inflight.set(self._reserved)
         self._untrimmed += size
         if not self._reserved and self._untrimmed > _TRIM_AFTER_BYTES:
-            asyncio.get_running_loop().call_later(
-                _IDLE_SECONDS, self._trim_if_idle, self._untrimmed
-            )
+            loop = asyncio.get_running_loop()
+            loop.call_later(_IDLE_SECONDS, self._trim_if_idle, self._untrimmed)
 
     def _trim_if_idle(self, untrimmed: int) -> None:
-        """Not sooner: a busy server reuses the memory, and fresh pages are slow."""
+        """Returns freed memory to the system. A busy server keeps it, as fresh pages are slow."""
         if not self._reserved and self._untrimmed == untrimmed:
             self._untrimmed = 0
             # Starlette leaves the last chunk of an abandoned stream in a reference cycle, with a
@@ -66,48 +69,53 @@ class InflightBudget:
             loop.call_later(_CLOSING_SECONDS, loop.run_in_executor, None, return_freed_memory)
 
 
-def wire_size(asked: cost.Asked, encoding: str, prompt_copies: int) -> tuple[list[cost.Cost], int]:
-    """The results' arrays, and the most that they can take on the wire."""
+BUDGET = InflightBudget()
+
+
+def wire_size(specs: cost.Asked, encoding: str, prompt_copies: int) -> tuple[list[cost.Cost], int]:
+    """Returns the cost of each array of the results, and the most bytes that all take encoded.
+    A reply repeats each prompt's rows `prompt_copies` times.
+    """
     arrays, size = [], 0
-    for array in admit.costs(asked):
+    for array in admit.costs(specs):
         if array.of_prompt:
             array = array._replace(rows=array.rows * prompt_copies)
         arrays.append(array)
         values = array.rows * math.prod(array.column.shape)
         size += wire.most_bytes(array.column.dtype, values, array.encoding or encoding)
-    for spec, n in asked:
+    for spec, n in specs:
         for part in spec.parts.values():
             if part.source != "prompt" and spec.destination == "stream":
-                pooled = columns(part.view.wanted, part.head).get("pooled")  # in each chunk
+                # Each token's chunk also has a whole `pooled` array, if the view has one.
+                pooled = columns(part.view.wanted, part.head).get("pooled")
                 extra = wire.most_bytes(pooled.dtype, pooled.shape[0], encoding) if pooled else 0
                 size += n * part.view.num_rows * (_CHUNK_OVERHEAD + extra)
     return arrays, size
 
 
-def worst_case(
-    asked: cost.Asked,
-    settings: Settings,
-    encoding: str,
-    prompt_copies: int,
-    offers_binary: bool = False,
+def check_reply_size(
+    specs: cost.Asked, settings: Settings, encoding: str, copies: int = 1, has_binary: bool = False
 ) -> int:
-    """That size. Refuses more than a request may have."""
-    arrays, size = wire_size(asked, encoding, prompt_copies)
+    """Returns the size that `wire_size` gives, and refuses the request if that exceeds a limit.
+    `has_binary` says whether the server has the binary encoding, which the refusal then suggests.
+    """
+    arrays, size = wire_size(specs, encoding, copies)
+    advice = "use binary or raise" if has_binary and encoding != "binary" else "raise"
     for name in ("max_request_bytes", "max_inflight_bytes"):
         if size > (limit := getattr(settings, name)):
             cause = cost.too_large(
                 arrays,
                 f"the whole reply can reach {format_bytes(size)} as {encoding}, and the limit is "
                 f"{format_bytes(limit)}",
-                f"use binary or raise {name}" if offers_binary else f"raise {name}",
+                f"{advice} {name}",
             )
             raise Refused(str(cause), HTTPStatus.BAD_REQUEST, "too_large")
     return size
 
 
-def check_host_memory(asked: cost.Asked, config: Any) -> None:
-    """A shortage that may pass is a 429, so that a client tries again."""
+def check_host_memory(specs: cost.Asked, config: Any) -> None:
+    """Refuses results that do not fit in RAM. A temporary shortage is a 429, so clients retry."""
     try:
-        admit.check_host_memory(asked, config)
+        admit.check_host_memory(specs, config)
     except cost.ShortOfMemory as error:
         raise Refused(str(error), HTTPStatus.TOO_MANY_REQUESTS, "busy") from None

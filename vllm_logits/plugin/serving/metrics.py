@@ -1,6 +1,7 @@
-"""Our series in vLLM's `/metrics`. They lack its `vllm:` prefix, since vLLM resets those."""
+"""Our series in `/metrics`. Their names avoid the prefix `vllm:`, since vLLM resets such series."""
 
 import functools
+from collections.abc import Sequence
 
 from prometheus_client import Counter, Gauge
 
@@ -26,9 +27,7 @@ def metrics() -> Metrics:
     return Metrics()
 
 
-def _counter(
-    name: str, description: str, label: str, values: tuple[str, ...]
-) -> dict[str, Counter]:
-    """A series for each value of the label. Each starts at 0, rather than at its first event."""
-    counter = Counter(f"vllm_logits_{name}", description, [label])
+def _counter(name: str, text: str, label: str, values: Sequence[str]) -> dict[str, Counter]:
+    """Returns a series for each value of the label. Each is exported as 0 until its first event."""
+    counter = Counter(f"vllm_logits_{name}", text, [label])
     return {value: counter.labels(value) for value in values}
