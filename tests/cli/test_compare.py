@@ -7,15 +7,19 @@ import safetensors.torch
 import torch
 from support.commands import fails, forked, installed, succeeds
 from support.corpora import ENGINE, RECORDS, TEXTS, write_jsonl
+from support.engines import engine
 from support.models import SMOLLM, tokenizer
 from support.oracle import Oracle
 from typer.testing import CliRunner
 
-from vllm_logits import open_store
+from vllm_logits import open_store, write_store
 from vllm_logits.cli import app, compare_output
 from vllm_logits.dump.runners import pipeline
 from vllm_logits.store import compare as comparing
 from vllm_logits.store import manifest
+
+OPTIONS = {"enforce_eager": True, "max_num_batched_tokens": 256}
+VIEWS = {"dense": {"dense": True}, "top_k": {"top_k": 100}}
 
 
 def compare(*arguments):
@@ -31,13 +35,22 @@ def truth(models, oracle):
     return p, q, torch.tensor([target for own in ids for target in (*own[1:], -100)])
 
 
-@pytest.mark.parametrize("view", ["--dense", "--top-k=100"])
-def test_against_transformers(models, corpus, store, truth, tmp_path, view):
-    succeeds(forked("dump", models["tied"], corpus, other := tmp_path / "b", view, *ENGINE))
-    report = json.loads(compare(store, other, "--json").stdout)
+@pytest.fixture(scope="module")
+def tied_stores(models, tmp_path_factory):
+    """A folder with the second model's store for each view, all from one engine."""
+    folder = tmp_path_factory.mktemp("tied")
+    with engine(models["tied"], **OPTIONS) as llm:
+        for name, view in VIEWS.items():
+            write_store(llm, RECORDS, folder / name, **view)
+    return folder
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_against_transformers(store, tied_stores, truth, tmp_path, view):
+    report = json.loads(compare(store, other := tied_stores / view, "--json").stdout)
     p, q, targets = truth
     kl = (p.exp() * (p - q)).sum(1)
-    assert report["kl_is_exact"] == (view == "--dense")
+    assert report["kl_is_exact"] == (view == "dense")
     if report["kl_is_exact"]:
         want = {name: getattr(kl, name)().item() for name in ("mean", "median", "max")}
         assert {name: report["kl"][name] for name in want} == pytest.approx(want, rel=1e-3)
@@ -61,9 +74,13 @@ def test_against_transformers(models, corpus, store, truth, tmp_path, view):
     assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_store_is_no_distance_from_itself(store):
-    report = json.loads(compare(store, store, "--json").stdout)
+def test_a_store_is_no_distance_from_itself(store, tmp_path):
+    file = tmp_path / "t.jsonl"
+    report = json.loads(compare(store, store, "--json", "--per-token", file).stdout)
     assert (report["kl"]["max"], report["top1_agreement"]) == (0, 1)
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [line["kl"] for line in lines] == [0] * report["positions"]
+    assert lines[-1]["logprob_a"] == "nan"  # The last position has no target.
 
 
 @pytest.mark.parametrize(
@@ -115,23 +132,37 @@ def changed(model, folder, change):
     return folder
 
 
-@pytest.mark.parametrize("view", ["--dense", "--top-k=2"])
-def test_rows_that_overflowed_are_never_a_small_number(models, tmp_path, view):
+@pytest.fixture(scope="module")
+def overflowed(models, tmp_path_factory):
+    """For each view, a store in float32 (a), and one in float16 (b) where one record overflowed."""
+
     def overflow(tensors):
         tensors["model.embed_tokens.weight"][tokenizer().encode("!")] = 1e6
 
-    corpus = write_jsonl(tmp_path / "c.jsonl", [{"text": "all is well"}, {"text": "!broken"}])
-    model, flags = changed(models["llama"], tmp_path / "m", overflow), [view, *ENGINE]
-    succeeds(forked("dump", model, corpus, tmp_path / "a", *flags))
-    command = ["dump", model, corpus, tmp_path / "b", *flags, "--dtype=float16"]
-    fails(forked(*command), "line 2: its rows hold NaN or infinity")
-    # Earlier releases stored such rows.
-    succeeds(forked(*command, before=lambda: setattr(pipeline, "is_finite", lambda _: True)))
-    for pair, side in (("ab", "b"), ("ba", "a")):
-        report = json.loads(compare(*(tmp_path / name for name in pair), "--json").stdout)
+    folder, views = tmp_path_factory.mktemp("overflow"), VIEWS | {"top_k": {"top_k": 2}}
+    corpus = write_jsonl(folder / "c.jsonl", [{"text": "all is well"}, {"text": "!broken"}])
+    model = str(changed(models["llama"], folder / "m", overflow))
+    with engine(model, **OPTIONS) as llm:
+        for name, view in views.items():
+            write_store(llm, corpus, folder / name / "a", **view)
+    with engine(model, dtype="float16", **OPTIONS) as llm:
+        for name, view in views.items():
+            with pytest.raises(ValueError, match="line 2: its rows hold NaN or infinity"):
+                write_store(llm, corpus, folder / name / "b", **view)
+            with pytest.MonkeyPatch.context() as patch:  # Earlier releases stored such rows.
+                patch.setattr(pipeline, "is_finite", lambda _: True)
+                write_store(llm, corpus, folder / name / "b", **view)
+    return folder
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_rows_that_overflowed_are_never_a_small_number(overflowed, tmp_path, view):
+    a, b = overflowed / view / "a", overflowed / view / "b"
+    for pair, side in (((a, b), "b"), ((b, a), "a")):
+        report = json.loads(compare(*pair, "--json").stdout)
         assert (report["nan_rows"][side], report["kl"]["mean"]) == (7, "inf")
         assert report["top1_agreement"] <= 11 / 18
-    shown = compare(tmp_path / "a", tmp_path / "b", "--plot", tmp_path / "kl.svg")
+    shown = compare(a, b, "--plot", tmp_path / "kl.svg")
     assert shown.stdout.startswith("7 of 18 rows of B are NaN")
     assert shown.exit_code == 0
     assert re.search(r"\nA: .*, float32\nB: .*, float16\n", shown.stdout)
