@@ -8,7 +8,7 @@ from vllm_logits.cli import engine
 from vllm_logits.dump import model_info, tally
 from vllm_logits.dump.blocks import BlockBuilder
 from vllm_logits.dump.encoder import ItemEncoder
-from vllm_logits.dump.readers.corpus import Corpus
+from vllm_logits.dump.readers.corpus import FileCorpus
 from vllm_logits.dump.readers.items import Item
 from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import Task
@@ -31,7 +31,7 @@ class Reader:
 
     def corpus(self, *patterns, kind=None, encoding=None, task=None, **choice):
         reading = layouts.reading(task or Task(view=View()), encoding)
-        return Corpus(list(map(str, patterns)), kind, reading, patterns[0] / "out", **choice)
+        return FileCorpus(list(map(str, patterns)), kind, reading, patterns[0] / "out", **choice)
 
     def blocks(self, *patterns, kind=None, encoding=None, skip=False, start=0, **options):
         choice = {name: options.pop(name, ()) for name in ("wanted_splits", "excluded")}

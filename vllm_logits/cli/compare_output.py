@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vllm_logits import files
 from vllm_logits.cli import report
-from vllm_logits.cli.terminal import printable
+from vllm_logits.escaping import printable
 from vllm_logits.store import Record, manifest
 from vllm_logits.store.compare import Comparison, Differences
 

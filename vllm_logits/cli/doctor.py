@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from vllm_logits.cli import engine
-from vllm_logits.cli.terminal import engine_log, fail, printable
+from vllm_logits.cli.terminal import engine_log, fail
 from vllm_logits.doctor import Finding, installation, parity
+from vllm_logits.escaping import printable
 
 
 def doctor(

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vllm_logits.cli.terminal import printable
+from vllm_logits.escaping import printable
 from vllm_logits.logits import Logits
 from vllm_logits.vocabulary import Vocabulary
 

@@ -11,14 +11,11 @@ from typing import NoReturn, TextIO
 
 import typer
 
+from vllm_logits.escaping import printable
+
 # This matches the last line of a traceback, after any prefix that vLLM's logger gave it.
 _EXCEPTION_LINE = re.compile(r"\b\w+(?:Error|Exception): .+")
 _SECRET = re.compile(r"(?<=://)[^\s/]*:\S*(?=@)|(--api.?key[= ])\S+")
-
-
-def printable(text: str) -> str:
-    """Escapes control and text-direction characters, which a terminal would act on."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def without_secrets(text: str) -> str:

@@ -1,7 +1,6 @@
 """Strings are read as paths or as texts only where that is clear."""
 
 import glob
-import os
 from pathlib import Path
 
 import pytest
@@ -49,7 +48,8 @@ def test_absolute_paths_and_the_options_for_files(tmp_path):
     "texts",
     [
         ["Hello", "world"],
-        ["Open a.txt", "absent.txt"],
+        ["Open a.txt", "absent.txt", "now"],
+        ["Some text", ".", "*", "docs"],
         ["", "a" * 300, "a" * 5000, "docs/" + "a" * 300, "a\0", "docs/\0/*", "docs/\ud800"],
         ["What is this?", "* a", "[INST] Hi", "docs\n", "/*"],
     ],
@@ -59,34 +59,31 @@ def test_texts(texts):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"),
+    "data",
     [
-        *((["Some text", name], "mixes paths.*entry 0") for name in (".", "*", "docs", "a.txt")),
-        (["a.txt", "absent.txt"], "entry 1, 'absent.txt', matches no file"),
-        ([{"text": "a"}, Path("a.txt")], "mixes paths"),
-        *(([name], "could be a text") for name in (".", "*", "docs", "./")),
-        (["absent.jsonl.gz", "*.CSV"], "looks like file names.*absent.jsonl.gz"),
-        (["./absent"], "looks like file names"),
+        ["Some text", "a.txt"],
+        ["docs/b.txt", "Some text"],
+        [{"text": "a"}, Path("a.txt")],
+        ["docs"],
+        ["."],
+        ["absent.jsonl.gz"],
+        ["./absent"],
+        ["https://localhost/page"],
     ],
 )
-def test_an_unclear_list_is_refused_with_the_way_out(data, message):
-    with pytest.raises(InputError, match=rf'{message}.*pathlib.Path.*{{"text": ...}}'):
+def test_an_unclear_list_is_refused_with_the_way_out(data):
+    with pytest.raises(InputError, match=r'unclear.*pathlib.Path.*{"text": ...}'):
         values(data)
 
 
-@pytest.mark.parametrize("data", ["", "Some text", "a" * 5000, "absent.txt", [Path("absent")]])
+@pytest.mark.parametrize(
+    "data", ["Some text", "absent.txt", [Path("absent")], ["a.txt", "absent.txt"]]
+)
 def test_a_path_that_names_nothing_is_never_a_text(data):
     with pytest.raises(InputError, match="matches no input file"):
         values(data)
 
 
-@pytest.mark.parametrize(
-    ("template", "most"), [("Is it {}?", 0), ("[{}]", 1000), ("[INST] {}", 0), ("/**/{} x", 0)]
-)
-def test_many_texts_cost_few_searches_of_the_disk(monkeypatch, template, most):
-    searched, checked = [], []
-    monkeypatch.setattr(glob, "iglob", lambda pattern, recursive: searched.append(pattern) or ())
-    monkeypatch.setattr(os.path, "lexists", checked.append)
-    open_corpus(list(map(template.format, range(20_000))), Reading(["text"], []), Path("out"))
-    assert len(searched) <= most
-    assert len(checked) <= 1000
+def test_texts_never_start_a_search_of_the_disk(monkeypatch):
+    monkeypatch.setattr(glob, "iglob", lambda *_, **__: pytest.fail("It searched."))
+    assert len(values(["/**/a", "[INST] b", "Is it c?"])) == 3

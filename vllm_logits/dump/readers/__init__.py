@@ -45,7 +45,9 @@ def open_corpus(
     the values of --format, --split and --exclude.
     """
     if found := paths.paths_in(data):
-        return corpus.Corpus(list(map(os.fsdecode, found)), kind, reading, store, splits, excluded)
+        return corpus.FileCorpus(
+            list(map(os.fsdecode, found)), kind, reading, store, splits, excluded
+        )
     for_files = {"--format": kind, "--encoding": reading.encoding, "--exclude": excluded}
     for flag, value in for_files.items():
         if value:

@@ -26,7 +26,7 @@ _DESCRIBES = "it describes the data"
 _NOT_RECORDS = re.compile(r"\.(md|rst|py|ipynb|sh|ya?ml|toml|lock|log|crc|png|jpe?g|svg|gif|pdf)")
 
 
-class Corpus:
+class FileCorpus:
     """The input files in order, as a `readers.Corpus`. Its `size` and offsets count bytes."""
 
     def __init__(

@@ -68,7 +68,7 @@ class MemoryCorpus:
         return sources
 
 
-def is_sequence(data: Any) -> bool:
+def _is_sequence(data: Any) -> bool:
     """Returns whether `data` is a list, an array, a torch dataset or the like, of records."""
     if isinstance(data, Mapping | Iterator | bytes) or _is_from_datasets(data) or _is_table(data):
         return False
@@ -76,7 +76,7 @@ def is_sequence(data: Any) -> bool:
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not is_scalar
 
 
-def entries(sequence: Any) -> Iterator[Any]:
+def _entries(sequence: Any) -> Iterator[Any]:
     """Iterates over a sequence. A torch dataset has only `__getitem__`, which may never raise."""
     if isinstance(sequence, Iterable):
         return iter(sequence)
@@ -93,8 +93,8 @@ def _is_table(data: Any) -> bool:
 
 def _reader(data: Any, reading: Reading) -> Callable[[], Records]:
     """Returns a function that reads `data` from its start, or refuses it with the fix."""
-    if is_sequence(data):
-        return lambda: (_record(index, each, reading) for index, each in enumerate(entries(data)))
+    if _is_sequence(data):
+        return lambda: (_record(index, each, reading) for index, each in enumerate(_entries(data)))
     if _is_from_datasets(data) and hasattr(data, "__len__"):
         return _dataset_reader(data, reading)
     if _is_table(data):
