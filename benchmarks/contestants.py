@@ -24,19 +24,19 @@ Run = Callable[[], Any]
 Excerpt = tuple[np.ndarray, np.ndarray] | None
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 ENGINE = {
-    "enable_prefix_caching": False,  # which would skip the repeated prompts
+    "enable_prefix_caching": False,  # It would skip the repeated prompts.
     "worker_extension_cls": "support.probes.Probes",
     "max_logprobs": -1,
     "max_model_len": 4100,
     "max_num_batched_tokens": 4096,
     "max_num_seqs": 64,
-    "gpu_memory_utilization": 0.18,  # five copies of the model share the GPU
+    "gpu_memory_utilization": 0.18,  # Five copies of the model share the GPU.
 }
 
 
 class Contestant:
     def settle(self) -> None:
-        """Lets go of what the last call left, before memory is measured."""
+        """Frees the buffers of the last call, before memory is measured."""
 
     def close(self) -> None:
         pass
@@ -59,7 +59,10 @@ class Engine(Contestant):
         return partial(self._llm.generate, inputs, params, use_tqdm=False)
 
     def unwrapped(self, prompts: Prompts, options: dict[str, Any]) -> Run:
-        """With vLLM's own methods back in place. Two processes differ by more than the plugin."""
+        """Generates with vLLM's original methods in place of our wrappers.
+
+        It uses the same process, since two processes differ in speed by more than the plugin costs.
+        """
         wrapped = {
             (owner, name): getattr(owner, name)
             for seam in versions.seams()
@@ -81,12 +84,13 @@ class Engine(Contestant):
         return run
 
     def every_id(self, prompts: Prompts) -> Run:
+        """Asks stock vLLM for the prompt logprob of every token id."""
         ids = np.arange(self._config.get_vocab_size(), dtype=np.int32)
         tiled = np.tile(ids, (len(prompts[0]) - 1, 1))
         return self.generate(prompts, {"prompt_logprob_token_ids": tiled})
 
     def floor(self, prompts: Prompts) -> Run:
-        """Prefill, and a product of the head's shape, into a warm buffer like the worker's own."""
+        """Runs the least work needed: a prefill, and the LM head's matmul into a reused buffer."""
         vocab, width = self._config.get_vocab_size(), self._config.get_hidden_size()
         rows = chunk_rows(vocab)
         if not self._bare:

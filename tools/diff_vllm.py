@@ -37,6 +37,7 @@ def main(old: Path, new: Path) -> None:
 
 
 def wrapped() -> Iterator[str]:
+    """Yields the functions and methods that the plugin wraps in the newest release."""
     for seam in versions.seams(versions.NEWEST):
         for signature in seam.wraps:
             yield f"{seam.module}:{seam.cls}.{method_of(signature)}".replace(":.", ":")
@@ -56,7 +57,7 @@ def overridden() -> Iterator[str]:
 
 
 def source_of(name: str, package: Path) -> str:
-    """`name` is "module", "module:function" or "module:Class.method". Empty if it is missing."""
+    """Returns the source of "module", "module:function" or "module:Class.method", if it exists."""
     module, _, path = name.partition(":")
     text, tree = _parsed(package, module)
     if not path:

@@ -1,4 +1,4 @@
-"""The supported releases are written once, and the command that compares two of them."""
+"""All files agree on the supported vLLM releases, and tools/diff_vllm.py compares two of them."""
 
 import re
 import subprocess

@@ -19,9 +19,9 @@ from vllm_logits.plugin.frontend.row_buffer import RowBuffer
 from vllm_logits.plugin.ipc.carrier import Packet, StepPackets
 from vllm_logits.plugin.worker import batch_rows
 from vllm_logits.plugin.worker.batch_rows import BatchRows
-from vllm_logits.plugin.worker.selection import AskingRequest, SelectedRows
+from vllm_logits.plugin.worker.selection import LogitsRequest, SelectedRows
 from vllm_logits.plugin.worker.step import Step
-from vllm_logits.plugin.worker.worker_state import made_state
+from vllm_logits.plugin.worker.worker_state import ensure_state
 from vllm_logits.request.spec import Spec
 
 M_MMAP_THRESHOLD = -3
@@ -32,10 +32,10 @@ def status_bytes(name):
 
 
 def live_objects():
-    """The plugin's per-request and per-step objects that are alive in this process."""
+    """Returns the type of each per-request or per-step object of ours that is still alive."""
     gc.unfreeze()
     gc.collect()
-    kinds = (AskingRequest, SelectedRows, BatchRows, Step, Results, StepPackets, Packet, Spec)
+    kinds = (LogitsRequest, SelectedRows, BatchRows, Step, Results, StepPackets, Packet, Spec)
     kinds += (SequenceRows, RowBuffer)
     return [type(each).__name__ for each in gc.get_objects() if type(each) in kinds]
 
@@ -51,7 +51,7 @@ class Probes:
             torch.cuda.reset_peak_memory_stats()
             self._baseline = torch.cuda.memory_allocated()
         else:
-            # So that freed memory leaves at once, and the peak is of what is really in use.
+            # malloc then returns freed memory at once, so the peak counts only memory in use.
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
             return_freed_memory()
             Path("/proc/self/clear_refs").write_text("5")
@@ -63,7 +63,7 @@ class Probes:
         return peak - self._baseline
 
     def head_rows(self):
-        """How many rows have gone through the head since the last call."""
+        """Returns how many rows have gone through the LM head since the last call."""
         model = self.model_runner.model
         if not hasattr(self, "_head_rows"):
             compute_logits = model.compute_logits
@@ -77,7 +77,7 @@ class Probes:
         return rows
 
     def computed_tokens(self):
-        """How many tokens the model has run on since the first call."""
+        """Returns how many tokens the model has run on since the first call."""
         if not hasattr(self, "_computed"):
             self._computed, execute = 0, self.model_runner.execute_model
 
@@ -89,13 +89,13 @@ class Probes:
         return self._computed
 
     def held_requests(self):
-        """The requests that the plugin holds state for, and those that vLLM does."""
+        """Returns the ids of the requests that the plugin has state for, and those of vLLM."""
         state = self.model_runner._logits
         assert state.packets is None
         return sorted(state.requests), sorted(self.model_runner.req_states.req_id_to_index)
 
     def compare_stand_ins(self):
-        """From now on, run each of the fallback's kernels beside the interpreted original."""
+        """Starts comparing each kernel of the CPU fallback with the interpreted Triton original."""
         from support import stand_ins
 
         self._comparison = stand_ins.Comparison()
@@ -114,7 +114,7 @@ class Probes:
         self.model_runner._logits.requests = Leaking()
 
     def preemptions(self):
-        """How many requests have been preempted since the last call."""
+        """Returns how many requests have been preempted since the last call."""
         runner = self.model_runner
         if not hasattr(self, "_preemptions"):
             finish_requests = runner.finish_requests
@@ -128,7 +128,7 @@ class Probes:
         return count
 
     def accepted_drafts(self, rows_at_once=None):
-        """Drafts accepted since the last call, and the most verifications that one step took."""
+        """Returns the drafts accepted since the last call, and the most verifications in a step."""
         from vllm.v1.worker.gpu.spec_decode import rejection_sampler as module
 
         sampler = self.model_runner.rejection_sampler
@@ -150,20 +150,20 @@ class Probes:
         return sum(map(sum, steps)), max(map(len, steps), default=0)
 
     def force_fused_sampler(self):
-        """Both of the sampler's ways to cut a row, with ties treated as on a GPU."""
+        """Simulates the fused and unfused top-k and top-p, each breaking ties as on a GPU."""
         from support import samplers
 
         self._draws = samplers.Draws(self.model_runner.sampler)
 
     def draws(self):
-        """For each step since the last call: whether it was fused, and each row's support."""
+        """Returns, for each step since the last call, whether it was fused and each support."""
         steps, self._draws.steps = self._draws.steps, []
         return steps
 
     def run_out_of_memory(self, where):
         """Makes our worker code fail: in chunks with a top_k of 13, or head calls of 13 or 22 rows.
 
-        22 is a prompt of 13 tokens in one chunk with another of 9.
+        A call has 22 rows when a prompt of 13 tokens shares a chunk with one of 9.
         """
         owner, name = (
             (views, "apply_views") if where == "view" else (self.model_runner.model, where)
@@ -178,7 +178,7 @@ class Probes:
         setattr(owner, name, failing)
 
     def fail_to_allocate(self, where):
-        """In the next step with rows, a copy to the device or the buffer for results fails."""
+        """Makes an upload to the device, or the result buffer, fail in the next step with rows."""
         owner, name = {"rows": (batch_rows, "upload"), "table": (views, "upload")}.get(
             where, (results, "host_buffer")
         )
@@ -218,7 +218,7 @@ class Probes:
         model.load_weights([("lm_head.weight", weight)])
 
     def double_head(self):
-        """Each rank's own rows, without the model's loader."""
+        """Doubles this rank's shard of the LM head in place, bypassing the model's loader."""
         self.model_runner.model.lm_head.weight.data.mul_(2)
 
     def tamper_with_head(self, how):
@@ -242,25 +242,25 @@ class Probes:
         return 0 if held is None else held.nbytes
 
     def limit_copies(self, size):
-        state = made_state(self.model_runner)
+        state = ensure_state(self.model_runner)
         state.budget = state.budget._replace(copies=size)
 
     def reuse_the_heads_buffer(self):
-        """As GLM-5.3-Flash's head does."""
+        """Makes the LM head return the same buffer at each call, as GLM-5.3-Flash's does."""
         model, config = self.model_runner.model, self.model_config
         head = model.compute_logits
         buffer = torch.empty(256, config.get_vocab_size(), dtype=config.dtype, device=self.device)
         model.compute_logits = lambda hidden: buffer[: len(hidden)].copy_(head(hidden))
 
     def fuse_head_and_sampler(self):
-        """As DeepSeek-V4.1 does on ROCm: the runner gets logits of width 0, and greedy tokens."""
+        """Gives the runner logits of width 0 and greedy tokens, as DeepSeek-V4.1 does on ROCm."""
         runner = self.model_runner
         owner, method = versions.sample_logits_method(runner)
         head, sample, held = getattr(owner, method), runner.sampler.sample, []
 
         def fused_head(hidden):
             params = (each._request.sampling_params for each in runner._logits.requests.values())
-            if held or any(each.logprobs for each in params):  # Those take the usual way.
+            if held or any(each.logprobs for each in params):  # Logprobs turn off the fusion.
                 return head(hidden)
             held.append(head(hidden))
             return hidden.new_empty(len(hidden), 0)
@@ -276,14 +276,14 @@ class Probes:
         runner.sampler.sample, runner.sample = fused_sample, step
 
     def replace_adapter(self, name, number, path):
-        """As verl does, without the engine's core."""
+        """Reloads a LoRA adapter without telling the engine core, as verl does."""
         from vllm.lora.request import LoRARequest
 
         self.remove_lora(number)
         self.add_lora(LoRARequest(name, number, path))
 
     def scale_layer(self, factor, through_loader):
-        """Changes one matrix, and not the head."""
+        """Scales one MLP matrix, and leaves the LM head unchanged."""
         model, name = self.model_runner.model, "model.layers.0.mlp.down_proj.weight"
         weight = model.get_parameter(name)
         if through_loader:
@@ -292,8 +292,8 @@ class Probes:
             weight.data.mul_(factor)
 
     def use_small_ring(self, size):
-        """Sends results as a GPU does. Returns the bytes that the ring before it carried."""
-        workspace = made_state(self.model_runner).workspace
+        """Stages results in a new ring buffer, as on a GPU. Returns the bytes the old one sent."""
+        workspace = ensure_state(self.model_runner).workspace
         stream = CopyStream(self.device) if self.device.type == "cuda" else LateStream()
         before, workspace.staging = workspace.staging, Staging(stream, size)
         return before and before.sent

@@ -1,4 +1,4 @@
-"""`vllm-logits doctor`: whether this installation, a model and a server give right logits."""
+"""`vllm-logits doctor` checks that an installation, a model or a server gives correct logits."""
 
 import os
 from collections.abc import Iterable
@@ -35,13 +35,13 @@ def doctor(
     if server is not None:
         with engine_log(verbose):
             findings = list(parity.of_server(server, api_key, model))
-        healthy = _show(findings)
+        all_passed = _report(findings)
     else:
-        healthy = _show(installation.examine())
+        all_passed = _report(installation.examine())
         if model is not None:
-            healthy &= _show(_of_engine(model, context.args, verbose))
-    print("\nNo trouble found." if healthy else "\nThere is trouble: see above.")
-    raise typer.Exit(0 if healthy else 1)
+            all_passed &= _report(_of_engine(model, context.args, verbose))
+    print("\nNo trouble found." if all_passed else "\nThere is trouble: see above.")
+    raise typer.Exit(0 if all_passed else 1)
 
 
 def _of_engine(model: str, flags: list[str], verbose: bool) -> list[Finding]:
@@ -51,15 +51,16 @@ def _of_engine(model: str, flags: list[str], verbose: bool) -> list[Finding]:
     with engine_log(verbose):
         args = engine.engine_args(model, flags, max_num_seqs=1, max_model_len=128)
         with engine.running(args) as llm:
-            output = engine.generate(llm, parity.TEXT, parity.ASK, parity.TOKENS)
+            output = engine.generate(llm, parity.TEXT, parity.OPTIONS, parity.TOKENS)
         options = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
         return [parity.against_transformers(output, model, **options)]
 
 
-def _show(findings: Iterable[Finding]) -> bool:
-    healthy = True
+def _report(findings: Iterable[Finding]) -> bool:
+    """Prints the findings, and returns whether all of them passed."""
+    all_passed = True
     for finding in findings:
-        healthy &= finding.fine
-        status = "ok" if finding.fine else "TROUBLE"
+        all_passed &= finding.passed
+        status = "ok" if finding.passed else "TROUBLE"
         print(f"{status:<8}{finding.subject:<13}{printable(finding.detail)}", flush=True)
-    return healthy
+    return all_passed

@@ -1,4 +1,4 @@
-"""Versions, the device, its kernel and the seams. vLLM is read, not imported: it may be broken."""
+"""Checks versions, the device, kernels and seams. It never imports vLLM, which may be broken."""
 
 import importlib.metadata
 import importlib.util
@@ -31,9 +31,9 @@ def examine() -> Iterator[Finding]:
         yield Finding("vLLM", f"{_version('vllm')} has not been tested. {advice}", False)
     yield _plugin()
     for seam in versions.seams():
-        lacking = survey.missing([seam], Path(spec.origin).parent)
-        detail = f"missing: {', '.join(lacking)}" if lacking else f"found: {seam}"
-        yield Finding("seam", detail, not lacking)
+        missing = survey.missing([seam], Path(spec.origin).parent)
+        detail = f"missing: {', '.join(missing)}" if missing else f"found: {seam}"
+        yield Finding("seam", detail, not missing)
 
 
 def _version(package: str) -> str:

@@ -1,4 +1,4 @@
-"""One short request's rows, against transformers or against a server's own logprobs."""
+"""Compares the rows of one short request with transformers, or with a server's own logprobs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,18 +10,18 @@ from vllm_logits.doctor import Finding
 from vllm_logits.logits import Logits, dtype_name
 
 TEXT = "A kettle left on a low flame will sing long before it boils, and"
-ASK, TOKENS = {"prompt": {"top_k": 8}, "output": {"top_k": 8}}, 4
+OPTIONS, TOKENS = {"prompt": {"top_k": 8}, "output": {"top_k": 8}}, 4
 
 
 def against_transformers(output: Any, model: str, **options: Any) -> Finding:
-    """`output` is vLLM's or our client's. transformers runs on the CPU, in the rows' dtype."""
+    """Compares an output of vLLM or our client with transformers on the CPU, in the same dtype."""
     from transformers import AutoModelForCausalLM
 
     [choice] = output.outputs
     rows = Logits.concat([output.prompt_logits[:-1], choice.logits]).arrays()
     peer = AutoModelForCausalLM.from_pretrained(model, dtype=rows["top_logits"].dtype, **options)
     if getattr(peer.config.get_text_config(), "attn_logit_softcapping", None):
-        peer.set_attn_implementation("eager")  # the others leave out the soft cap
+        peer.set_attn_implementation("eager")  # Other attention back ends omit the soft cap.
     ids = torch.tensor([*output.prompt_token_ids, *choice.token_ids])
     with torch.no_grad():
         want = peer(ids[None, :-1]).logits[0].float()
@@ -32,7 +32,7 @@ def against_transformers(output: Any, model: str, **options: Any) -> Finding:
         (rows["logsumexp"], want.logsumexp(1)),
     )
     error = torch.stack([(ours - theirs).abs().max() for ours, theirs in pairs]).max()
-    return _judge("transformers", float(error), rows["top_logits"])
+    return _parity_finding("transformers", float(error), rows["top_logits"])
 
 
 def of_server(url: str, api_key: str | None, model: str | None) -> Iterator[Finding]:
@@ -40,9 +40,9 @@ def of_server(url: str, api_key: str | None, model: str | None) -> Iterator[Find
     try:
         where = discovery.client_options(url, api_key, model)
         with Client(url, api_key, max_retries=0, timeout=120, **where) as client:
-            [reply] = client.generate([TEXT], ASK, logprobs=0, **options)
+            [reply] = client.generate([TEXT], OPTIONS, logprobs=0, **options)
             chunks = [
-                each for chunk in client.stream(TEXT, ASK, **options) for each in chunk.outputs
+                each for chunk in client.stream(TEXT, OPTIONS, **options) for each in chunk.outputs
             ]
     except (ServerError, ValueError) as error:
         yield Finding("server", str(error), False)
@@ -56,13 +56,13 @@ def of_server(url: str, api_key: str | None, model: str | None) -> Iterator[Find
     # With logprobs_mode="raw_logits", vLLM's "logprobs" are logits.
     forms = (rows["target_logits"] - rows["logsumexp"], rows["target_logits"])
     error_size = min(float((form - stock).abs().max()) for form in forms)
-    yield _judge("its logprobs", error_size, rows["top_logits"])
+    yield _parity_finding("its logprobs", error_size, rows["top_logits"])
     if model is not None:
         yield against_transformers(reply, model)
 
 
-def _judge(peer: str, error: float, logits: torch.Tensor) -> Finding:
-    """16-bit models drift by several of their last places, from one kernel to another."""
+def _parity_finding(peer: str, error: float, logits: torch.Tensor) -> Finding:
+    """Compares an error with its limit. 16-bit results differ by several ULPs between kernels."""
     limit = (1e-3 if logits.dtype == torch.float32 else 5e-2) * float(logits.abs().max())
     detail = (
         f"within {error:.1e} of {peer}, in {dtype_name(logits.dtype)}; the limit is {limit:.1e}"

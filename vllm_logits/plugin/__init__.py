@@ -1,6 +1,6 @@
-"""The wrappers around vLLM. `seams` lists them all; a request passes through them in this order:
+"""The plugin: wrappers around vLLM's methods, which `install.py` applies in every vLLM process.
 
-(http ->) admit -> selection -> capture, with taps -> carrier -> assemble (-> http)
-
-Each wrapper takes the method that it wraps, and then that method's own arguments.
+A request for logits passes through `http/` or `dynamo/` if it comes to a server, and then through
+`frontend/`, `core/` and `worker/`. Its rows return through `ipc/` to `frontend/`. `compat/` lists
+what is wrapped. A wrapper takes vLLM's original method first, and then that method's arguments.
 """

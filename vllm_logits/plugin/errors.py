@@ -1,17 +1,20 @@
-"""How the plugin refuses a request."""
+"""How the plugin reports problems: its log, refused requests, and requests that fail later."""
 
 import functools
+import logging
 
-from vllm_logits.protocol.errors import Code
+from vllm_logits.protocol.errors import Code, tagged
 
-NO_PROCESSED_ROWS = (
-    "this model's sampler does not show the logits that it draws from, as when it is fused with "
-    "the head. Ask for output instead of processed"
-)
+logger = logging.getLogger("vllm.logits")  # As a child of vLLM's logger, it uses vLLM's handlers.
+
+
+def failure(cause: str, code: Code = Code.ROWS_FAILED) -> str:
+    """Returns the message, with its error code, that ends a request which is already running."""
+    return tagged(f"This request could not be given its logits: {cause}.", code)
 
 
 def refusal(message: str, option: str = "logits", code: Code | None = None) -> ValueError:
-    """A ValueError that vLLM also treats as the client's fault: no traceback, and a 400."""
+    """Returns a ValueError that vLLM treats as the client's fault: a 400, with no traceback."""
     error = _refusal_type()(message)
     vars(error).update(parameter=option, code=code)
     return error
@@ -19,7 +22,7 @@ def refusal(message: str, option: str = "logits", code: Code | None = None) -> V
 
 @functools.cache
 def _refusal_type() -> type[ValueError]:
-    # Built on demand, and with care, since it also reports a vLLM that we do not know.
+    # Refusals also report an unsupported vLLM, so they must work if this class has moved.
     try:
         from vllm.exceptions import VLLMValidationError
     except ImportError:

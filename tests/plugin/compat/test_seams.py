@@ -1,39 +1,38 @@
-"""The seam check notices what has changed in vLLM, and lists all that the plugin relies on."""
+"""The seam check notices what has changed in vLLM, and the seams list all that we rely on."""
 
-import argparse
 import ast
-import asyncio
-import concurrent.futures
-import contextlib
-import contextvars
-import datetime
-import hashlib
-import http
 import inspect
-import ipaddress
-import logging
 import os
 import pkgutil
 import re
 import shutil
 from pathlib import Path
 
-import jinja2
-import numpy as np
-import prometheus_client
-import pydantic
 import pytest
-import torch
 import vllm
-from fastapi import FastAPI, Request
+from support import vllm_uses
 from support.docs import ROOT
 from support.engines import VLLM, in_own_process
 
 from vllm_logits.plugin import install
 from vllm_logits.plugin.compat import survey, versions
+from vllm_logits.plugin.compat.seams import method_of
+from vllm_logits.plugin.dynamo import install as dynamo_install
 
-SEAMS, PLUGIN = versions.seams(), ROOT / "vllm_logits/plugin"
+SEAMS, PACKAGE = versions.seams(), ROOT / "vllm_logits"
 RUNNER, OUTPUTS = "v1/worker/gpu/model_runner.py", "v1/engine/output_processor.py"
+# Attributes of objects that our source has no type for, but that do not belong to vLLM.
+NOT_VLLMS = {
+    "Python": "get name done set_defaults ipv4_mapped is_loopback",
+    "numpy": "tolist flags writeable",
+    "torch.Tensor": "all float isfinite min shape stride to view",
+    "torch.device": "type",
+    "torch.nn.Module": "modules parameters register_forward_pre_hook",
+    "FastAPI": "add_api_route add_middleware json scope",
+    "pydantic": "model_copy model_dump model_extra model_validate",
+    "transformers": "model_type name_or_path",
+    "ours": "prompt_logits logits processed_logits response_token_ids begin code length parts",
+}
 
 
 def copy_seams(folder):
@@ -115,81 +114,104 @@ def test_a_signature_is_open_only_if_its_wrapper_passes_on_the_rest():
         assert ("..." in signature) == ({"VAR_POSITIONAL", "VAR_KEYWORD"} <= kinds), name
 
 
-def nodes(*files):
-    return [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+@pytest.fixture(scope="module")
+def sources():
+    """The syntax tree of each source file. The CPU fallback has a guard of its own."""
+    files = (file.relative_to(PACKAGE) for file in PACKAGE.rglob("*.py"))
+    return {x: ast.parse((PACKAGE / x).read_text()) for x in files if x.parts[0] != "cpu"}
 
 
-def test_all_that_is_imported_is_listed():
+def test_all_that_is_imported_is_listed(sources):
     listed = [
         f"{seam.module}:{name}"
         for seam in SEAMS
         for name in ([seam.cls] if seam.cls else seam.uses.split())
     ]
     imported = {
-        f"{node.module}:{alias.name}"
-        for node in nodes(*PLUGIN.rglob("*.py"))
-        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm"
-        for alias in node.names
+        f"{module}:{name}"
+        for tree in sources.values()
+        for module, name, _ in vllm_uses.imports(tree)
     }
-    imported -= {"vllm.outputs:RequestError"} if VLLM < (0, 33) else set()  # only then imported
-    for name in imported - {"vllm:envs", "vllm.platforms:current_platform"}:
+    imported -= {"vllm.outputs:RequestError"} if VLLM < (0, 33) else set()  # 0.33 added it.
+    for name in imported - {"vllm:", "vllm:envs", "vllm.platforms:current_platform"}:
         same_name = (each for each in listed if each.split(":")[1] == name.split(":")[1])
         assert pkgutil.resolve_name(name) in map(pkgutil.resolve_name, same_name), name
     assert len(imported) > 15
 
 
-def test_all_that_is_read_is_listed():
-    """Each attribute's name is ours, a library's, or in a seam. One that is two of these passes."""
-    known = set(re.findall(r"\w+", repr([vars(seam) for seam in SEAMS])))
-    for file in ("versions.py", "dynamo/install.py"):
-        known |= set(re.findall(r"\w+", (PLUGIN / file).read_text()))
-    for node in nodes(*(ROOT / "vllm_logits").rglob("*.py")):
-        match node:
-            case ast.ClassDef(body=body):
-                known |= survey._names(body)
-            case ast.Attribute(ast.Name("self"), name, ast.Store()):
-                known.add(name)
-    libraries = [
-        str,
-        bytes,
-        re.Pattern,
-        list,
-        dict,
-        set,
-        memoryview,
-        Exception,
-        Path,
-        http.HTTPStatus.OK,
+def members(trees):
+    """Returns the names of the attributes and methods of every class in these modules."""
+    bodies = [node.body for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    return {
+        x for body in bodies for x in survey.defined_names(body) | survey.instance_attributes(body)
+    }
+
+
+@pytest.fixture(scope="module")
+def unlisted(sources):
+    """Returns a function that finds a module's uses of vLLM's attributes that no seam lists."""
+    releases = [tuple(map(int, each.split("."))) for each in versions.TESTED.split()]
+    known = set(" ".join(NOT_VLLMS.values()).split())
+    for seam in [*dynamo_install.SEAMS, *(x for each in releases for x in versions.seams(each))]:
+        known |= {seam.cls, *map(method_of, seam.wraps)}
+        known |= set(re.findall(r"\w+", f"{seam.uses} {seam.mentions}"))
+    # An attribute of one of our classes needs no seam, unless vLLM has one of the same name.
+    package, modules = Path(vllm.__file__).parent, {seam.module for seam in SEAMS}
+    theirs = members(ast.parse(survey.source_of(package, module)) for module in modules)
+    known |= members(sources.values()) - theirs
+    builtin_methods = {name for kind in (str, bytes, list, dict, set) for name in dir(kind)}
+    functions = {
+        name for tree in using_vllm(sources).values() for name in vllm_uses.untyped_functions(tree)
+    }
+
+    def find(tree):
+        return {
+            name: line
+            for name, line, is_called in vllm_uses.attributes(tree, functions)
+            if name not in known
+            and not name.startswith(("__", "_logits"))
+            and not (is_called and name in builtin_methods)
+        }
+
+    return find
+
+
+def using_vllm(sources):
+    """Returns the plugin's files, and any other that imports vLLM or has an `llm`."""
+    return {
+        file: tree
+        for file, tree in sources.items()
+        if file.parts[0] == "plugin"
+        or any(vllm_uses.imports(tree))
+        or re.search(r"'(_?llm|llm_engine)'", ast.dump(tree))
+    }
+
+
+def test_all_that_is_read_is_listed(sources, unlisted):
+    """Each name that this finds belongs in `plugin/compat/reads.py`, or else in `NOT_VLLMS`.
+
+    Only names are compared, so a name that is listed for one class of vLLM passes for all.
+    """
+    found = [
+        f"{file}:{line} {name}"
+        for file, tree in using_vllm(sources).items()
+        for name, line in unlisted(tree).items()
     ]
-    libraries += [torch, torch.Tensor, torch.nn.functional, torch.distributed, torch.nn.Module]
-    libraries += [np.ndarray, np.empty(0).flags, logging.Logger, contextlib.ExitStack, argparse]
-    libraries += [asyncio.Task, asyncio.Queue, asyncio.AbstractEventLoop, contextvars.ContextVar]
-    libraries += [concurrent.futures.Executor, inspect.Signature, inspect.BoundArguments]
-    libraries += [
-        datetime.date,
-        hashlib.sha256(),
-        ipaddress.IPv6Address,
-        torch.cuda,
-        jinja2.Environment,
-        pydantic.BaseModel,
-        prometheus_client.Gauge,
-        FastAPI,
-        Request,
-    ]
-    known |= {name for each in libraries for name in dir(each)}
-    known |= {
-        "prompt_logits",
-        "response_token_ids",
-        "logits_encoder",
-    }  # which we add to vLLM's objects
-    known |= {"scope", "message", "model_type"}
-    unknown = set()
-    for file in PLUGIN.rglob("*.py"):
-        if file.stem not in ("mailbox", "patching", "survey"):  # which touch no object of vLLM's
-            own = nodes(file)
-            imports = (x for x in own if isinstance(x, ast.Import | ast.ImportFrom))
-            ours = (x for x in imports if getattr(x, "module", "").split(".")[0] != "vllm")
-            modules = {alias.asname or alias.name for each in ours for alias in each.names}
-            reads = (x for x in own if isinstance(x, ast.Attribute) and not x.attr.startswith("_"))
-            unknown |= {x.attr for x in reads if getattr(x.value, "id", None) not in modules}
-    assert unknown - known == set()
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [
+        ("def f(runner: Any): return runner.model_config.seed", {"seed"}),  # like torch.seed
+        ("def f(batch: Any):\n  for x in batch.req_ids: x.size, x.count", {"size", "count"}),
+        ("def f(x: Any): return getattr(x, 'mean', None), x._private", {"mean", "_private"}),
+        ("class A:\n  def f(self, x: Any): self.x = x\n  def g(self): self.x.sum()", {"sum"}),
+        ("from vllm import LLM\nLLM('m').llm_engine.sleep()", {"sleep"}),
+        ("def f(x: torch.Tensor, runner: Any): return x.size(), x.mean(), runner.device", set()),
+    ],
+)
+def test_an_unlisted_attribute_is_found_even_if_torch_or_numpy_has_its_name(
+    unlisted, source, names
+):
+    assert set(unlisted(ast.parse(source))) == names

@@ -1,4 +1,4 @@
-"""When rows cannot be had after all, only the requests concerned fail."""
+"""When rows cannot be computed or delivered, only the requests that wanted them fail."""
 
 import os
 
@@ -8,6 +8,7 @@ from support.models import tokens
 
 from vllm_logits import from_output
 from vllm_logits.plugin.ipc import carrier
+from vllm_logits.protocol.errors import Code, code_in
 
 FINE = {"prompt": {"dense": True}, "output": {"top_k": 2}}
 
@@ -28,13 +29,14 @@ def test_running_out_of_memory_in_the_worker(models, oracle):
             [choice] = failed.outputs
             assert (choice.finish_reason, choice.token_ids) == ("error", [])
             assert f"{next(iter(ask))} rows raised OutOfMemoryError" in choice.stop_reason
+            assert code_in(choice.stop_reason) is Code.ROWS_FAILED
             oracle.check(fine, FINE)
             assert plain.outputs[0].token_ids == fine.outputs[0].token_ids
         assert llm.collective_rpc("live_objects") == [[]]
-        llm.collective_rpc("forget_no_request")  # the probe must be able to find a leak
+        llm.collective_rpc("forget_no_request")  # This shows that the probe can find a leak.
         generate(llm, [tokens(9)], asking(FINE))
         generate(llm, [tokens(9)], asking(None))
-        assert llm.collective_rpc("live_objects") == [["AskingRequest"]]
+        assert llm.collective_rpc("live_objects") == [["LogitsRequest"]]
 
 
 @pytest.mark.parametrize("part", ["prompt", "output", "processed"])
@@ -64,14 +66,15 @@ def test_a_packet_that_the_front_cannot_read(llm, oracle, monkeypatch, damage):
     oracle.check(generate(llm, [tokens(5)], asking(FINE))[0], FINE)
 
 
-@pytest.mark.parametrize("part", ["prompt", "output"])
 @in_own_process
-def test_a_worker_without_the_plugin_is_an_error_and_never_silence(models, part):
+def test_a_worker_without_the_plugin_is_an_error_and_never_silence(models):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     with engine(models["llama"]) as llm:
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
         GPUModelRunner.sample = GPUModelRunner.sample.__wrapped__
-        failed, plain = generate(llm, [tokens(5)] * 2, [asking({part: {}}), asking(None)])
-    assert f"tokens without their {part} rows" in failed.outputs[0].stop_reason
-    assert (failed.outputs[0].finish_reason, plain.outputs[0].finish_reason) == ("error", "length")
+        for part in ("prompt", "output"):
+            outputs = generate(llm, [tokens(5)] * 2, [asking({part: {}}), asking(None)])
+            failed, plain = (output.outputs[0] for output in outputs)
+            assert f"tokens without their {part} rows" in failed.stop_reason
+            assert (failed.finish_reason, plain.finish_reason) == ("error", "length")

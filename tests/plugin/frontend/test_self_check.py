@@ -1,6 +1,8 @@
 """An engine on an untested device or vLLM checks a few rows before it serves any."""
 
 import asyncio
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ from support.engines import asking, engine, generate
 from support.models import tokens
 from support.streams import async_engine
 
+from vllm_logits.plugin.errors import failure
 from vllm_logits.plugin.frontend import probe, self_check
+from vllm_logits.protocol.errors import Code
 
 ASK = {"prompt": {"top_k": 3}, "output": {"top_k": 3}}
 
@@ -24,16 +28,16 @@ def verdicts(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def own(models):
+def own_engine(models):
     with engine(models["llama"], enforce_eager=True) as llm:
         yield llm
 
 
 @pytest.fixture
-def unchecked(own, verdicts):
-    vars(own.llm_engine).pop(self_check._VERDICT, None)
-    yield own
-    own.collective_rpc("corrupt", args=(None,))
+def unchecked(own_engine, verdicts):
+    vars(own_engine.llm_engine).pop(self_check._VERDICT, None)
+    yield own_engine
+    own_engine.collective_rpc("corrupt", args=(None,))
 
 
 def test_it_runs_once_and_only_when_logits_are_asked_for(unchecked, verdicts, oracle):
@@ -101,6 +105,20 @@ def test_a_server_checks_once_for_all_that_arrive_together(models, oracle, verdi
         first, plain, *others = streams.run(together(streams))
     assert all("failed its check" in str(error) for error in (first, *others))
     assert (plain[-1].finished, len(verdicts)) == (True, 2)
+
+
+def test_only_the_code_of_an_error_excuses_a_probe():
+    def check_with(message):
+        async def generate(*_):
+            raise RuntimeError(message)
+            yield
+
+        return asyncio.run(self_check._probe_async(SimpleNamespace(generate=generate)))
+
+    with mock.patch.object(self_check, "_requests", return_value=[(None, None)]):
+        check_with(failure("in any words", Code.NO_PROCESSED_ROWS))
+        with pytest.raises(RuntimeError):
+            check_with(failure("this model's sampler does not show the logits that it draws from"))
 
 
 @pytest.mark.wide

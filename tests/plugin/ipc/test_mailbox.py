@@ -1,4 +1,4 @@
-"""Large packets cross to the front as files in memory, and through vLLM's socket if they cannot."""
+"""Large packets reach the front end as memfd files, or else through vLLM's socket."""
 
 import errno
 import gc
@@ -29,7 +29,7 @@ def mapped_files():
 
 @pytest.fixture(scope="module")
 def started(models):
-    """Its core, which is forked, finds no memory for a packet of 300 rows."""
+    """An engine whose forked core runs out of memory for any packet of 300 rows."""
     fill = mailbox._fill
 
     def failing(file, buffer, consume):
@@ -45,7 +45,7 @@ def started(models):
 
 @pytest.fixture
 def wide(started):
-    """vLLM holds its last outputs, and so their files, until the next."""
+    """Runs a small request first, since vLLM holds its last outputs and so their files."""
     generate(started, [tokens(5)], asking(OTHER))
     assert mapped_files() == 0
     return started
@@ -53,7 +53,7 @@ def wide(started):
 
 @pytest.fixture(scope="module")
 def check(models):
-    """A full check of so many wide rows would take seconds."""
+    """Returns a quick check of the rows. The oracle's full check would take seconds."""
     oracle = Oracle(models["wide"])
 
     def check(output):
@@ -78,10 +78,12 @@ def test_whole_prompts_stay_in_the_file_which_goes_with_them(wide, check):
 
 
 def test_a_chunked_prompt_is_put_together_from_its_files(wide, check, monkeypatch):
-    tickets, collect = [], mailbox.Mailbox.collect
-    monkeypatch.setattr(mailbox.Mailbox, "collect", lambda m, t: tickets.append(t) or collect(m, t))
+    file_ids, receive = [], mailbox.Mailbox.receive
+    monkeypatch.setattr(
+        mailbox.Mailbox, "receive", lambda m, t: file_ids.append(t) or receive(m, t)
+    )
     [output] = generate(wide, [tokens(700)], asking(DENSE))
-    assert len(tickets) == 2
+    assert len(file_ids) == 2
     check(output)
 
 
@@ -98,7 +100,7 @@ def test_a_result_is_private_memory(wide):
 
 
 def test_a_front_out_of_reach_gets_its_rows_by_the_socket(wide, check, monkeypatch):
-    box = mailbox.own()
+    box = mailbox.local()
     monkeypatch.setattr(box, "address", "vllm-logits-on-another-host")
     [output] = generate(wide, [tokens(200)], asking(DENSE))
     assert mapped_files() == 0
@@ -107,23 +109,23 @@ def test_a_front_out_of_reach_gets_its_rows_by_the_socket(wide, check, monkeypat
 
 def test_a_front_out_of_descriptors_fails_only_the_requests_concerned(wide, check):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    collect = (box := mailbox.own()).collect
+    receive = (box := mailbox.local()).receive
 
-    def starved(ticket):
+    def starved(file_id):
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
         try:
-            return collect(ticket)
+            return receive(file_id)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
-    box.collect = starved
+    box.receive = starved
     failed, fine = generate(wide, [tokens(200), tokens(9)], [asking(DENSE), asking(OTHER)])
-    del box.collect
+    del box.receive
     assert failed.outputs[0].finish_reason == "error"
     assert "ulimit -n" in failed.outputs[0].stop_reason
     check(fine)
     check(generate(wide, [tokens(200)], asking(DENSE))[0])
-    assert not box._early
+    assert not box._pending
 
 
 def test_a_core_out_of_memory_fails_only_the_requests_concerned(wide, check):
@@ -143,11 +145,11 @@ def test_a_core_out_of_memory_fails_only_the_requests_concerned(wide, check):
 def test_posting_holds_no_byte_twice_and_tickets_come_in_any_order():
     box, random = mailbox.Mailbox(), np.random.default_rng(0)
     sent = [random.integers(256, size=size, dtype=np.uint8) for size in (1, 99, (40 << 20) + 3)]
-    assert mailbox.post(box.address, sent[0], consume=True) is None  # an engine in this process
+    assert mailbox.send(box.address, sent[0], consume=True) is None  # It is the same process.
     os.getpid = lambda: 0
     copies = [each.copy() for each in sent]
     before = status_bytes("RssAnon")
-    tickets = [mailbox.post(box.address, each, consume=True) for each in copies]
+    file_ids = [mailbox.send(box.address, each, consume=True) for each in copies]
     assert before - status_bytes("RssAnon") > 35 << 20
-    for ticket, expected in zip(tickets[::-1], sent[::-1], strict=True):
-        assert np.array_equal(box.collect(ticket), expected)
+    for file_id, expected in zip(file_ids[::-1], sent[::-1], strict=True):
+        assert np.array_equal(box.receive(file_id), expected)

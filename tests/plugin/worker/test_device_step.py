@@ -1,7 +1,7 @@
-"""A worker's step as a GPU would run it, on tensors that have no values.
+"""Runs a worker's step on meta tensors, to check how it would behave on a GPU.
 
-Whatever would wait for the device raises, each allocation is counted, and kernels only say what
-Triton would compile them for.
+Any synchronisation with the device raises, and each allocation is counted. Kernels do not run, but
+record the specialisations that Triton would compile.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ VIEWS = [
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """The kernels that have been compiled so far. Their check runs, though it cannot pass."""
+    """Returns the kernels compiled so far. Their self-test runs, and its failure is ignored."""
     seen, check = set(), cuda._check
     for name in ("sweep", "finish", "select", "pick", "descend", "raise_peaks"):
         monkeypatch.setattr(
@@ -63,8 +63,8 @@ def compiled(monkeypatch):
     return seen
 
 
-class Step:
-    """With a head that is padded and has a soft cap."""
+class MetaWorker:
+    """A simulated worker, whose LM head is padded and has a soft cap."""
 
     def __init__(self, vocab_size, settings=None):
         settings = settings or Settings()
@@ -79,14 +79,14 @@ class Step:
         return ((hidden @ self.weight.T)[:, : self.vocab_size] / 30).tanh() * 30
 
     def run(self, view, requests=REQUESTS):
-        """All but one request ask for this view of every part. Returns our peak, beyond vLLM's."""
+        """Runs a step in which all but one request want this view. Returns our peak memory."""
         hidden = torch.empty(requests * PROMPT_ROWS, WIDTH, dtype=DTYPE, device=META)
         ids = torch.empty(len(hidden), dtype=torch.int64, device=META)
         batch = types.SimpleNamespace(query_start_loc=ids, cu_num_logits=ids, positions=ids)
         batch.logits_indices = ids[: requests * (1 + DRAFTS)]
         sampled = self.head(hidden[batch.logits_indices])
         state = types.SimpleNamespace(budget=self.budget, workspace=self.workspace)
-        # A mirrored rank raises what another would only report.
+        # With `is_mirrored`, a step raises its errors instead of failing single requests.
         vars(state).update(is_output_rank=True, is_mirrored=True, is_tensor_parallel=False)
         sources = ("prompt", "output", "processed")
         selected = {source: self._segments(source, view, requests) for source in sources}
@@ -96,10 +96,10 @@ class Step:
 
         step = step_module.Step(state, selected, batch, hidden, head, None)
         with Peak() as memory:
-            step.see_raw(sampled)
-            for piece in sampled.split(60 * (1 + DRAFTS)):  # as when drafts are verified in groups
+            step.on_raw_logits(sampled)
+            for piece in sampled.split(60 * (1 + DRAFTS)):  # vLLM verifies drafts in groups.
                 count = len(piece) // (1 + DRAFTS)
-                step.see_processed(piece, ids[: len(piece)].view(count, -1), ids[:count])
+                step.on_processed_logits(piece, ids[: len(piece)].view(count, -1), ids[:count])
             packets = step.finish(ids.view(-1, 3), ids)
         slices = [each for packet in packets.packets for each in packet.header.slices]
         assert (len(slices), packets.failures) == (3 * requests, {})
@@ -120,7 +120,7 @@ class Step:
 
 @pytest.fixture
 def no_results(monkeypatch):
-    """Gigabytes of results would be written to the host's memory."""
+    """Skips the copy to host memory, which would write gigabytes of results."""
     monkeypatch.setattr(Staging, "_move", lambda *_: None)
 
 
@@ -130,7 +130,7 @@ def test_no_allowed_view_needs_more_than_was_reserved(
     compiled, no_results, monkeypatch, backend, settings
 ):
     monkeypatch.setattr(kernels, "backend_for", lambda *_: backend)
-    step, tried = Step(151_665, settings), 0
+    step, tried = MetaWorker(151_665, settings), 0
     for view in VIEWS:
         try:
             settings.check_view(View(**view))
@@ -143,19 +143,21 @@ def test_no_allowed_view_needs_more_than_was_reserved(
 
 
 def test_the_largest_steps_fit_in_1_gib(compiled, no_results):
-    step = Step(262_144)
+    step = MetaWorker(262_144)
     for view in ({"top_k": 20}, VIEWS[-1]):
         assert step.run(view, requests=1024) <= step.reserved(1024 * (1 + DRAFTS)) == 1 << 30
 
 
 def test_narrower_settings_reserve_less():
-    usual, narrow, small = (Step(151_665, x).reserved(256) for x in (Settings(), NARROW, SMALL))
+    usual, narrow, small = (
+        MetaWorker(151_665, x).reserved(256) for x in (Settings(), NARROW, SMALL)
+    )
     assert small == 256 << 20 < narrow < usual
 
 
 @pytest.mark.parametrize("vocab_size", [50_257, 65_536])
 def test_nothing_compiles_after_the_warm_up(compiled, no_results, vocab_size):
-    step = Step(vocab_size)
+    step = MetaWorker(vocab_size)
     warmup.compile_kernels(DTYPE, vocab_size, META, Settings())
     before = set(compiled)
     for view in [*VIEWS, {"top_k": 100}, {"top_k": 500}]:
@@ -168,8 +170,8 @@ def test_nothing_compiles_after_the_warm_up(compiled, no_results, vocab_size):
 def test_a_step_does_not_wait_for_the_device(compiled, monkeypatch, backend):
     monkeypatch.setattr(kernels, "backend_for", lambda *_: backend)
     for view in (x for x in VIEWS if x.get("top_k", 0) <= 4000):
-        (step := Step(4001)).run(view, requests=5)
+        (step := MetaWorker(4001)).run(view, requests=5)
         assert (step.stream.waits, bool(step.stream.queued)) == (0, True)
-    step.workspace.staging = None  # with which the copies themselves would wait
+    step.workspace.staging = None  # Without staging the copies synchronise, which must raise.
     with pytest.raises(NotImplementedError, match="meta"):
         step.run({}, requests=5)

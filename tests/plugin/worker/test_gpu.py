@@ -1,4 +1,4 @@
-"""What only a GPU has: CUDA graphs, copy streams, pinned memory and a profiled KV cache.
+"""Tests what only a GPU has: CUDA graphs, copy streams, pinned memory and a profiled KV cache.
 
 Where it can, the fallback runs the same code with a stand-in. See also test_device_step.py.
 """
@@ -24,12 +24,12 @@ PROMPTS = [tokens(length) for length in (1, 2, 17, 40, 3, 70, 5)]
 def test_graphs_drafts_and_overlapped_steps_with_no_wait_and_no_compilation(
     models, oracle, monkeypatch
 ):
-    """Graphs and a drafter reuse the hidden states. On a GPU, vLLM's own monitors raise."""
+    """Graphs and a draft model reuse the hidden states. On a GPU, a sync or a JIT would raise."""
     draft = {"method": "draft_model", "model": models["llama"], "num_speculative_tokens": 2}
     options = {"speculative_config": draft, "max_num_batched_tokens": 64, "async_scheduling": True}
     if not ON_FALLBACK:
         monkeypatch.setenv("VLLM_GPU_SYNC_CHECK", "error")
-        monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # so that it is read anew
+        monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # A new process reads it anew.
         options["jit_monitor_mode"] = "error"
     params = asking(ASK, max_tokens=12, temperature=0.8, top_k=20)
     with engine(models["llama"], **options) as llm:
@@ -64,7 +64,7 @@ def test_an_engine_that_nobody_asks_only_holds_memory_through_the_profiling_run(
     monkeypatch.setattr(reserve, "is_on_cpu", lambda _: False)
     with engine(models["llama"], max_num_seqs=4, max_num_batched_tokens=512, **PROFILED) as llm:
         [[(rows, held)]] = llm.collective_rpc("profiled_head_calls")
-        assert rows == 4  # vLLM's own call
+        assert rows == 4  # The only call is vLLM's own.
         assert 0 < held <= 1 << 30
         generate(llm, [tokens(9)], asking(None))
         assert llm.collective_rpc("has_worked_for_logits") == [False]
@@ -108,7 +108,7 @@ def test_a_startup_plan_is_reused_only_with_the_same_share(models):
 @pytest.mark.parametrize("is_extensible", [None, pytest.param(False, marks=pytest.mark.wide)])
 @in_own_process
 def test_a_full_step_fits_beside_a_cache_that_fills_the_gpu(models, is_extensible):
-    """At vLLM's own default, with 800 MB of dense rows in a step. Only the ring is pinned."""
+    """One step has 800 MB of dense rows, at vLLM's default `gpu_memory_utilization`."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     options = {"max_model_len": 4200, "max_num_batched_tokens": 4200, "max_num_seqs": 256}
     options |= {} if is_extensible is None else {"enable_extensible_kv_cache": is_extensible}

@@ -1,4 +1,4 @@
-"""The `processed` view: each stage against an independent computation from `output`."""
+"""Checks `processed` rows by applying each sampling stage to the `output` rows independently."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from support.processing import check_processed
 from vllm.sampling_params import StructuredOutputsParams as Grammar
 
 from vllm_logits.plugin.frontend import self_check
+from vllm_logits.protocol.errors import Code, code_in
 
 ASK = {"output": {"dense": True}, "processed": {"dense": True, "top_k": 3, "gather": [64]}}
 LIKES_AB = {"logit_bias": {64: 7.0, 65: 6.5}}
@@ -104,10 +105,11 @@ def test_a_head_that_is_fused_with_its_sampler_gives_output_and_refuses_processe
         fine, failed = generate(llm, [tokens(20)] * 2, [asking(raw), asking(ASK)])
     oracle.check(fine, raw)
     assert "Ask for output instead of processed" in failed.outputs[0].stop_reason
+    assert code_in(failed.outputs[0].stop_reason) is Code.NO_PROCESSED_ROWS
 
 
 def test_a_model_state_with_its_own_product(models, oracle):
-    """As MiniMax-M3's, which overrides `compute_sample_logits` and may never call its parent's."""
+    """MiniMax-M3, for one, overrides `compute_sample_logits` and may not call the base method."""
     with engine(models["llama"]) as llm:
         llm.collective_rpc("override_sample_logits")
         [output] = generate(llm, [tokens(20)], params := sampling(STAGES["top-k"]))
@@ -129,7 +131,7 @@ def test_it_can_be_asked_for_alone(llm):
 
 
 def test_it_is_float32_whatever_the_batch_needs(models):
-    masked = [7] if VLLM >= (0, 35) else []  # which added the option
+    masked = [7] if VLLM >= (0, 35) else []  # 0.35 added the option.
     options = {"masked_token_ids": masked} if masked else {}
     with engine(models["llama"], dtype="bfloat16", **options) as llm:
         [output] = generate(llm, [tokens(5)], asking(ASK))

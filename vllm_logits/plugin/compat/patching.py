@@ -13,9 +13,11 @@ from typing import Any
 
 from vllm_logits.plugin.compat.seams import Seam, method_of
 
+Original = Callable[..., Any]  # The type of a wrapper's first argument: the method that it wraps.
+
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Make `owner.name(...)` call `wrapper(original, ...)`."""
+    """Makes `owner.name(...)` call `wrapper(original, ...)`."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -26,7 +28,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     async def wrapped_coroutine(*args: Any, **kwargs: Any) -> Any:
         return await wrapper(original, *args, **kwargs)
 
-    # Callers such as Ray ask whether a method is a coroutine.
+    # A coroutine must stay one, since callers such as Ray inspect the method to find out.
     setattr(owner, name, wrapped_coroutine if inspect.iscoroutinefunction(original) else wrapped)
 
 
@@ -42,12 +44,14 @@ def when_imported(module: str, action: Callable[[ModuleType], None]) -> None:
     if module in sys.modules:
         action(sys.modules[module])
         return
-    if _WATCHER not in sys.meta_path:
-        sys.meta_path.insert(0, _WATCHER)
-    _WATCHER.actions[module].append(action)
+    if _HOOK not in sys.meta_path:
+        sys.meta_path.insert(0, _HOOK)
+    _HOOK.actions[module].append(action)
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
+class _ImportHook(importlib.abc.MetaPathFinder):
+    """An import hook that runs the registered actions right after their module has been loaded."""
+
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
 
@@ -68,4 +72,4 @@ class _Watcher(importlib.abc.MetaPathFinder):
             action(module)
 
 
-_WATCHER = _Watcher()
+_HOOK = _ImportHook()

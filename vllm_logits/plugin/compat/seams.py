@@ -1,10 +1,12 @@
-"""The classes of vLLM that the plugin wraps. Nothing is wrapped unless all are found.
+"""The methods of vLLM that the plugin wraps in every supported release.
 
-`reads.py` adds what is only imported or read, and `versions.py` what differs between releases.
+A *seam* is a place in vLLM that we wrap or read. If any seam is missing, nothing is wrapped.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from vllm_logits.protocol.worker_rpc import HEAD_METHOD, WEIGHTS_METHOD
 
 
 def method_of(signature: str) -> str:
@@ -13,15 +15,15 @@ def method_of(signature: str) -> str:
 
 @dataclass(frozen=True)
 class Seam:
-    """One vLLM class; or, where `cls` is empty, the names in a module.
+    """What we use of one class of vLLM, or of the module itself if `cls` is empty.
 
     Attributes:
         wraps: Maps a method's whole signature, as "async name first second", to our wrapper, as
             "module:function". After "..." come the parameters that the wrapper passes on unread,
             in any order. A release may lack those, but may have no others.
-        uses: The other attributes that we read, write or call.
+        uses: The other attributes that we read, write or call, separated by spaces.
         adds: Maps the name of a new method to our function.
-        mentions: What the module's source must still spell, for attributes that no class declares.
+        mentions: Words that the module's source must contain, for what no class declares.
     """
 
     module: str
@@ -36,24 +38,23 @@ class Seam:
         return f"{self.cls or self.module} ({names})"
 
 
-RUNNER = ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner")
+GPU = "vllm.v1.worker.gpu"
+RUNNER = (f"{GPU}.model_runner", "GPUModelRunner")
+WORKER = ("vllm.v1.worker.gpu_worker", "Worker")
+ASYNC_LLM = ("vllm.v1.engine.async_llm", "AsyncLLM")
 _CLIENT = "vllm.v1.engine.core_client"
-_OPENAI = "vllm.entrypoints.openai"
+OPENAI = "vllm.entrypoints.openai"
 _TOKENS = "vllm.entrypoints.scale_out.token_in_token_out"
 TOKEN_REQUEST = (f"{_TOKENS}.protocol", "GenerateRequest")
-_TOKENIZE = "vllm.entrypoints.serve.tokenize"
-_FLAGS = "stream stream_options echo max_tokens prompt_logprobs return_token_ids use_beam_search"
 _REQUEST_OPTIONS = (
     "arrival_time lora_request tokenization_kwargs trace_headers priority session_id kv_hints"
 )
 ASYNC_REQUEST_OPTIONS = (
     f"{_REQUEST_OPTIONS} prompt_text data_parallel_rank reasoning_ended reasoning_parser_kwargs"
 )
-_SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
-_WARM_UP = "compile_or_warm_up_model"
 
 SHARED = (
-    # Front: admission
+    # Front end: admission
     Seam(
         "vllm.v1.engine.llm_engine",
         "LLMEngine",
@@ -62,11 +63,10 @@ SHARED = (
             "prompt_text": "frontend.self_check:before_request"
         },
         uses="vllm_config renderer step has_unfinished_requests abort_request is_sleeping dp_group "
-        "input_processor",
+        "input_processor engine_core",
     ),
     Seam(
-        "vllm.v1.engine.async_llm",
-        "AsyncLLM",
+        *ASYNC_LLM,
         {
             "async add_request request_id prompt params ... "
             f"{ASYNC_REQUEST_OPTIONS}": "frontend.self_check:before_async_request"
@@ -78,7 +78,7 @@ SHARED = (
         "vllm.v1.engine.input_processor",
         "InputProcessor",
         {
-            "__init__ vllm_config ... renderer mm_registry": "frontend.admit:start_front",
+            "__init__ vllm_config ... renderer mm_registry": "frontend.admit:init_processor",
             "process_inputs request_id prompt params ... supported_tasks data_parallel_rank "
             f"resumable {_REQUEST_OPTIONS}": "frontend.admit:admit_request",
         },
@@ -90,13 +90,7 @@ SHARED = (
         {"get_child_info index": "frontend.admit:child_params"},
         uses="child_requests",
     ),
-    # Core
-    Seam(
-        "vllm.v1.request",
-        "Request",
-        uses="sampling_params client_index num_tokens lora_request cache_salt block_hashes "
-        "update_block_hashes is_finished",
-    ),
+    # Engine core
     Seam(
         "vllm.v1.engine.core",
         "EngineCore",
@@ -120,13 +114,8 @@ SHARED = (
     Seam(
         "vllm.v1.core.sched.scheduler",
         "Scheduler",
-        {"update_from_output scheduler_output model_runner_output": "ipc.carrier:forward"},
+        {"update_from_output scheduler_output model_runner_output": "ipc.carrier:forward_packets"},
         uses="requests kv_cache_manager",
-    ),
-    Seam(
-        "vllm.v1.engine",
-        "EngineCoreOutput",
-        uses="request_id new_token_ids routed_experts kv_transfer_params",
     ),
     # Worker
     Seam(
@@ -140,8 +129,8 @@ SHARED = (
         },
         uses="model is_last_pp_rank device dtype vllm_config model_config parallel_config",
     ),
-    Seam("vllm.v1.worker.gpu_worker", "Worker", {_WARM_UP: "worker.reserve:release"}),
-    Seam("vllm.v1.worker.gpu_worker", "Worker", {_WARM_UP: "worker.warmup:at_start"}),
+    Seam(*WORKER, {"compile_or_warm_up_model": "worker.reserve:release"}),
+    Seam(*WORKER, {"compile_or_warm_up_model": "worker.warmup:at_start"}),
     Seam(
         "vllm.v1.worker.startup_plan",
         "",
@@ -151,16 +140,15 @@ SHARED = (
         },
     ),
     Seam(
-        _SAMPLER,
+        f"{GPU}.sample.sampler",
         "Sampler",
         {
             "_sample_random ... processed_logits expanded_idx_mapping idx_mapping_np pos top_k "
             "top_p has_topp_only_rows use_fused_sampler": "worker.taps:tap_sampler"
         },
     ),
-    Seam(_SAMPLER, "", mentions="use_fused_sampler:"),
     Seam(
-        "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
+        f"{GPU}.spec_decode.rejection_sampler",
         "RejectionSampler",
         {
             "_verify ... logits draft_logits draft_sampled pos cu_num_logits idx_mapping "
@@ -168,50 +156,32 @@ SHARED = (
             "verify_draft_sampled": "worker.taps:tap_rejection_sampler"
         },
     ),
-    Seam("vllm.v1.worker.gpu.async_utils", "AsyncOutput", {"get_output": "ipc.carrier:attach"}),
-    Seam(
-        "vllm.v1.worker.gpu.input_batch",
-        "InputBatch",
-        uses="req_ids query_start_loc cu_num_logits logits_indices positions num_scheduled_tokens "
-        "num_draft_tokens_per_req num_computed_prefill_tokens_np prefill_len_np",
-    ),
-    Seam(
-        "vllm.v1.core.sched.output",
-        "NewRequestData",
-        uses="req_id sampling_params prompt_token_ids prompt_is_token_ids mm_features "
-        "prefill_token_ids",
-    ),
-    Seam("vllm.v1.outputs", "ModelRunnerOutput", uses="prompt_token_id_logprobs_dict"),
-    # Worker: the weights and the head
+    Seam(f"{GPU}.async_utils", "AsyncOutput", {"get_output": "ipc.carrier:attach_packets"}),
+    # Worker: the weights and the LM head
     Seam(
         "vllm.model_executor.models.utils",
         "AutoWeightsLoader",
-        {"load_weights ... weights mapper": "worker.weights:note_load"},
+        {"load_weights ... weights mapper": "ipc.weight_loads:record"},
     ),
     Seam(
         "vllm.v1.worker.worker_base",
         "WorkerBase",
         uses="model_runner",
         adds={
-            "vllm_logits_head": "worker.head_reader:answer",
-            "vllm_logits_weights": "worker.weights:describe",
+            HEAD_METHOD: "worker.head_reader:read_head",
+            WEIGHTS_METHOD: "worker.weights:describe",
         },
     ),
     Seam(
         "vllm.model_executor.layers.vocab_parallel_embedding",
         "VocabParallelEmbedding",
-        {"weight_loader ... param loaded_weight": "worker.weights:note_load"},
+        {"weight_loader ... param loaded_weight": "ipc.weight_loads:record"},
         uses="shard_indices",
     ),
-    Seam(
-        "vllm.model_executor.layers.logits_processor",
-        "LogitsProcessor",
-        uses="scale soft_cap org_vocab_size logits_as_input head_dtype",
-    ),
-    # Front: assembly
-    Seam(_CLIENT, "InprocClient", {"get_output": "ipc.carrier:take_off"}),
-    Seam(_CLIENT, "SyncMPClient", {"get_output": "ipc.carrier:take_off"}),
-    Seam(_CLIENT, "AsyncMPClient", {"async get_output_async": "ipc.carrier:take_off_async"}),
+    # Front end: assembly
+    Seam(_CLIENT, "InprocClient", {"get_output": "ipc.carrier:remove_carriers"}),
+    Seam(_CLIENT, "SyncMPClient", {"get_output": "ipc.carrier:remove_carriers"}),
+    Seam(_CLIENT, "AsyncMPClient", {"async get_output_async": "ipc.carrier:remove_carriers_async"}),
     Seam(
         "vllm.v1.engine.output_processor",
         "OutputProcessor",
@@ -244,12 +214,7 @@ SHARED = (
         {"init_entrypoints_middleware args app ... supported_tasks": "http.middleware:extend_app"},
     ),
     Seam(
-        "vllm.entrypoints.serve.middleware.authenticate",
-        "AuthenticationMiddleware",
-        uses="verify_token",
-    ),
-    Seam(
-        f"{_OPENAI}.completion.serving",
+        f"{OPENAI}.completion.serving",
         "OpenAIServingCompletion",
         {
             "async create_completion request raw_request": "http.handlers:serve",
@@ -261,7 +226,7 @@ SHARED = (
         "enable_per_request_metrics request_output_to_completion_response",
     ),
     Seam(
-        f"{_OPENAI}.chat_completion.serving",
+        f"{OPENAI}.chat_completion.serving",
         "OpenAIServingChat",
         {
             "async create_chat_completion request raw_request": "http.handlers:serve",
@@ -281,24 +246,12 @@ SHARED = (
         },
         uses="engine_client",
     ),
-    Seam(f"{_TOKENIZE}.serving", "ServingTokenization", uses="online_renderer"),
-    Seam(f"{_TOKENIZE}.protocol", "TokenizeChatRequest", uses="model messages"),
-    Seam(f"{_OPENAI}.completion.protocol", "CompletionRequest", uses=_FLAGS),
-    Seam(
-        f"{_OPENAI}.chat_completion.protocol",
-        "ChatCompletionRequest",
-        uses=f"{_FLAGS} include_reasoning",
-    ),
-    Seam(
-        *TOKEN_REQUEST,
-        uses="stream stream_options sampling_params return_token_ids",
-    ),
 )
 
-# Where a logits request is refused when a seam is missing. These are vLLM's public entrances.
-ENTRANCES = (
+# If a seam is missing, these public methods of vLLM refuse requests for logits.
+ENTRY_POINTS = (
     ("vllm.v1.engine.llm_engine", "LLMEngine", "add_request"),
-    ("vllm.v1.engine.async_llm", "AsyncLLM", "add_request"),
-    (f"{_OPENAI}.completion.serving", "OpenAIServingCompletion", "create_completion"),
-    (f"{_OPENAI}.chat_completion.serving", "OpenAIServingChat", "create_chat_completion"),
+    (*ASYNC_LLM, "add_request"),
+    (f"{OPENAI}.completion.serving", "OpenAIServingCompletion", "create_completion"),
+    (f"{OPENAI}.chat_completion.serving", "OpenAIServingChat", "create_chat_completion"),
 )

@@ -1,6 +1,6 @@
-"""Looks for the seams in the installed vLLM, without importing any of it.
+"""Looks for the seams by parsing the source of the installed vLLM, without importing it.
 
-Importing a worker's modules in the front process could start CUDA there.
+Importing a worker's modules in the front end could start CUDA there.
 """
 
 import ast
@@ -16,7 +16,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def missing(seams: Iterable[Seam], package: Path) -> list[str]:
-    """Names what the vLLM in the folder `package` lacks."""
+    """Returns a description of each part of these seams that the folder `package` lacks."""
     source = functools.cache(functools.partial(source_of, package))
     parsed = functools.cache(lambda module: ast.parse(source(module)).body)
     lacking: list[str] = []
@@ -29,7 +29,7 @@ def missing(seams: Iterable[Seam], package: Path) -> list[str]:
 
 
 def removed(seams: Iterable[Seam]) -> list[str]:
-    """Names the methods that another plugin has taken from classes that are already imported."""
+    """Returns the methods that another plugin has removed from classes already imported."""
     return [
         f"{seam.cls}.{name}"
         for seam in seams
@@ -40,7 +40,7 @@ def removed(seams: Iterable[Seam]) -> list[str]:
 
 
 def is_edited(seams: Iterable[Seam], package: Path) -> bool:
-    """Whether a seam's file may have changed since it was installed, as when users patch vLLM."""
+    """Returns whether a seam's file may have changed since installation, as by a user's patch."""
     records = list(package.parent.glob(f"{package.name}-*.dist-info/RECORD"))
     paths = [_path_of(package, module) for module in {seam.module for seam in seams}]
     if len(records) != 1 or not all(path.is_file() for path in paths):
@@ -49,7 +49,7 @@ def is_edited(seams: Iterable[Seam], package: Path) -> bool:
 
 
 def refusal_text(product: str, supported: str, installed: str, lacking: list[str]) -> str:
-    """`installed` names this copy of the `product`."""
+    """Returns the refusal for an unsupported `product`. `installed` reads like "this Dynamo"."""
     return (
         f"vllm-logits supports {product} {supported}, but {installed} lacks "
         f"{', '.join(lacking[:5])}. Only requests that do not ask for logits will work. "
@@ -84,8 +84,8 @@ def _lacking(seam: Seam, parsed: Callable[[str], list[ast.stmt]]) -> Iterator[st
             yield f"{owner}.{name}({', '.join(parameters).partition(', ...')[0]})"
         elif unknown := [word for word in words[len(first) :] if word not in others]:
             yield f"the {owner}.{name} that we know (it now takes {', '.join(unknown)})"
-    if lacking := set(seam.uses.split()) - _names(body):
-        yield from (f"{owner}.{name}" for name in sorted(lacking - _attributes(body)))
+    if lacking := set(seam.uses.split()) - defined_names(body):
+        yield from (f"{owner}.{name}" for name in sorted(lacking - instance_attributes(body)))
 
 
 def _function(
@@ -101,7 +101,7 @@ def _function(
 
 
 def _signature(function: ast.FunctionDef | ast.AsyncFunctionDef, is_method: bool) -> list[str]:
-    """Returns the words in which a `Seam` gives it."""
+    """Returns a function's signature as words, in the notation of `Seam.wraps`."""
     given = function.args
     words = ["async"] * isinstance(function, ast.AsyncFunctionDef) + [function.name]
     words += [each.arg for each in (*given.posonlyargs, *given.args)][is_method:]
@@ -110,8 +110,8 @@ def _signature(function: ast.FunctionDef | ast.AsyncFunctionDef, is_method: bool
     return words + ([f"**{given.kwarg.arg}"] if given.kwarg else [])
 
 
-def _names(statements: list[ast.stmt]) -> set[str]:
-    """Those that a module or a class defines or imports, also under a condition."""
+def defined_names(statements: list[ast.stmt]) -> set[str]:
+    """Returns the names that a module or class body defines or imports, even inside an `if`."""
     names = set()
     for node in statements:
         match node:
@@ -122,10 +122,10 @@ def _names(statements: list[ast.stmt]) -> set[str]:
             case ast.ImportFrom(names=aliases):
                 names |= {alias.asname or alias.name for alias in aliases}
             case ast.If(body=body, orelse=orelse):
-                names |= _names(body + orelse)
+                names |= defined_names(body + orelse)
     return names
 
 
-def _attributes(body: list[ast.stmt]) -> set[str]:
+def instance_attributes(body: list[ast.stmt]) -> set[str]:
     found = (x for node in body for x in ast.walk(node) if isinstance(x, ast.Attribute))
     return {node.attr for node in found if getattr(node.value, "id", None) == "self"}

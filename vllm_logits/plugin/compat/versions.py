@@ -1,38 +1,44 @@
-"""All that differs between the supported releases of vLLM. Elsewhere, code is the same for all."""
+"""All that differs between the supported releases of vLLM. No other file tests its version."""
 
 import contextlib
 import copy
 import functools
 import importlib.metadata
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from vllm_logits.plugin.compat.reads import READS
+from vllm_logits.plugin.compat.patching import Original
+from vllm_logits.plugin.compat.reads import APP_STATE, READS
 from vllm_logits.plugin.compat.seams import (
+    ASYNC_LLM,
     ASYNC_REQUEST_OPTIONS,
+    GPU,
     RUNNER,
     SHARED,
     TOKEN_REQUEST,
+    WORKER,
     Seam,
 )
-from vllm_logits.plugin.worker.selection import limit_cache_hit
 from vllm_logits.request.spec import extra_args
 
-# The five newest releases, and the one that Dynamo pins. The Makefile reads this line, and a test
-# holds the other files to it.
+# We test the five newest releases, and the one that Dynamo pins. The Makefile reads this line, and
+# a test checks that the other files agree with it.
 TESTED = "0.31 0.32 0.33 0.34 0.35 0.36"
 
 _RELEASES = [tuple(map(int, each.split("."))) for each in TESTED.split()]
 OLDEST, NEWEST = _RELEASES[0], _RELEASES[-1]
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
+_OFFLINE = "vllm.entrypoints.common.offline"
 _CACHE = ("vllm.v1.core.kv_cache_manager", "KVCacheManager")
+_REQUEST = ("vllm.v1.request", "Request")
+_LOOKUP = "get_computed_blocks request max_cache_hit_length"
 _RENDERER = ("vllm.renderers.base", "BaseRenderer")
 _TEMPLATE = "chat_template chat_template_content_format trust_request_chat_template"
 _RELOAD = "reload_weights ... *args **kwargs weights_iterator weights_path is_checkpoint_format"
 _GENERATE = f"async generate prompt sampling_params ... request_id {ASYNC_REQUEST_OPTIONS}"
-_NEW_WEIGHTS = "worker.weights:note_load"
+_NEW_WEIGHTS = "ipc.weight_loads:record"
 
 
 def _offline(module: str) -> list[Seam]:
@@ -44,62 +50,52 @@ def _offline(module: str) -> list[Seam]:
     ]
 
 
-# Each is one thing that has changed: its seams, by the first release that has them in that form.
+# Each dict is one change in vLLM. It maps a release to the seams that apply from that release on.
 _CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
+    # The base class of `LLM` moved, and then took over its chat template.
     {
         OLDEST: _offline("vllm.entrypoints.offline_utils"),
-        (0, 32): _offline("vllm.entrypoints.common.offline"),
+        (0, 32): _offline(_OFFLINE),
     },
     {
-        OLDEST: [Seam(*_CACHE, {"get_computed_blocks request": "compat.versions:shorten_lookup"})],
-        (0, 33): [
-            Seam(
-                *_CACHE,
-                {
-                    "get_computed_blocks request "
-                    "max_cache_hit_length": "compat.versions:limit_lookup"
-                },
-            )
+        OLDEST: [Seam("vllm.entrypoints.llm", "LLM", uses="chat_template")],
+        (0, 32): [Seam(_OFFLINE, "OfflineInferenceMixin", uses="chat_template")],
+    },
+    # The way to limit a request's prefix cache hit changed twice.
+    {
+        OLDEST: [
+            Seam(*_CACHE, {"get_computed_blocks request": "core.cache_limit:shorten_request"})
         ],
+        (0, 33): [Seam(*_CACHE, {_LOOKUP: "core.cache_limit:limit_lookup"})],
         (0, 34): [
-            Seam(
-                "vllm.v1.request",
-                "Request",
-                {"get_prefix_cache_hit_limit": "worker.selection:limit_cache_hit"},
-            )
+            Seam(*_REQUEST, {"get_prefix_cache_hit_limit": "core.cache_limit:limit_request"})
         ],
     },
+    # The runner began to get its raw logits through a `ModelState`.
     {
         OLDEST: [],
         (0, 34): [
-            Seam(
-                "vllm.v1.worker.gpu.model_states.interface",
-                "ModelState",
-                uses="compute_sample_logits",
-            ),
+            Seam(f"{GPU}.model_states.interface", "ModelState", uses="compute_sample_logits"),
             Seam(*RUNNER, uses="model_state"),
         ],
     },
+    # All weight updates began to end in one method.
     {
         OLDEST: [
             Seam(*RUNNER, {_RELOAD: _NEW_WEIGHTS}),
-            Seam("vllm.v1.worker.gpu_worker", "Worker", {"finish_weight_update ...": _NEW_WEIGHTS}),
+            Seam(*WORKER, {"finish_weight_update ...": _NEW_WEIGHTS}),
         ],
         (0, 35): [Seam(*RUNNER, {"on_target_weights_replaced ...": _NEW_WEIGHTS})],
     },
+    # An output gained a field that fails its request.
     {
-        OLDEST: [
-            Seam(
-                "vllm.v1.engine.async_llm",
-                "AsyncLLM",
-                {_GENERATE: "compat.versions:keep_error"},
-            )
-        ],
+        OLDEST: [Seam(*ASYNC_LLM, {_GENERATE: "compat.versions:keep_error"})],
         (0, 33): [
             Seam("vllm.v1.engine", "EngineCoreOutput", uses="error"),
             Seam("vllm.outputs", "RequestError"),
         ],
     },
+    # The remaining changes go with the functions at the end of this file.
     {
         OLDEST: [
             Seam(*_RENDERER, uses="mm_processor_cache"),
@@ -121,11 +117,30 @@ _CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
     },
     {
         OLDEST: [],
-        (0, 36): [Seam("vllm.v1.worker.gpu.async_utils", "AsyncKVChecksumOutput", uses="output")],
+        (0, 36): [Seam(f"{GPU}.async_utils", "AsyncKVChecksumOutput", uses="output")],
+    },
+    {OLDEST: [Seam("vllm.config.vllm", "VllmConfig", uses="use_v2_model_runner")], (0, 34): []},
+    {
+        OLDEST: [],
+        (0, 35): [Seam("vllm.config.lora", "LoRAConfig", uses="enable_embedding_modules")],
     },
     {
         OLDEST: [],
-        # The key of a model's own configuration by which it skips layers for prompt tokens.
+        (0, 35): [
+            Seam("vllm.envs", "", uses="VLLM_MAX_TOKENIZE_TOKENS"),
+            Seam(APP_STATE, "", mentions="args.max_tokenize_tokens"),
+        ],
+    },
+    {
+        OLDEST: [Seam(*RUNNER, uses="get_kv_cache_spec")],
+        (0, 35): [
+            Seam(*RUNNER, uses="get_kv_cache_layer_configs"),
+            Seam("vllm.v1.kv_cache_interface", "KVCacheLayerConfig", uses="spec"),
+        ],
+    },
+    {
+        OLDEST: [],
+        # This key of the model's configuration makes it skip layers for prompt tokens.
         (0, 32): [
             Seam("vllm.models.deepseek_v41.nvidia.model", "", mentions="config.kv_source_layer_ids")
         ],
@@ -135,19 +150,19 @@ _CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
 
 @functools.cache
 def installed() -> tuple[int, ...]:
-    """A build from source that has no release's number counts as the newest."""
+    """Returns vLLM's (major, minor). A source build with no release number counts as the newest."""
     numbers = tuple(map(int, re.findall(r"\d+", _version())[:2]))
     return numbers if numbers > (0, 1) else NEWEST
 
 
 def is_tested() -> bool:
-    """A nightly build is not. A label such as "+cu129" changes no Python."""
+    """Returns whether this is a tested release, with or without a label such as "+cu129"."""
     release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+(cpu|cu\d+|rocm\d+))?", _version())
     return release is not None and release[1] in TESTED.split()
 
 
 def has_known_seams() -> bool:
-    """Our tests survey the first release of each series, and not its later patches."""
+    """Returns whether our tests have found the seams in this very release: x.y.0, not a patch."""
     return is_tested() and _version().partition("+")[0].endswith(".0")
 
 
@@ -163,34 +178,10 @@ def seams(release: tuple[int, ...] | None = None) -> list[Seam]:
     return [*(seam for each in own for seam in each), *SHARED, *READS]
 
 
-class _Shortened:
-    """A request that seems to have fewer tokens."""
-
-    def __init__(self, request: Any, num_tokens: int) -> None:
-        self._request, self.num_tokens = request, num_tokens
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._request, name)
-
-
-def shorten_lookup(lookup: Callable[..., Any], manager: Any, request: Any) -> Any:
-    """Before 0.33, a lookup takes no limit. It leaves out the request's last token."""
-    limit = limit_cache_hit(lambda _: None, request)
-    is_limited = limit is not None and limit < request.num_tokens - 1
-    return lookup(manager, _Shortened(request, (limit or 0) + 1) if is_limited else request)
-
-
-def limit_lookup(
-    lookup: Callable[..., Any], manager: Any, request: Any, max_cache_hit_length: int | None = None
-) -> Any:
-    """Before 0.34, a request has no limit of its own on its cache hit."""
-    usual = request.num_tokens - 1 if max_cache_hit_length is None else max_cache_hit_length
-    return lookup(manager, request, limit_cache_hit(lambda _: usual, request))
-
-
 def error_fields(state: Any, message: str) -> dict[str, Any]:
-    """The fields by which an engine's output makes `AsyncLLM` raise. Before 0.33 there are none,
-    and the error goes straight to the request's reader.
+    """Returns the fields of an `EngineCoreOutput` that make `AsyncLLM` raise this error.
+
+    Before 0.33 there are none, so the error is put straight into the request's queue.
     """
     if installed() >= (0, 33):
         from vllm.outputs import RequestError
@@ -204,14 +195,9 @@ def error_fields(state: Any, message: str) -> dict[str, Any]:
 
 
 def keep_error(
-    generate: Callable[..., Any],
-    engine: Any,
-    prompt: Any,
-    sampling_params: Any,
-    *args: Any,
-    **kw: Any,
+    generate: Original, engine: Any, prompt: Any, sampling_params: Any, *args: Any, **kw: Any
 ) -> Any:
-    """Before 0.33, `AsyncLLM` would replace that error with one that has no text."""
+    """Before 0.33, `AsyncLLM` would replace the error of `error_fields` with an empty one."""
     outputs = generate(engine, prompt, sampling_params, *args, **kw)
     return outputs if extra_args(sampling_params).get("logits") is None else _unwrapping(outputs)
 
@@ -239,29 +225,29 @@ def forget_media(renderer: Any, hashes: Sequence[str]) -> None:
 
 
 def output_mode(token_request: Any) -> str | None:
-    """0.31's token route has no modes."""
+    """Returns the `output_mode` of a request to the token route. 0.31 does not have that field."""
     return getattr(token_request, "output_mode", None)
 
 
 def sample_logits_method(runner: Any) -> tuple[Any, str]:
-    """The object and the method from which the runner's `sample` gets its raw logits."""
+    """Returns the object and the method from which the runner's `sample` gets its raw logits."""
     if installed() < (0, 34):
         return runner.model, "compute_logits"
     return runner.model_state, "compute_sample_logits"
 
 
 def async_output_in(output: Any) -> Any:
-    """From 0.36, `enable_kv_checksum` puts a wrapper around the step's `AsyncOutput`."""
+    """Returns the step's `AsyncOutput`. From 0.36, `enable_kv_checksum` puts it in a wrapper."""
     return getattr(output, "output", output)
 
 
 def uses_older_runner(config: Any) -> bool:
-    """Before 0.34, vLLM still has its first model runner, which we do not wrap."""
+    """Returns whether the engine uses the V1 model runner, which we do not wrap. 0.34 drops it."""
     return not getattr(config, "use_v2_model_runner", True)
 
 
 def lora_adapts_head_by_default(lora_config: Any) -> bool:
-    """Before 0.35 it always does."""
+    """Returns whether LoRA adapts `lm_head` if no targets are given. Before 0.35 it always does."""
     return getattr(lora_config, "enable_embedding_modules", True)
 
 
@@ -272,7 +258,7 @@ def kv_cache_specs(runner: Any) -> list[Any]:
 
 
 def chosen_tokenize_limit(args: Any) -> int | None:
-    """The limit on `/tokenize`, if the server's operator has set one. Before 0.34 there is none."""
+    """Returns the token limit of `/tokenize`, if the operator has set one. It came in 0.35."""
     from vllm import envs
 
     flag = getattr(args, "max_tokenize_tokens", None)
@@ -281,12 +267,12 @@ def chosen_tokenize_limit(args: Any) -> int | None:
 
 
 def template_settings(route: Any) -> Any:
-    """Returns what holds a chat route's template. From 0.36 that belongs to its renderer."""
+    """Returns the object that has an `OnlineRenderer`'s chat template settings. 0.36 moved them."""
     return route if installed() < (0, 36) else route.renderer.chat_template_config
 
 
 def copy_chat_route(route: Any, renderer: Any) -> Any:
-    """Returns a route that uses this renderer, and whose `template_settings` are its own."""
+    """Returns a copy of an `OnlineRenderer`, with this renderer and its own template settings."""
     if installed() >= (0, 36):
         renderer = copy.copy(renderer)
         renderer.chat_template_config = copy.copy(template_settings(route))

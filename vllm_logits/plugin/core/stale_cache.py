@@ -1,66 +1,64 @@
-"""In the core: keeps requests that ask for logits from reading the prefix cache of older weights.
+"""Keeps requests for logits from reading prefix cache blocks that older weights computed.
 
 vLLM keeps that cache when weights or a LoRA adapter are replaced. After such a change, these
-requests get a new `cache_salt`, so they fill and share blocks of their own. Others are left alone.
+requests get a new `cache_salt`, so they fill and share blocks of their own. Others are unchanged.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-from vllm_logits.plugin.worker import weights
+from vllm_logits.plugin.compat.patching import Original
+from vllm_logits.plugin.ipc import weight_loads
+from vllm_logits.protocol.worker_rpc import HEAD_METHOD, WEIGHTS_METHOD
 from vllm_logits.request.spec import STAMP, extra_args
 
-Report = dict[str, Any]  # From `weights.describe`.
-# Calls to the workers that are known to change nothing.
-_READ_ONLY = (weights.METHOD, "vllm_logits_head")
+Report = dict[str, Any]  # What `describe` of worker/weights.py returns for one worker.
 
 
 class WeightVersions:
-    """Gives a number to each version of the model, and of each adapter, that fills an engine's
-    cache. The versions that filled it first have 0, and need no salt.
+    """Numbers the versions of the model and of each adapter. The first have 0, and need no salt.
 
     Attributes:
-        is_needed: Whether any request has asked for logits. Until then, workers are not asked.
-        is_in_doubt: Whether a call to the workers may have changed weights since they reported.
-        has_reports: Whether the workers have been asked about the present weights.
+        is_needed: Whether any request has wanted logits. Until then, no reports are fetched.
+        may_be_stale: Whether an RPC may have changed the weights since the last reports.
+        has_reports: Whether reports have been fetched for the present weights.
     """
 
     def __init__(self) -> None:
-        self.is_needed = self.is_in_doubt = self.has_reports = False
+        self.is_needed = self.may_be_stale = self.has_reports = False
         self._numbers, self._reports = itertools.count(1), list[Report]()
-        # The requests that use each adapter, by its id and by whether they have `load_inplace`.
+        # Maps (adapter id, `load_inplace`) to the requests that use the adapter in that way.
         self._users: defaultdict[tuple[int, bool], WeakSet[Any]] = defaultdict(WeakSet)
         self.reset()
 
     def reset(self) -> None:
-        self._is_empty, self._model, self._loads = True, 0, weights.loads()
-        # By name and path, as in vLLM's keys: the id that the adapter is loaded as, and its number.
+        self._is_empty, self._model, self._loads = True, 0, weight_loads.count
+        # Maps (name, path), which vLLM's block hashes use, to (id while loaded, version number).
         self._adapters: dict[tuple[str, str], tuple[int | None, int]] = {}
 
     def compare(self, reports: list[Report]) -> None:
-        """Takes new numbers for what has changed. A doubt that no reports can lift is a change."""
-        has_changed = self._loads != weights.loads()  # That counts workers in this process.
-        if self.is_in_doubt:
+        """Gives new numbers to what has changed. Without reports, a possible change counts too."""
+        has_changed = self._loads != weight_loads.count  # This sees only in-process workers.
+        if self.may_be_stale:
             has_changed |= not reports or _model_of(reports) != _model_of(self._reports)
             for adapter_id, _ in _adapters_of(reports) ^ _adapters_of(self._reports):
                 self.unload(adapter_id)
         if has_changed and not self._is_empty:
             self._model = next(self._numbers)
-        self._reports, self.is_in_doubt, self._loads = reports, False, weights.loads()
+        self._reports, self.may_be_stale, self._loads = reports, False, weight_loads.count
 
     def unload(self, adapter_id: int) -> None:
-        """Makes the next request for this adapter take a new number."""
+        """Makes the next request for this adapter start a new version of it."""
         for key, (own_id, number) in self._adapters.items():
             if own_id == adapter_id:
                 self._adapters[key] = None, number
 
     def salt_for(self, request: Any) -> str:
-        """Notes a request that is about to run. The salt is empty if no weights have changed."""
-        if self.is_in_doubt or self._loads != weights.loads():
-            self.compare([])  # The workers cannot be asked in the middle of scheduling a step.
+        """Records that a request will run, and returns its salt: empty if no weights changed."""
+        if self.may_be_stale or self._loads != weight_loads.count:
+            self.compare([])  # No RPC can be made while a step is being scheduled.
             self.has_reports = False
         self._is_empty = False
         adapter = 0 if request.lora_request is None else self._adapter_number(request)
@@ -70,7 +68,8 @@ class WeightVersions:
         lora = request.lora_request
         adapter_id, key = lora.lora_int_id, (lora.lora_name, lora.lora_path)
         self._users[adapter_id, lora.load_inplace].add(request)
-        # In a batch with both kinds of request, vLLM may put off the reload, so share nothing.
+        # If requests with and without `load_inplace` run together, vLLM may delay the reload.
+        # It is then unknown which weights each one gets, so none of them shares its blocks.
         others = self._users[adapter_id, not lora.load_inplace]
         is_mixed = any(not other.is_finished() for other in others)
         if lora.load_inplace or is_mixed:
@@ -89,44 +88,44 @@ def _adapters_of(reports: list[Report]) -> set[tuple[int, int]]:
     return {adapter for report in reports for adapter in report["adapters"]}
 
 
-def around_rpc(call: Callable[..., Any], core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-    """Every update from another process, and `apply_model`, comes through `collective_rpc`."""
-    if method in _READ_ONLY:
-        # The engine may have gone to sleep since the caller looked, and its weights are then away.
+def around_rpc(call: Original, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+    """`apply_model` and all weight updates from other processes go through `collective_rpc`."""
+    if method in (HEAD_METHOD, WEIGHTS_METHOD):
+        # Our methods only read weights, but those may have been offloaded since the caller checked.
         if core.model_executor.is_sleeping:
             return [None]
-    elif (versions := _of_core(core)) is not None:
-        versions.is_in_doubt = True
+    elif (versions := _versions_of(core)) is not None:
+        versions.may_be_stale = True
     return call(core, method, *args, **kwargs)
 
 
-def add_lora(add: Callable[..., Any], core: Any, lora_request: Any) -> Any:
-    if lora_request.load_inplace and (versions := _of_core(core)) is not None:
+def add_lora(add: Original, core: Any, lora_request: Any) -> Any:
+    if lora_request.load_inplace and (versions := _versions_of(core)) is not None:
         versions.unload(lora_request.lora_int_id)
     return add(core, lora_request)
 
 
-def remove_lora(remove: Callable[..., Any], core: Any, lora_id: int) -> Any:
-    if (versions := _of_core(core)) is not None:
+def remove_lora(remove: Original, core: Any, lora_id: int) -> Any:
+    if (versions := _versions_of(core)) is not None:
         versions.unload(lora_id)
     return remove(core, lora_id)
 
 
-def add_request(add: Callable[..., Any], core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """Most calls to the workers change nothing. Here, between two steps, they can be asked."""
-    if (versions := _of_core(core)) is not None:
-        versions.is_needed = versions.is_needed or _asks(request)
-        if versions.is_needed and (versions.is_in_doubt or not versions.has_reports):
+def add_request(add: Original, core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """Fetches the workers' reports after an RPC. vLLM calls this between steps, so that is safe."""
+    if (versions := _versions_of(core)) is not None:
+        versions.is_needed = versions.is_needed or _wants_logits(request)
+        if versions.is_needed and (versions.may_be_stale or not versions.has_reports):
             versions.compare(_reports_of(core))
             versions.has_reports = True
     return add(core, request, *args, **kwargs)
 
 
-def look_up(find: Callable[..., Any], manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """The salt is chosen as late as this, since weights may change while a request waits."""
+def look_up(find: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """Salts a request at its cache lookup, since the weights may change while it is queued."""
     if (versions := vars(manager).get("_logits")) is not None:
         salt = versions.salt_for(request)
-        if _asks(request) and salt != getattr(request, "_logits_salt", ""):
+        if _wants_logits(request) and salt != getattr(request, "_logits_salt", ""):
             own = (request.cache_salt or "").removesuffix(getattr(request, "_logits_salt", ""))
             request.cache_salt, request._logits_salt = own + salt or None, salt
             request.block_hashes.clear()
@@ -134,16 +133,17 @@ def look_up(find: Callable[..., Any], manager: Any, request: Any, *args: Any, **
     return find(manager, request, *args, **kwargs)
 
 
-def reset(reset_cache: Callable[..., bool], manager: Any) -> bool:
-    """With the old blocks gone, all requests can share the cache again."""
+def reset(reset_cache: Original, manager: Any) -> bool:
+    """Once the prefix cache has been emptied, all requests can share blocks again."""
     if (is_done := reset_cache(manager)) and (versions := vars(manager).get("_logits")):
         versions.reset()
     return is_done
 
 
-def _of_core(core: Any) -> WeightVersions | None:
-    """None while the engine starts, and where there is no cache for us to salt. With a KV
-    connector, requests for prompt rows read no cache at all.
+def _versions_of(core: Any) -> WeightVersions | None:
+    """Returns the engine's versions, or None if it is still starting or has no cache to salt.
+
+    With a KV connector, admission makes requests for prompt rows skip the cache altogether.
     """
     manager = getattr(getattr(core, "scheduler", None), "kv_cache_manager", None)
     config = core.vllm_config
@@ -159,17 +159,17 @@ def _of_core(core: Any) -> WeightVersions | None:
 
 
 def _reports_of(core: Any) -> list[Report]:
-    """Returns each worker's report, or none at all if any cannot give one."""
-    # Under torchrun each rank would judge by its own share, and their schedulers must agree.
+    """Returns each worker's report, or an empty list if any worker cannot give one."""
+    # Under torchrun each rank would see only its own shard, but all their schedulers must agree.
     backend = core.vllm_config.parallel_config.distributed_executor_backend
     if backend == "external_launcher" or core.model_executor.is_sleeping:
         return []
     try:
-        reports = core.model_executor.collective_rpc(weights.METHOD)
-    except Exception:  # Workers without the plugin fail the request later, and say why.
+        reports = core.model_executor.collective_rpc(WEIGHTS_METHOD)
+    except Exception:  # If the workers lack the plugin, the request fails later, with that cause.
         return []
     return reports if all(reports) else []
 
 
-def _asks(request: Any) -> bool:
+def _wants_logits(request: Any) -> bool:
     return STAMP in extra_args(request.sampling_params)

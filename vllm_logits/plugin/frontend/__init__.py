@@ -1,1 +1,6 @@
-"""Code that runs in vLLM's front-end process, which admits requests and delivers outputs."""
+"""Code that runs in the front end: vLLM's API server, or the process that owns an `LLM`.
+
+A request first meets `self_check.py`, which runs `probe.py` once on an untested engine. `admit.py`
+then validates it, with `support.py`. As its rows return, `assemble.py` collects them in
+`row_buffer.py` and sets the `attributes.py` of vLLM's outputs. `chat_renderer.py` serves `tokens/`.
+"""

@@ -1,7 +1,7 @@
-"""Admission, in the front process: turns an ask into a spec, or refuses it before it runs.
+"""Admission: turns a request's logits options into a `Spec`, or refuses it before it runs.
 
 A caller that has many prompts builds their specs first, checks them together, and passes each on
-in place of the ask. So every spec is built once.
+in place of the options. So every spec is built once.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import torch
 from vllm_logits.checks import OptionError
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.compat import versions
+from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.errors import refusal
 from vllm_logits.plugin.frontend import support
 from vllm_logits.plugin.ipc import mailbox
@@ -38,54 +39,44 @@ ONLY_OUR_ROUTES = (
     "/inference/v1/generate, from vllm serve. Send the request there."
 )
 
-# Set while serving HTTP. It tells whether the body has a `"logits"` that no handler has claimed.
+# A server sets this for each request. The function returns whether the body has a `"logits"` field
+# that none of our handlers has read. Offline, the value is None.
 unclaimed_field: ContextVar[Callable[[], bool] | None] = ContextVar("unclaimed_field", default=None)
 
 
 def admit_call(
-    add_requests: Callable[..., Any],
-    llm: Any,
-    prompts: Iterable[Any],
-    params: Sequence[Any],
-    *args: Any,
-    **kwargs: Any,
+    add: Original, llm: Any, prompts: Iterable[Any], params: Sequence[Any], *args: Any, **kw: Any
 ) -> Any:
-    """`LLM` starts each prompt as it adds it, and keeps all results: check the whole call first."""
-    if not any(map(asks, params)):
-        return add_requests(llm, prompts, params, *args, **kwargs)
+    """Checks all of a call first, since `LLM` starts each prompt at once and keeps every result."""
+    if not any(map(wants_logits, params)):
+        return add(llm, prompts, params, *args, **kw)
     config, rendered, admitted = llm.llm_engine.vllm_config, list[Any](), list(params)
     asked, maker = [], SpecMaker(config)
     with refusing(llm.llm_engine.renderer, rendered):
         for index, prompt in enumerate(prompts):
             rendered.append(prompt)
-            if asks(own := params[index]):
+            if wants_logits(own := params[index]):
                 spec = maker.make(own, prompt_length(prompt))
                 admitted[index] = with_spec(own, spec)
                 asked.append((spec, own.n))
         check_host_memory(asked, config)
-    return add_requests(llm, iter(rendered), admitted, *args, **kwargs)
+    return add(llm, iter(rendered), admitted, *args, **kw)
 
 
 def admit_request(
-    process_inputs: Callable[..., Any],
-    processor: Any,
-    request_id: str,
-    prompt: Any,
-    params: Any,
-    *args: Any,
-    **kwargs: Any,
+    run: Original, processor: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kw: Any
 ) -> Any:
-    """Every request passes through `process_inputs`, which returns its own copy of the params."""
+    """Stores the spec in the request. All requests pass `process_inputs`, which copies params."""
     if (is_unclaimed := unclaimed_field.get()) is not None and is_unclaimed():
         with refusing(processor.renderer, [prompt]):
             raise OptionError("logits", ONLY_OUR_ROUTES)
-    if not asks(params) and STAMP not in extra_args(params):
-        return process_inputs(processor, request_id, prompt, params, *args, **kwargs)
+    if not wants_logits(params) and STAMP not in extra_args(params):
+        return run(processor, request_id, prompt, params, *args, **kw)
 
     plain = copy.copy(params)
     plain.extra_args = {k: v for k, v in extra_args(params).items() if k not in ("logits", STAMP)}
-    request = process_inputs(processor, request_id, prompt, plain, *args, **kwargs)
-    if asks(params):
+    request = run(processor, request_id, prompt, plain, *args, **kw)
+    if wants_logits(params):
         config, spec = processor.vllm_config, extra_args(params).get("logits")
         with refusing(processor.renderer, [prompt]):
             support.check_request(request)
@@ -96,7 +87,7 @@ def admit_request(
             if spec.first_prompt_position is not None:
                 support.check_media(request, config)
         spec.stamp(request.sampling_params)
-        # A block that a connector is loading counts as cached, and may turn out to be invalid.
+        # A block that a KV connector is loading counts as cached, but may turn out to be invalid.
         if spec.first_prompt_position is not None and config.kv_transfer_config is not None:
             request.sampling_params.skip_reading_prefix_cache = True
     return request
@@ -106,7 +97,7 @@ class SpecMaker:
     """Makes the specs of one call. vLLM's configuration is slow to read, so it is read once.
 
     Args:
-        check_caller: Refuses a view that the engine allows, but not to this caller.
+        check_caller: Raises for a view that the engine allows, but that this caller may not have.
     """
 
     def __init__(
@@ -124,19 +115,19 @@ class SpecMaker:
         self._raw = HeadShape(hidden, Column(model.head_dtype, (self._vocab_size,)))
         # The sampler works in float32.
         self._processed = HeadShape(hidden, Column(torch.float32, (self._vocab_size,)))
-        self._mailbox = mailbox.own().address
+        self._mailbox = mailbox.local().address
         self._supported: set[tuple[Any, ...]] = set()
 
-    def make(self, params: Any, prompt_len: int, ask: LogitsParams | None = None) -> Spec:
-        """Checks an ask, by default that of `params`, against its prompt and the engine."""
-        ask = ask or _read_ask(params)
+    def make(self, params: Any, prompt_len: int, options: LogitsParams | None = None) -> Spec:
+        """Validates logits options, by default those in `params`, for this prompt and engine."""
+        options = options or _read_options(params)
         if not self._settings.allowed_views:
             raise OptionError("logits", "is turned off on this engine: its allowed_views is empty.")
         room = max(1, self._max_model_len - prompt_len)
         generated = range(min(params.max_tokens or room, room))
-        views = [(part, part, part, view) for part, view in views_of(ask).items()]
+        views = [(part, part, part, view) for part, view in views_of(options).items()]
         parts = {}
-        for name, source, option, view in views + legacy.views(ask, params, _is_offline()):
+        for name, source, option, view in views + legacy.views(options, params, _is_offline()):
             try:
                 self._settings.check_view(view)
                 if self._check_caller is not None:
@@ -156,7 +147,7 @@ class SpecMaker:
 
 
 def with_spec(params: Any, spec: Spec) -> Any:
-    """A copy of the params, which `admit_request` lets through as already checked."""
+    """Returns a copy of the params with this spec, which `admit_request` need not build again."""
     params = copy.copy(params)
     params.extra_args = {**extra_args(params), "logits": spec}
     return params
@@ -170,8 +161,8 @@ def check_host_memory(asked: cost.Asked, config: Any) -> None:
     cost.check_host_memory(costs(asked), config.scheduler_config.max_num_batched_tokens)
 
 
-def child_params(get_child_info: Callable[..., Any], parent: Any, index: int) -> Any:
-    """With n > 1 each choice is a request of its own, and all start from the same params."""
+def child_params(get_child_info: Original, parent: Any, index: int) -> Any:
+    """Gives each choice its own spec. With n > 1, vLLM makes a request of each from one params."""
     request_id, params = get_child_info(parent, index)
     if index and (spec := Spec.read(params)):
         params = copy.copy(params)
@@ -179,17 +170,15 @@ def child_params(get_child_info: Callable[..., Any], parent: Any, index: int) ->
     return request_id, params
 
 
-def start_front(
-    init: Callable[..., None], processor: Any, vllm_config: Any, *args: Any, **kwargs: Any
-) -> None:
-    """An engine builds this before it loads the model, so a wrong setting fails at once."""
+def init_processor(init: Original, processor: Any, vllm_config: Any, *args: Any, **kw: Any) -> None:
+    """Validates our settings. vLLM builds its `InputProcessor` before it loads the model."""
     Settings.of(vllm_config)
-    processor._logits_mailbox = mailbox.own()
-    init(processor, vllm_config, *args, **kwargs)
+    processor._logits_mailbox = mailbox.local()  # This reference keeps the mailbox open.
+    init(processor, vllm_config, *args, **kw)
 
 
-def asks(params: Any) -> bool:
-    """Whether params that have not been admitted yet ask for logits."""
+def wants_logits(params: Any) -> bool:
+    """Returns whether sampling params that have not been admitted yet request logits."""
     given = extra_args(params).get("logits") is not None
     return given or (legacy.is_default_for(params) and _is_offline())
 
@@ -209,7 +198,7 @@ def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Rendering noted these prompts' images as sent. The next request must send them itself.
+        # Rendering marked these prompts' images as sent to the engine, but they never will be.
         for prompt in prompts:
             if isinstance(prompt, dict):
                 for hashes in prompt.get("mm_hashes", {}).values():
@@ -220,7 +209,7 @@ def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
         raise
 
 
-def _read_ask(params: Any) -> LogitsParams:
+def _read_options(params: Any) -> LogitsParams:
     if (given := extra_args(params).get("logits")) is None:
         return LogitsParams()
     # Some routes forward a client's `extra_args`. That would bypass the HTTP limits, and their

@@ -1,31 +1,27 @@
-"""In the front process: files arriving rows under their requests, and puts them on the outputs.
+"""Collects arriving rows for their requests, and attaches them to vLLM's outputs.
 
-All state hangs on vLLM's own objects, so it goes when they do.
+All state is stored on vLLM's own request objects, so it is freed with them.
 """
 
-import logging
-from collections.abc import Callable
 from typing import Any
 
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.compat import versions
-from vllm_logits.plugin.errors import NO_PROCESSED_ROWS, refusal
-from vllm_logits.plugin.frontend.admit import asks
+from vllm_logits.plugin.compat.patching import Original
+from vllm_logits.plugin.errors import failure, logger, refusal
+from vllm_logits.plugin.frontend.admit import wants_logits
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
 from vllm_logits.plugin.ipc import carrier
-from vllm_logits.plugin.ipc.carrier import Packet, Slice
-from vllm_logits.protocol.errors import Code, tagged
+from vllm_logits.plugin.ipc.carrier import Failures, Packet, Slice
 from vllm_logits.request.spec import Spec
-
-logger = logging.getLogger("vllm.logits")
 
 
 class SequenceRows:
-    """All the rows of one sequence. With n > 1, every choice sees the first one's prompt rows.
+    """All the rows of one sequence. With n > 1, all choices share the first one's prompt rows.
 
     Attributes:
-        is_raw: Whether its rows only go into a whole HTTP reply, and so stay bytes.
+        is_raw: Whether the rows are for an unstreamed HTTP reply, which needs bytes, not tensors.
     """
 
     def __init__(self, spec: Spec, is_delta: bool, sibling: "SequenceRows | None") -> None:
@@ -41,7 +37,7 @@ class SequenceRows:
             sibling.prompt if sibling else _PromptRows(spec, self.parts, streams)
         )
         self._hidden_parts = {name for name, part in spec.parts.items() if part.view.wanted.hidden}
-        self._head_id: str | None = None  # one head must fit the states of all those parts
+        self._head_id: str | None = None  # All hidden states must belong to the same LM head.
         self._num_tokens = 0
 
     def put(self, packet: Packet, slice_: Slice) -> None:
@@ -54,7 +50,7 @@ class SequenceRows:
         self.parts[slice_.part].put(packet, slice_)
 
     def check_new_tokens(self, new_token_ids: list[int]) -> str | None:
-        """Returns the problem, if any. Rows travel ahead of their tokens, so they must be here."""
+        """Returns a failure message if rows are missing. They never arrive after their tokens."""
         self._num_tokens += len(new_token_ids)
         for name, rows in self.parts.items():
             if rows.is_generated:
@@ -62,7 +58,7 @@ class SequenceRows:
             else:
                 arrived = rows.complete
             if not arrived:
-                return (
+                return failure(
                     f"the engine sent tokens without their {name} rows. Check that vllm-logits "
                     "is installed, and allowed by VLLM_PLUGINS, wherever the workers run"
                 )
@@ -71,13 +67,16 @@ class SequenceRows:
 
 class _PromptRows:
     def __init__(self, spec: Spec, parts: dict[str, RowBuffer], is_streamed: bool) -> None:
-        self._rows, self._table = parts.get("prompt"), legacy.Table.of(spec, parts)
+        self._parts, self._rows = parts, parts.get("prompt")
+        self._table = legacy.LegacyTable.of(spec)
         self._is_streamed, self._is_sent = is_streamed, False
 
-    def note_arrival(self, state: Any) -> None:
-        """A stream over HTTP gets the rows so far at once, in an output of their own."""
-        if self._table is not None:
-            self._table.prepare()
+    def on_new_rows(self, state: Any) -> None:
+        """Sends the new rows to an HTTP stream at once, in an output that has no completions."""
+        # The legacy table is allocated here, where running out of memory fails only this request.
+        table = self._table
+        if table and table.values is None and (rows := self._parts[table.part_name]).complete:
+            table.fill(rows.read().arrays()["dense"])
         if self._is_streamed and self._rows is not None and self._rows.end > self._rows.first:
             from vllm.outputs import RequestOutput
 
@@ -95,25 +94,23 @@ class _PromptRows:
             self._table.attach(output)
 
 
-def add_request(
-    add: Callable[..., None], processor: Any, request: Any, *args: Any, **kw: Any
-) -> None:
+def add_request(add: Original, processor: Any, request: Any, *args: Any, **kw: Any) -> None:
     params = request.sampling_params
-    if (spec := Spec.read(params)) is None and asks(params):
+    if (spec := Spec.read(params)) is None and wants_logits(params):
         raise refusal("logits cannot be had for a ready-made EngineCoreRequest. Pass the prompt.")
     add(processor, request, *args, **kw)
     if spec is not None:
         states = processor.request_states
         state = states[request.request_id]
-        # Choices are added in order. Their parent could not hold the prompt's rows: after an
-        # abort, vLLM may keep it for ever.
+        # vLLM adds choices in order, so a later one finds the prompt rows on an earlier one. They
+        # are not stored on the parent request, which vLLM may never free after an abort.
         earlier = state.parent_req.child_requests if state.request_index else ()
         sibling = next(filter(None, map(_rows_of, map(states.get, earlier))), None)
         state._logits = SequenceRows(spec, params.output_kind.name == "DELTA", sibling)
 
 
 def process_outputs(
-    process: Callable[..., Any],
+    process: Original,
     processor: Any,
     engine_core_outputs: list[Any],
     engine_core_timestamp: float | None = None,
@@ -121,20 +118,18 @@ def process_outputs(
     *args: Any,
     **kw: Any,
 ) -> Any:
-    """Files the step's rows first. An exception here would end every request, so none is raised."""
+    """Stores the step's rows before vLLM sees its tokens. Raising here would end all requests."""
     states, timing = processor.request_states, (engine_core_timestamp, iteration_stats)
-    failures: dict[str, str] = {}
-    for packet, failed in carrier.receive():
-        failures |= failed if packet is None else _distribute(packet, states)
+    failures = carrier.deliver(lambda packet: _distribute(packet, states))
     for output in engine_core_outputs:
         rows = _rows_of(states.get(output.request_id))
-        if rows and output.new_token_ids and (cause := rows.check_new_tokens(output.new_token_ids)):
-            failures.setdefault(output.request_id, cause)
+        if rows and output.new_token_ids and (error := rows.check_new_tokens(output.new_token_ids)):
+            failures.setdefault(output.request_id, error)
     if not failures:
         return process(processor, engine_core_outputs, *timing, *args, **kw)
-    # Errors get a call of their own, since the other arguments are indexed by vLLM's list. vLLM
-    # ends a request at its first error, and ignores its later outputs.
-    errors = [_error_output(states[id_], cause) for id_, cause in failures.items() if id_ in states]
+    # Errors are processed in a separate call, since vLLM indexes the other arguments by position
+    # in its list. It ends a request at its first error, and ignores that request's later outputs.
+    errors = [_error_output(states[id_], error) for id_, error in failures.items() if id_ in states]
     ended = process(processor, errors, *timing)
     result = process(processor, engine_core_outputs, *timing, *args, **kw)
     result.request_outputs += ended.request_outputs
@@ -142,8 +137,8 @@ def process_outputs(
     return result
 
 
-def attach_generated(new_completion: Callable[..., Any], state: Any, *args: Any, **kw: Any) -> Any:
-    """`token_ids` is final here: past stop strings, `stream_interval` and aborts."""
+def attach_generated(new_completion: Original, state: Any, *args: Any, **kw: Any) -> Any:
+    """Attaches a row per token. vLLM has applied stop strings, `stream_interval` and aborts."""
     completion = new_completion(state, *args, **kw)
     if (sequence := _rows_of(state)) is not None:
         # vLLM's list would go on growing after this output is handed over.
@@ -156,7 +151,7 @@ def attach_generated(new_completion: Callable[..., Any], state: Any, *args: Any,
     return completion
 
 
-def attach_prompt(make_output: Callable[..., Any], state: Any, *args: Any, **kw: Any) -> Any:
+def attach_prompt(make_output: Original, state: Any, *args: Any, **kw: Any) -> Any:
     output = make_output(state, *args, **kw)
     if output is not None and (sequence := _rows_of(state)) is not None:
         sequence.prompt.attach(output, sequence.is_delta, sequence.is_raw)
@@ -167,26 +162,24 @@ def _rows_of(state: Any) -> SequenceRows | None:
     return getattr(state, "_logits", None)
 
 
-def _distribute(packet: Packet, states: dict[str, Any]) -> dict[str, str]:
-    """Returns the requests that failed, with the cause."""
+def _distribute(packet: Packet, states: dict[str, Any]) -> Failures:
+    """Stores each slice of a packet with its request. Returns those for which that failed."""
     failures = {}
     for slice_ in packet.header.slices:
         if (sequence := _rows_of(state := states.get(slice_.request_id))) is not None:
             try:
                 sequence.put(packet, slice_)
                 if slice_.first is not None:
-                    sequence.prompt.note_arrival(state)
+                    sequence.prompt.on_new_rows(state)
             except Exception as error:
-                failures[slice_.request_id] = f"{type(error).__name__}: {error}"
+                failures[slice_.request_id] = failure(f"{type(error).__name__}: {error}")
     return failures
 
 
-def _error_output(state: Any, cause: str) -> Any:
-    """`AsyncLLM` raises the error. `LLM` returns the other results, and this as the stop reason."""
+def _error_output(state: Any, message: str) -> Any:
+    """Returns an output that fails a request. `AsyncLLM` raises it; `LLM` sets `stop_reason`."""
     from vllm.v1.engine import EngineCoreOutput, FinishReason
 
-    code = Code.NO_PROCESSED_ROWS if cause == NO_PROCESSED_ROWS else Code.ROWS_FAILED
-    message = tagged(f"This request could not be given its logits: {cause}.", code)
     logger.error("Request %s: %s", state.request_id, message)
     return EngineCoreOutput(
         state.request_id,

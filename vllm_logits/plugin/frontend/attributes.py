@@ -1,16 +1,16 @@
-"""The attributes that we add to vLLM's outputs, and how they merge."""
+"""Adds the attributes that hold `Logits` to vLLM's output classes, and merges their values."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import GENERATED
+from vllm_logits.plugin.compat.patching import Original
 
 
 class LogitsAttribute:
-    """An attribute that is None until set, and joins merged pieces only when it is read.
+    """An attribute that is None until set, and concatenates merged pieces only when it is read.
 
-    Joining at each merge would take quadratic time while a reader is stalled.
+    Concatenating at each merge would take quadratic time while a reader is stalled.
     """
 
     def __init__(self, name: str) -> None:
@@ -26,14 +26,14 @@ class LogitsAttribute:
         vars(output)[self._name] = value
 
 
-def declare(request_output: type, completion_output: type) -> None:
-    request_output.prompt_logits = LogitsAttribute("prompt_logits")  # type: ignore[attr-defined]
+def declare(module: Any) -> None:
+    module.RequestOutput.prompt_logits = LogitsAttribute("prompt_logits")
     for name in GENERATED.values():
-        setattr(completion_output, name, LogitsAttribute(name))
+        setattr(module.CompletionOutput, name, LogitsAttribute(name))
 
 
-def merge(add: Callable[..., None], output: Any, next_output: Any, aggregate: bool) -> None:
-    """vLLM merges outputs that their reader has not taken yet, and drops unknown attributes."""
+def merge(add: Original, output: Any, next_output: Any, aggregate: bool) -> None:
+    """Keeps our attributes, which vLLM would drop as it merges outputs that are still unread."""
     if aggregate:
         for later in next_output.outputs:
             for earlier in output.outputs:

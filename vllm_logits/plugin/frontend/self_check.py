@@ -1,26 +1,25 @@
-"""On a device or a vLLM that we have not tested, runs `probe` before any rows are served.
+"""Runs the requests of `probe.py` before serving any rows, on a device or vLLM that is untested.
 
-The first request that asks for logits waits for it. A mismatch refuses that one and all later ones.
+The first request for logits waits for the check. After a mismatch, it and all later ones fail.
 """
 
 import asyncio
-import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 
 from vllm_logits.checks import OptionError
 from vllm_logits.plugin.compat import versions
-from vllm_logits.plugin.errors import NO_PROCESSED_ROWS
+from vllm_logits.plugin.compat.patching import Original
+from vllm_logits.plugin.errors import logger
 from vllm_logits.plugin.frontend import probe
-from vllm_logits.plugin.frontend.admit import asks, refusing, unclaimed_field
+from vllm_logits.plugin.frontend.admit import refusing, unclaimed_field, wants_logits
+from vllm_logits.protocol.errors import Code, code_in
 from vllm_logits.request.settings import Settings
 
-logger = logging.getLogger("vllm.logits")
-
-# On an engine: absent until it is checked, and then the mismatch, or None.
+# An engine gets this attribute once it is checked. It describes the mismatch, or is None.
 _VERDICT = "_logits_mismatch"
 _is_probing: ContextVar[bool] = ContextVar("is_probing", default=False)
 
@@ -33,9 +32,9 @@ def is_tested() -> bool:
 
 
 def before_call(
-    add: Callable[..., Any], llm: Any, prompts: Any, params: Sequence[Any], *args: Any, **kw: Any
+    add: Original, llm: Any, prompts: Any, params: Sequence[Any], *args: Any, **kw: Any
 ) -> Any:
-    """`LLM` checks before it starts any of a call's prompts, so a refusal leaves nothing behind."""
+    """Checks before `LLM` starts any of a call's prompts, so that a refusal leaves none running."""
     if _is_due(llm.llm_engine, params):
         with refusing(None, []):
             _check(llm.llm_engine)
@@ -43,13 +42,7 @@ def before_call(
 
 
 def before_request(
-    add: Callable[..., Any],
-    engine: Any,
-    request_id: str,
-    prompt: Any,
-    params: Any,
-    *args: Any,
-    **kw: Any,
+    add: Original, engine: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kw: Any
 ) -> Any:
     if _is_due(engine, [params]):
         with refusing(engine.renderer, [prompt]):
@@ -58,18 +51,12 @@ def before_request(
 
 
 async def before_async_request(
-    add: Callable[..., Any],
-    engine: Any,
-    request_id: str,
-    prompt: Any,
-    params: Any,
-    *args: Any,
-    **kw: Any,
+    add: Original, engine: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kw: Any
 ) -> Any:
     if _is_due(engine, [params]):
         with refusing(engine.renderer, [prompt]):
             if _VERDICT not in vars(engine):
-                # One for all that arrive meanwhile, which outlives any of them that is cancelled.
+                # Concurrent requests share one task, which survives if any of them is cancelled.
                 if (task := vars(engine).get("_logits_probe")) is None or task.done():
                     task = engine._logits_probe = asyncio.create_task(_probe_async(engine))
                 await asyncio.shield(task)
@@ -79,7 +66,7 @@ async def before_async_request(
 
 def _is_due(engine: Any, params: Sequence[Any]) -> bool:
     has_passed = vars(engine).get(_VERDICT, "") is None
-    return not has_passed and any(map(asks, params)) and not _is_probing.get()
+    return not has_passed and any(map(wants_logits, params)) and not _is_probing.get()
 
 
 def _check(engine: Any) -> None:
@@ -92,14 +79,14 @@ def _check(engine: Any) -> None:
             )
         token, others = _is_probing.set(True), list[Any]()
         try:
-            _judge(engine, [_run(engine, request, others) for request in requests])
+            _record_verdict(engine, [_run(engine, request, others) for request in requests])
         finally:
             _is_probing.reset(token)
             _return_at_next_step(engine, others)
     _refuse_on_mismatch(engine)
 
 
-def _run(engine: Any, request: probe.Request, others: list[Any]) -> Any:
+def _run(engine: Any, request: probe.ProbeRequest, others: list[Any]) -> Any:
     engine.add_request(name := _new_id(), *request)
     finished = None
     try:
@@ -110,13 +97,13 @@ def _run(engine: Any, request: probe.Request, others: list[Any]) -> Any:
                 elif output.finished:
                     finished = output
         return finished
-    except KeyboardInterrupt:  # or its output would come with a later call's
+    except KeyboardInterrupt:  # Without the abort, a later call would get this request's output.
         engine.abort_request([name])
         raise
 
 
 def _return_at_next_step(engine: Any, outputs: list[Any]) -> None:
-    """Those of the requests that were running while we stepped the engine."""
+    """Makes the next `engine.step()` return the users' outputs that our own steps produced."""
 
     def step() -> list[Any]:
         del engine.step, engine.has_unfinished_requests
@@ -127,24 +114,24 @@ def _return_at_next_step(engine: Any, outputs: list[Any]) -> None:
 
 
 async def _probe_async(engine: Any) -> None:
-    _is_probing.set(True)  # like the next line, for this task alone
+    _is_probing.set(True)  # Both context variables change for this task only.
     unclaimed_field.set(None)
     outputs = []
     for request in _requests(engine):
         try:
             outputs.append([each async for each in engine.generate(*request, _new_id())][-1])
         except Exception as error:
-            if NO_PROCESSED_ROWS not in f"{error} {error.__cause__}":
+            if code_in(f"{error} {error.__cause__}") is not Code.NO_PROCESSED_ROWS:
                 raise
     if outputs:
-        _judge(engine, outputs)
+        _record_verdict(engine, outputs)
 
 
-def _requests(engine: Any) -> list[probe.Request]:
-    """Empty, with a verdict, if there is nothing to check or no way to."""
+def _requests(engine: Any) -> list[probe.ProbeRequest]:
+    """Returns the probe requests. If none are needed or possible, it marks the engine as passed."""
     config, requests = engine.vllm_config, []
     if not is_tested() and Settings.of(config).allowed_views:
-        # Data-parallel ranks under torchrun must step together, and only this one may be asking.
+        # Data-parallel ranks under torchrun must step together, but the others may not check.
         steps_alone = getattr(engine, "dp_group", None) is None
         if steps_alone and not config.model_config.is_encoder_decoder:
             requests = list(takewhile(lambda x: _is_accepted(engine, *x), probe.requests(config)))
@@ -156,7 +143,7 @@ def _requests(engine: Any) -> list[probe.Request]:
 
 
 def _is_accepted(engine: Any, prompt: Any, params: Any) -> bool:
-    """Some of vLLM's modes allow only certain sampling options."""
+    """Returns whether vLLM admits the request. Some modes allow only certain sampling options."""
     try:
         engine.input_processor.process_inputs(_new_id(), prompt, params, ("generate",))
     except Exception:
@@ -164,10 +151,12 @@ def _is_accepted(engine: Any, prompt: Any, params: Any) -> bool:
     return True
 
 
-def _judge(engine: Any, outputs: list[Any]) -> None:
-    """A request that did not finish decides nothing, and is tried again for the next one."""
-    # A model that shows no processed rows says so to each request for them, and serves the others.
-    outputs = [x for x in outputs if NO_PROCESSED_ROWS not in str(x.outputs[0].stop_reason)]
+def _record_verdict(engine: Any, outputs: list[Any]) -> None:
+    """Records the verdict. If a probe did not finish, it raises, and the next request retries."""
+    # A model that cannot give processed rows may still pass, and then serves the other parts.
+    outputs = [
+        x for x in outputs if code_in(str(x.outputs[0].stop_reason)) is not Code.NO_PROCESSED_ROWS
+    ]
     for choice in (output.outputs[0] for output in outputs):
         if choice.finish_reason != "length":
             cause = choice.stop_reason or choice.finish_reason

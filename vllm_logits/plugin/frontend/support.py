@@ -1,4 +1,4 @@
-"""The engine modes in which rows would be wrong, and are refused instead."""
+"""Refuses requests for logits in the engine modes that would give wrong rows."""
 
 from typing import Any
 
@@ -10,51 +10,47 @@ from vllm_logits.tokens import TokenError, media
 
 def check_request(request: Any) -> None:
     if request.resumable:
-        raise OptionError(
-            "logits",
-            "is not available with streaming input, where the prompt changes as the request "
-            "runs. Send the whole prompt as one request.",
+        raise _unavailable(
+            "with streaming input, where the prompt changes as the request runs. "
+            "Send the whole prompt as one request."
         )
 
 
 def check_media(request: Any, config: Any) -> None:
-    """Ids that a client has copied from a chat with an image come without that image."""
+    """Refuses token ids that have an image's placeholders but come without the image."""
     if not request.mm_features and request.prompt_embeds is None:
         placeholders = media.placeholder_ids(config.model_config.hf_config)
         try:
             media.check_no_placeholder(request.prompt_token_ids, placeholders)
         except TokenError as error:
-            raise OptionError(
-                "logits.prompt", f"is not available for this prompt. {error}"
-            ) from None
+            raise _unavailable(f"for this prompt. {error}", "logits.prompt") from None
 
 
 def check_params(spec: Spec, params: Any) -> None:
     if "processed" in spec.parts and params.trace_decode_token_ids:
-        raise OptionError(
-            "logits.processed",
-            "is not available with trace_decode_token_ids, whose tokens are not drawn at all. "
-            "Leave them out, or ask for output instead.",
-        )
+        why = "with trace_decode_token_ids, whose tokens are not drawn at all. Leave them out"
+        raise _unavailable(f"{why}, or ask for output instead.", "logits.processed")
 
 
 def check_engine(spec: Spec, config: Any) -> None:
     if versions.uses_older_runner(config):
-        raise OptionError(
-            "logits",
-            "is not available with vLLM's V1 model runner, which this engine's settings select. "
-            "Upgrade vLLM, or start the engine with VLLM_USE_V2_MODEL_RUNNER=1.",
+        raise _unavailable(
+            "with vLLM's V1 model runner, which this engine's settings select. "
+            "Upgrade vLLM, or start the engine with VLLM_USE_V2_MODEL_RUNNER=1."
         )
     if config.model_config.is_diffusion:
-        raise OptionError(
-            "logits",
-            "is not available from a diffusion model, whose tokens do not each come from one "
-            "row of logits. Use an autoregressive model.",
+        raise _unavailable(
+            "from a diffusion model, whose tokens do not each come from one row of logits. "
+            "Use an autoregressive model."
         )
     if spec.first_prompt_position is not None and (why := _why_no_prompt_rows(config)):
-        raise OptionError("logits.prompt", f"is not available {why}, or ask for output instead.")
+        raise _unavailable(f"{why}, or ask for output instead.", "logits.prompt")
     if "processed" in spec.parts and (why := _why_no_processed_rows(config)):
-        raise OptionError("logits.processed", f"is not available {why}, or ask for output instead.")
+        raise _unavailable(f"{why}, or ask for output instead.", "logits.processed")
+
+
+def _unavailable(why: str, option: str = "logits") -> OptionError:
+    return OptionError(option, f"is not available {why}")
 
 
 def _why_no_prompt_rows(config: Any) -> str | None:

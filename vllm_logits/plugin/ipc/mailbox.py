@@ -1,7 +1,7 @@
-"""Hands a large buffer from the engine's core to a front on the same host, as a file in memory.
+"""Passes a large buffer from the engine core to a front end on the same host, as a memfd file.
 
-vLLM's socket would copy it twice, and both ends would hold it until it was through. The file has no
-name, so it is not bounded by /dev/shm, and it goes with its last holder however that one ends.
+vLLM's socket would copy the buffer twice, and both ends would hold it during the transfer. A memfd
+is not limited by /dev/shm, and is freed with the last process that has it, even after a crash.
 """
 
 import contextlib
@@ -21,15 +21,15 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
-# Below this malloc gives the socket memory that it has used before, which beats fresh pages.
+# For smaller buffers vLLM's socket is faster, as malloc gives it pages that are already mapped.
 MIN_BYTES = 32 << 20
 _HUGE_PAGE = 2 << 20
 _PIECE = 4 * _HUGE_PAGE
-_TICKET_BYTES = 16
+_ID_BYTES = 16
 _MADV_POPULATE_READ = 22
 _MFD_CLOEXEC = 1
 
-# Python's own mmap would keep a descriptor open for each result.
+# We call libc's mmap, since Python's would keep a file descriptor open for each result.
 _libc = ctypes.CDLL(None, use_errno=True)
 _region = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes = (*_region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
@@ -39,16 +39,17 @@ _libc.munmap.argtypes = _region
 
 
 class Mailbox:
-    """A front's end. Files that were never collected go when it does."""
+    """The front end's side: a Unix socket that receives file descriptors, each with a random id."""
 
     def __init__(self) -> None:
-        self._early: dict[str, io.FileIO] = {}  # several cores' files and tickets may cross
-        self._given_up: set[str] = set()
-        self._lock = threading.Lock()  # a process may run engines on several threads
+        # With several engine cores, files may arrive in another order than their packets.
+        self._pending: dict[str, io.FileIO] = {}
+        self._failed_ids: set[str] = set()
+        self._lock = threading.Lock()  # A process may run engines on several threads.
 
     @functools.cached_property
     def address(self) -> str | None:
-        """Opens the mailbox. None where the system allows no such socket."""
+        """Opens the socket and returns its address, or None if the system does not allow it."""
         try:
             self._listener = socket.socket(socket.AF_UNIX)
             weakref.finalize(self, self._listener.close)
@@ -59,81 +60,81 @@ class Mailbox:
             return None
         return address
 
-    def collect(self, ticket: str) -> Bytes:
-        """The posted bytes. They behave as the process's own memory: writes stay private."""
+    def receive(self, file_id: str) -> Bytes:
+        """Returns the bytes of a file that was sent. The mapping is private (copy-on-write)."""
         with self._lock:
             try:
-                while ticket not in self._early:
-                    self._receive()
+                while file_id not in self._pending:
+                    self._accept_file()
             except OSError:
-                self._given_up.add(ticket)
+                self._failed_ids.add(file_id)
                 raise
             finally:
                 self._close_abandoned()
-            with self._early.pop(ticket) as file:
+            with self._pending.pop(file_id) as file:
                 return _mapped(file.fileno())
 
     def _close_abandoned(self) -> None:
-        """A core that fails to fill a file empties it, and sends no ticket for it."""
-        for ticket in [t for t, file in self._early.items() if not os.fstat(file.fileno()).st_size]:
-            self._early.pop(ticket).close()
+        """Closes the files that an engine core emptied because it had failed to fill them."""
+        for key in [k for k, file in self._pending.items() if not os.fstat(file.fileno()).st_size]:
+            self._pending.pop(key).close()
 
-    def _receive(self) -> None:
+    def _accept_file(self) -> None:
         with self._listener.accept()[0] as sender:
             if not _same_user(sender):
                 return
-            label, descriptors, *_ = socket.recv_fds(sender, _TICKET_BYTES, 1)
+            label, descriptors, *_ = socket.recv_fds(sender, _ID_BYTES, 1)
         for descriptor in descriptors:
-            if label.hex() in self._given_up:
+            if label.hex() in self._failed_ids:
                 os.close(descriptor)
             else:
                 os.set_inheritable(descriptor, False)
-                self._early[label.hex()] = io.FileIO(descriptor)
+                self._pending[label.hex()] = io.FileIO(descriptor)
 
 
 _mailboxes = weakref.WeakValueDictionary[int, Mailbox]()
 
 
-def own() -> Mailbox:
-    """This process's mailbox. It lasts while an engine of the process holds it."""
+def local() -> Mailbox:
+    """Returns this process's mailbox, which stays open while one of its engines refers to it."""
     return _mailboxes.setdefault(os.getpid(), Mailbox())
 
 
-def post(address: str, buffer: Bytes, consume: bool) -> str | None:
-    """Returns a ticket, or None, with the buffer untouched, if it has to go another way.
+def send(address: str, buffer: Bytes, consume: bool) -> str | None:
+    """Returns the id of the file that it sent, or None if the buffer must use vLLM's socket.
 
     Args:
-        consume: Free the buffer's pages as they are copied, so that no byte is held twice.
+        consume: Whether to free the buffer's pages as they are copied, so none is held twice.
 
     Raises:
-        OSError: The host ran out of memory on the way.
+        OSError: The host ran out of memory during the copy.
     """
     if address.startswith(_own_prefix()):
         return None
-    ticket = secrets.token_bytes(_TICKET_BYTES)
+    file_id = secrets.token_bytes(_ID_BYTES)
     with contextlib.ExitStack() as stack:
         try:
-            front = stack.enter_context(socket.socket(socket.AF_UNIX))
-            front.setblocking(False)
-            front.connect("\0" + address)
-            if not _same_user(front):
+            peer = stack.enter_context(socket.socket(socket.AF_UNIX))
+            peer.setblocking(False)
+            peer.connect("\0" + address)
+            if not _same_user(peer):
                 return None
             file = stack.enter_context(_new_file())
             file.truncate(len(buffer))
-            # Sent while still empty, since a consumed buffer could no longer go another way.
-            socket.send_fds(front, [ticket], [file.fileno()])
-        except OSError:  # the front is on another host, or a limit was met
+            # The file is sent before it is filled, since a consumed buffer has no fallback.
+            socket.send_fds(peer, [file_id], [file.fileno()])
+        except OSError:  # The front end is on another host, or a resource limit was reached.
             return None
         try:
             _fill(file, buffer, consume and buffer.flags.owndata)
         except BaseException:
-            file.truncate(0)  # which frees its memory, and tells the front to close it
+            file.truncate(0)  # This frees its memory, and tells the front end to close it.
             raise
-    return ticket.hex()
+    return file_id.hex()
 
 
 def _new_file() -> io.FileIO:
-    """conda's builds of Python have no `os.memfd_create`."""
+    """Creates a memfd through libc, since conda's builds of Python have no `os.memfd_create`."""
     if (descriptor := _libc.memfd_create(b"vllm-logits", _MFD_CLOEXEC)) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return io.FileIO(descriptor, "w")
@@ -153,17 +154,17 @@ def _mapped(file: int) -> Bytes:
     at = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file, 0)
     if at == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    # One call instead of a fault for every few pages. Linux before 5.14 declines, harmlessly.
+    # This maps all pages at once, which avoids page faults. Before Linux 5.14 it does nothing.
     _libc.madvise(at, size, _MADV_POPULATE_READ)
     return np.asarray(_Mapping(at, size))
 
 
 class _Mapping:
-    """Lives as long as the arrays that look at it."""
+    """Owns a memory mapping, and unmaps it when the last array that uses it is freed."""
 
     def __init__(self, at: int, size: int) -> None:
         self.__array_interface__ = {"data": (at, False), "shape": (size,), "typestr": "|u1"}
-        # Not at exit, when the user's own handlers may still read their results.
+        # It stays mapped at exit, when the user's own exit handlers may still read results.
         weakref.finalize(self, _libc.munmap, at, size).atexit = False
 
 

@@ -1,4 +1,4 @@
-"""Finds selected rows among the step's tensors, for the chunk loop to read."""
+"""Reads selected rows out of a step's tensors, for the chunk loop in `compute/chunks.py`."""
 
 import functools
 from collections.abc import Sequence
@@ -15,14 +15,13 @@ from vllm_logits.request.columns import Column
 
 
 class BatchRows:
-    """The `RowSource` of one pass. It allocates only when it is read, where a failure is contained.
+    """The `RowSource` of one pass. It allocates only when read, as its reader handles failures.
 
     Attributes:
-        source: See `selection.select`.
-        project: The head, if these rows go through it. Otherwise they have a call of
-            `copy_from` or `read_from`.
-        sampled: Once vLLM has sampled: `[requests, most]` token ids, each request's count, and the
-            place in the batch of the first of those requests.
+        source: "prompt", "output" or "processed", as `selection.select` groups rows.
+        project: Runs the LM head. If it is None, logits come from `copy_from` or `read_from`.
+        sampled: The sampled token ids `[requests, max_sampled]`, the number of valid ones
+            `[requests]`, and the batch index of the first of those requests.
     """
 
     def __init__(
@@ -33,20 +32,20 @@ class BatchRows:
         self.is_collective = False
         self.project: Projection | None = None
         self.sampled: tuple[torch.Tensor, torch.Tensor, int]
-        self._logits: torch.Tensor | Exception | None = None  # or the error that prevented them
-        self._first_row: int | None = None  # of the sampler's rows, unless `_logits` is our copy
+        self._logits: torch.Tensor | Exception | None = None  # `logits` raises a stored error.
+        self._first_row: int | None = None  # It stays None if `_logits` is our own copy.
         self._batch, self._hidden_states = batch, hidden_states
 
     @functools.cached_property
     def indices(self) -> torch.Tensor:
-        """Where the rows are among the step's tokens (prompt), or among the sampler's logits."""
-        # Adaptive verification moves the bounds on the device, and leaves the host's copy stale.
+        """Returns `[rows]` indices into the step's tokens (prompt rows) or the sampler's logits."""
+        # Adaptive draft verification changes the bounds on the device, but not their numpy copy.
         batch, owners = self._batch, self._table["owners"]
         bounds = batch.query_start_loc if self.source == "prompt" else batch.cu_num_logits
         return (bounds[owners] + self._table["offsets"]).minimum(bounds[owners + 1] - 1)
 
     def copy_from(self, logits: torch.Tensor, workspace: Workspace, use: str) -> None:
-        """Copies these rows out of the sampler's. A failure must not reach vLLM's sampler."""
+        """Copies our rows out of the sampler's logits. It runs inside vLLM, so it never raises."""
         try:
             shape = (len(self.indices), logits.shape[1])
             out = workspace.empty(use, shape, logits.dtype, logits.device)
@@ -55,7 +54,7 @@ class BatchRows:
             self._logits = error.with_traceback(None)
 
     def read_from(self, logits: torch.Tensor | Exception, first_row: int = 0) -> None:
-        """`logits` holds the sampler's rows from `first_row` on, and stays as it is."""
+        """Uses `logits` without a copy. They are the sampler's rows from `first_row` on."""
         self._logits, self._first_row = logits, first_row
 
     def release(self) -> None:
@@ -89,7 +88,7 @@ class BatchRows:
         return targets.where(generated & (offsets < counts[owners]) & (targets >= 0), NO_TARGET)
 
     def positions(self, rows: slice) -> torch.Tensor:
-        """Generated rows count from the first generated token."""
+        """Returns `[rows]` positions. Those of generated rows count from the first new token."""
         return self._batch.positions[self._token_indices[rows]] - self._table["origins"][rows]
 
     @functools.cached_property
@@ -98,9 +97,10 @@ class BatchRows:
 
     @functools.cached_property
     def _table(self) -> dict[str, torch.Tensor]:
+        """Uploads `[rows]` columns. `owners` has the batch index of each row's request."""
         segments = self.segments
-        facts = [(s.count, s.batch_index, s.is_generated, s.request.prompt_len) for s in segments]
-        counts, *by_segment = np.array(facts).T
+        fields = [(s.count, s.batch_index, s.is_generated, s.request.prompt_len) for s in segments]
+        counts, *by_segment = np.array(fields).T
         owners, is_generated, prompt_lens = np.repeat(by_segment, counts, axis=1)
         columns = {"owners": owners, "offsets": np.concatenate([s.offsets for s in segments])}
         columns |= {"generated": is_generated > 0, "origins": is_generated * (prompt_lens - 1)}
@@ -108,6 +108,6 @@ class BatchRows:
 
     @functools.cached_property
     def _prompt_targets(self) -> torch.Tensor:
-        """Not part of `_table`, in which a failure is fatal under tensor parallelism."""
+        """Uploads targets apart from `_table`, whose failure is fatal under tensor parallelism."""
         targets = np.concatenate([segment.prompt_targets() for segment in self.segments])
         return upload({"targets": targets}, self.device)["targets"]

@@ -1,51 +1,44 @@
-"""The wrappers around a worker's step. With no request asking, each costs one look-up."""
+"""Wraps the model runner. While no request wants logits, each wrapper costs one lookup."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from vllm_logits.plugin.compat import versions
+from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.worker import head_reader, taps, warmup
-from vllm_logits.plugin.worker.selection import AskingRequest, select
+from vllm_logits.plugin.worker.selection import LogitsRequest, select
 from vllm_logits.plugin.worker.step import Step
-from vllm_logits.plugin.worker.worker_state import made_state, state_of
+from vllm_logits.plugin.worker.worker_state import ensure_state, state_of
 from vllm_logits.request.spec import Spec
 
 
-def add_requests(add: Callable[..., None], runner: Any, scheduler_output: Any) -> None:
-    add(runner, scheduler_output)  # first, since it removes any earlier request of the same id
+def add_requests(add: Original, runner: Any, scheduler_output: Any) -> None:
+    add(runner, scheduler_output)  # This comes first, as it removes older requests of the same id.
     if runner.is_last_pp_rank:
         for request in scheduler_output.scheduled_new_reqs:
             if (spec := Spec.read(request.sampling_params)) is not None:
-                made_state(runner).requests[request.req_id] = AskingRequest(spec, request)
+                ensure_state(runner).requests[request.req_id] = LogitsRequest(spec, request)
 
 
-def remove_request(remove: Callable[..., bool], runner: Any, req_id: str) -> bool:
-    """Finished, aborted and preempted requests all leave through here."""
+def remove_request(remove: Original, runner: Any, req_id: str) -> bool:
+    """vLLM removes finished, aborted and preempted requests through this one method."""
     if (state := state_of(runner)) is not None:
         state.requests.pop(req_id, None)
     return remove(runner, req_id)
 
 
 def sample(
-    sample: Callable[..., Any],
-    runner: Any,
-    hidden_states: torch.Tensor,
-    input_batch: Any,
-    *args: Any,
-    **kwargs: Any,
+    sample: Original, runner: Any, hidden_states: Any, input_batch: Any, *args: Any, **kw: Any
 ) -> Any:
-    """`hidden_states` has the head's input for every token of the step."""
+    """Computes the step's rows. vLLM passes the LM head's input for every token, `[tokens, H]`."""
     if (state := state_of(runner)) is None or not state.requests:
-        return sample(runner, hidden_states, input_batch, *args, **kwargs)
-    warmup.once(runner)
+        return sample(runner, hidden_states, input_batch, *args, **kw)
+    warmup.compile_once(runner)
     selected = select(input_batch, state.requests)
-    wants_hidden = any(each.view.wanted.hidden for own in selected.values() for each in own)
+    wants_hidden = any(each.view.wanted.hidden for group in selected.values() for each in group)
     head_id = head_reader.current_id(runner) if wants_hidden else None
     step = Step(state, selected, input_batch, hidden_states, runner.model.compute_logits, head_id)
-    with taps.watching(step, *versions.sample_logits_method(runner)):
-        result = sample(runner, hidden_states, input_batch, *args, **kwargs)
+    with taps.tapping(step, *versions.sample_logits_method(runner)):
+        result = sample(runner, hidden_states, input_batch, *args, **kw)
     sampler_output, num_sampled, _ = result
     packets = step.finish(sampler_output.sampled_token_ids, num_sampled)
     if packets.packets or packets.failures:
@@ -53,8 +46,8 @@ def sample(
     return result
 
 
-def sample_tokens(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-    """The packets move to the step's own output, which may be read after the next step began."""
+def sample_tokens(sample_tokens: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Moves the packets to the step's output, which vLLM may read after the next step has begun."""
     output = sample_tokens(runner, *args, **kwargs)
     if (state := state_of(runner)) is not None and state.packets is not None:
         versions.async_output_in(output)._logits, state.packets = state.packets, None

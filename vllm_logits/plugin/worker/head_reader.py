@@ -1,10 +1,9 @@
-"""In a worker: finds the model's head by watching it run, and answers `Head.from_llm`.
+"""Finds the model's LM head by watching it run, and answers the RPCs of `head/fetch.py`.
 
-Every last-stage rank must make these calls together.
+These functions use collectives, so all ranks of the last pipeline stage must call them together.
 """
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +12,20 @@ import torch
 from vllm_logits import fingerprint
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.logits import dtype_name
-from vllm_logits.plugin.worker import weights
-from vllm_logits.plugin.worker.ranks import from_all
+from vllm_logits.plugin.ipc import weight_loads
 
 
 class _Unreadable(Exception):
-    pass
+    """Says why the LM head cannot be read."""
+
+
+class _HeadCalled(Exception):
+    """Stops `compute_logits` at its `LogitsProcessor`, and holds that module and its arguments."""
 
 
 @dataclass
-class _Shard:
-    """This rank's rows of the head, without padding."""
+class _HeadShard:
+    """This rank's rows of the LM head, without padding: `weight` `[rows, H]`, `bias` `[rows]`."""
 
     first_id: int
     weight: torch.Tensor
@@ -32,9 +34,9 @@ class _Shard:
 
 
 def current_id(runner: Any) -> str:
-    """The name that goes with hidden states. Finding it reads the head once for each update."""
+    """Returns the LM head's fingerprint, which is computed anew after each load of weights."""
     version, name = getattr(runner, "_logits_head_id", (None, ""))
-    if version != weights.loads():
+    if version != weight_loads.count:
         from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
         with gpu_sync_allowed():
@@ -43,41 +45,36 @@ def current_id(runner: Any) -> str:
 
 
 @torch.inference_mode()
-def answer(worker: Any, question: str, *args: Any) -> Any:
-    """A method of every worker, which `collective_rpc` calls by name."""
+def read_head(worker: Any, query: str, *args: Any) -> Any:
+    """Runs one query on this worker. Returns None on pipeline stages that have no LM head."""
+    queries: dict[str, Any] = {"describe": _describe, "rows": _rows, "apply": _apply}
     runner = worker.model_runner
-    if not runner.is_last_pp_rank:
-        return None
-    questions: dict[str, Callable[..., Any]] = {
-        "describe": _describe,
-        "rows": _rows,
-        "apply": _apply,
-    }
-    return questions[question](runner, *args)
+    return queries[query](runner, *args) if runner.is_last_pp_rank else None
 
 
 def _describe(runner: Any) -> dict[str, Any]:
+    """Returns the LM head's properties and its `id`, or else the `problem` with reading it."""
     own: dict[str, Any]
     try:
         shard = _find(runner)
         span = shard.first_id, len(shard.weight)
         checksum = fingerprint.checksum(shard.weight, shard.bias, shard.first_id)
         own = {"facts": shard.facts, "part": (*span, checksum)}
-    except Exception as error:  # which, in the middle of a step, would kill the engine
+    except Exception as error:  # This may run inside a step, where raising would kill the engine.
         own = {"facts": {"problem": str(error) if isinstance(error, _Unreadable) else repr(error)}}
-    ranks = from_all(own)
+    ranks = _all_gather(own)
     facts = ranks[0]["facts"]
     if any(rank["facts"] != facts for rank in ranks):
         facts = {"problem": "the ranks disagree about it"}
     if "problem" not in facts:
-        parts = {rank["part"] for rank in ranks}  # a set, since each rank may hold the whole
+        parts = {rank["part"] for rank in ranks}  # A replicated head counts only once.
         if sum(rows for _, rows, _ in parts) != facts["shape"][0]:
             facts = {"problem": "the ranks' rows do not make up one vocabulary"}
         else:
             total = sum(checksum for *_, checksum in parts)
             name = fingerprint.head_id(total, facts["shape"], facts["soft_cap"], facts["scale"])
             facts = facts | {"id": name}
-    runner._logits_head_id = weights.loads(), facts.get("id", fingerprint.UNKNOWN)
+    runner._logits_head_id = weight_loads.count, facts.get("id", fingerprint.UNKNOWN)
     return facts
 
 
@@ -89,8 +86,8 @@ def _rows(runner: Any, first: int, stop: int) -> list[Any]:
         bias = None if shard.bias is None else _bytes(shard.bias[rows].to(shard.weight.dtype))
         pieces.append((first, stop, _bytes(shard.weight[rows]), bias))
     if runner.parallel_config.distributed_executor_backend == "external_launcher":
-        # There, each rank asks only itself.
-        return [piece for each in from_all(pieces) for piece in each]
+        # Under torchrun an RPC reaches only the calling rank, so that rank gathers the rest.
+        return [piece for each in _all_gather(pieces) for piece in each]
     return pieces
 
 
@@ -99,39 +96,30 @@ def _apply(runner: Any, hidden: list[list[float]]) -> bytes | None:
     return None if logits is None else _bytes(logits.float())
 
 
-def _find(runner: Any) -> _Shard:
-    """Whatever `compute_logits` hands to vLLM's `LogitsProcessor` is the head."""
+def _find(runner: Any) -> _HeadShard:
+    """Returns the layer that `compute_logits` passes to vLLM's `LogitsProcessor`: the LM head."""
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
     if any(type(module).__name__ == "LogitsProcessorWithLoRA" for module in runner.model.modules()):
         raise _Unreadable("LoRA may adapt it for each request")
-    calls = []
 
-    class Found(Exception):
-        pass
+    def stop(module: Any, args: Any, kwargs: Any) -> None:
+        raise _HeadCalled(module, inspect.signature(module.forward).bind(*args, **kwargs).arguments)
 
-    def watch(processor: Any, args: Any, kwargs: Any) -> None:
-        calls.append(
-            (processor, inspect.signature(processor.forward).bind(*args, **kwargs).arguments)
-        )
-        raise Found  # the product itself is not needed
-
-    processors = (m for m in runner.model.modules() if isinstance(m, LogitsProcessor))
-    hooks = [
-        processor.register_forward_pre_hook(watch, with_kwargs=True) for processor in processors
-    ]
+    modules = (m for m in runner.model.modules() if isinstance(m, LogitsProcessor))
+    hooks = [module.register_forward_pre_hook(stop, with_kwargs=True) for module in modules]
+    processor: Any = None
     try:
         width = runner.model_config.get_hidden_size()
         runner.model.compute_logits(torch.zeros(1, width, dtype=runner.dtype, device=runner.device))
-    except Found:
-        pass
+    except _HeadCalled as call:
+        processor, arguments = call.args
     finally:
         for hook in hooks:
             hook.remove()
-    if not calls or calls[0][0].logits_as_input:
+    if processor is None or processor.logits_as_input:
         raise _Unreadable("the model does not compute its logits with vLLM's LogitsProcessor")
 
-    [(processor, arguments)] = calls
     layer, bias = arguments["lm_head"], arguments.get("embedding_bias")
     weight = getattr(layer, "weight", None)
     if (
@@ -151,7 +139,17 @@ def _find(runner: Any) -> _Shard:
         "soft_cap": processor.soft_cap and float(processor.soft_cap),
         "scale": float(processor.scale),
     }
-    return _Shard(first_id, weight[:rows], None if bias is None else bias[:rows], facts)
+    return _HeadShard(first_id, weight[:rows], None if bias is None else bias[:rows], facts)
+
+
+def _all_gather(own: Any) -> list[Any]:
+    from vllm.distributed import get_tp_group
+
+    group = get_tp_group()
+    gathered = [own] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(gathered, own, group=group.cpu_group)
+    return gathered
 
 
 def _bytes(tensor: torch.Tensor) -> bytes:

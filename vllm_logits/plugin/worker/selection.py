@@ -1,7 +1,6 @@
-"""Which rows of a step's batch are wanted. It reads only what the host knows."""
+"""Finds the wanted rows in a step's batch. It reads only host arrays, so it never synchronises."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +12,7 @@ from vllm_logits.logits import NO_TARGET
 from vllm_logits.request.spec import Spec
 
 
-def limit_cache_hit(get_limit: Callable[..., int | None], request: Any) -> int | None:
-    """In the scheduler: a cached position is never computed, so it would have no row."""
-    spec = Spec.read(request.sampling_params)
-    limits = (get_limit(request), spec.first_prompt_position if spec else None)
-    return min((limit for limit in limits if limit is not None), default=None)
-
-
-class AskingRequest:
+class LogitsRequest:
     """What a worker keeps for a request that asks for logits."""
 
     def __init__(self, spec: Spec, request: Any) -> None:
@@ -35,7 +27,7 @@ class AskingRequest:
 
     @functools.cached_property
     def prompt_targets(self) -> NDArray[np.int64]:
-        """The token after each position; none where an embedding or an image is in its place."""
+        """Returns `[prompt_len]` next tokens, with `NO_TARGET` for embeddings and images."""
         request, tokens = self._request, np.full(self.prompt_len + 1, NO_TARGET, np.int64)
         if request.prompt_token_ids is not None:
             tokens[:-1] = request.prompt_token_ids[: self.prompt_len]
@@ -52,12 +44,12 @@ class SelectedRows(Segment):
     """The rows of one part of one request in this step.
 
     Attributes:
-        batch_index: The request's place in the batch.
-        offsets: `[count]`, each row's place among the request's tokens in this step, or among the
-            rows that it is sampled from.
+        batch_index: The request's index in the batch.
+        offsets: `[count]`, each row's index among the request's tokens in this step (prompt rows),
+            or among the request's rows of the sampler's logits.
     """
 
-    request: AskingRequest
+    request: LogitsRequest
     part: str
     is_generated: bool
     batch_index: int
@@ -66,16 +58,16 @@ class SelectedRows(Segment):
     def prompt_targets(self) -> NDArray[np.int64]:
         view, stop = self.view, self.first + self.count
         targets = self.request.prompt_targets[view.positions_of(self.first, stop)]
-        if view.next_ids and stop == view.num_rows:  # rows of one position come in one step
+        if view.next_ids and stop == view.num_rows:  # The `next_ids` rows come in one step.
             targets[-len(view.next_ids) :] = view.next_ids
         return targets
 
 
-def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[SelectedRows]]:
-    """Groups the wanted rows by where their logits come from: our own call of the head ("prompt"),
-    the product that vLLM samples from ("output"), or its sampler ("processed").
+def select(batch: Any, requests: dict[str, LogitsRequest]) -> dict[str, list[SelectedRows]]:
+    """Returns the wanted rows, which are the same on every rank, by the source of their logits.
 
-    Every rank selects the same rows.
+    The sources are our own call of the LM head ("prompt"), vLLM's call of it ("output"), and vLLM's
+    sampler ("processed").
     """
     selected: dict[str, list[SelectedRows]] = {"prompt": [], "output": [], "processed": []}
     begins = batch.num_computed_prefill_tokens_np.tolist()
@@ -89,7 +81,7 @@ def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[Sel
         for name, part in request.parts.items():
             source, view, is_generated = part.source, part.view, part.source != "prompt"
             if is_generated:
-                # How many drafts pass is known only on the device, so take a row for each.
+                # Only the device knows how many draft tokens are accepted, so each gets a row.
                 first, offsets = 0, np.arange(1 + drafts if end >= prefill_lens[i] else 0)
             elif begin >= request.prompt_len:
                 continue
@@ -100,7 +92,7 @@ def select(batch: Any, requests: dict[str, AskingRequest]) -> dict[str, list[Sel
                 if view.start + 1 == end == prefill_lens[i] and not (drafts or view.next_ids):
                     source, offsets = "output", np.arange(1)
             if count := len(offsets):
-                # Generated rows are pooled in the front, after a stop string has cut any.
+                # Generated rows are pooled in the front end, as a stop string may still cut some.
                 pools_each_row = is_generated
                 segment = (view, part.head, first, count, pools_each_row)
                 selected[source].append(

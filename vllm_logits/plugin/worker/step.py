@@ -1,12 +1,11 @@
-"""The rows of one step in a worker: where each kind gets its logits, and when it is computed.
+"""Computes the rows of one engine step, and decides where each kind of row gets its logits.
 
 A step waits for the device only to compile kernels, to checksum a changed head, or when its results
-fill the ring of `compute/staging.py`. Its work is queued on the main stream before a drafter or a
-CUDA graph reuses the hidden states.
+fill the pinned buffer of `compute/staging.py`. Its work is queued on the main stream before a
+draft model or a CUDA graph overwrites the hidden states.
 """
 
 import functools
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,26 +13,31 @@ import torch
 
 from vllm_logits.compute import chunks, plan
 from vllm_logits.compute.projection import Projection
-from vllm_logits.plugin.errors import NO_PROCESSED_ROWS
-from vllm_logits.plugin.ipc.carrier import Packet, StepPackets
+from vllm_logits.plugin.errors import failure, logger
+from vllm_logits.plugin.ipc.carrier import Packet, PacketHeader, Slice, StepPackets
 from vllm_logits.plugin.worker.batch_rows import BatchRows
 from vllm_logits.plugin.worker.selection import SelectedRows
 from vllm_logits.plugin.worker.worker_state import WorkerState
+from vllm_logits.protocol.errors import Code
 
-logger = logging.getLogger("vllm.logits")
+_NO_PROCESSED_ROWS = failure(
+    "this model's sampler does not show the logits that it draws from, as when it is fused with "
+    "the head. Ask for output instead of processed",
+    Code.NO_PROCESSED_ROWS,
+)
 
 
 class Step:
-    """A `taps.Observer`. Every rank has one, and all make the same calls of the head.
+    """One step on one rank. Tensor-parallel ranks must all make the same calls of the LM head.
 
     Processed rows are computed straight from the sampler's tensor, as soon as it has drawn. Raw
     rows are copied before the sampler writes over them, and computed once their targets are known.
 
     Args:
-        selected: From `selection.select`.
-        hidden_states: `[tokens, H]`, the head's input for every token of the step.
+        selected: The result of `selection.select`.
+        hidden_states: `[tokens, H]`, the LM head's input for every token of the step.
         head: The model's `compute_logits`.
-        head_id: The name that goes with hidden states, if any are wanted.
+        head_id: The LM head's fingerprint, which is sent along with any hidden states.
     """
 
     def __init__(
@@ -50,11 +54,12 @@ class Step:
         self._prompt, self._output = (self._passes(x, selected[x]) for x in ("prompt", "output"))
         self._raw = [rows for rows in self._output if plan.needs_head(rows.segments)]
         self._saw_raw = self._needs_raw_again = False
-        self._processed = selected["processed"]  # Those that the sampler has yet to show.
+        self._processed = selected["processed"]  # These still wait for the sampler's logits.
         self.wants_processed = bool(self._processed)
         self._requests_seen = self._rows_seen = 0
 
-    def see_raw(self, logits: torch.Tensor) -> None:
+    def on_raw_logits(self, logits: torch.Tensor) -> None:
+        """Copies our rows out of vLLM's `[rows, V]` logits, unless they exceed the budget."""
         self._saw_raw = True
         segments = (segment for rows in self._raw for segment in rows.segments)
         size = sum(segment.count * segment.head.logits.row_bytes for segment in segments)
@@ -64,21 +69,28 @@ class Step:
             for number, rows in enumerate(self._raw):
                 rows.copy_from(logits, self._state.workspace, f"raw {number}")
 
-    def see_processed(
+    def on_processed_logits(
         self, logits: torch.Tensor, token_ids: torch.Tensor, counts: torch.Tensor
     ) -> None:
+        """Computes processed rows. It is called for each group of the batch's requests, in order.
+
+        Args:
+            logits: `[rows, V]`, with a row for each token that may be sampled. It is only read.
+            token_ids: `[requests, max_sampled]`, the sampled tokens.
+            counts: `[requests]`, the number of each request's tokens that are valid.
+        """
         first_request, first_row = self._requests_seen, self._rows_seen
         self._requests_seen, self._rows_seen = first_request + len(counts), first_row + len(logits)
-        shown = [each for each in self._processed if each.batch_index < self._requests_seen]
-        self._processed = self._processed[len(shown) :]
-        for rows in self._passes("processed", shown):
+        ready = [each for each in self._processed if each.batch_index < self._requests_seen]
+        self._processed = self._processed[len(ready) :]
+        for rows in self._passes("processed", ready):
             rows.read_from(logits, first_row)
             rows.sampled = token_ids, counts, first_request
             self._compute(rows)
 
     def finish(self, token_ids: torch.Tensor, counts: torch.Tensor) -> StepPackets:
-        """Computes the other rows, given what vLLM has sampled for the whole batch."""
-        self._packets.failures |= {each.request.id: NO_PROCESSED_ROWS for each in self._processed}
+        """Computes prompt and output rows, given the tokens sampled for the whole batch."""
+        self._packets.failures |= {each.request.id: _NO_PROCESSED_ROWS for each in self._processed}
         if self._needs_raw_again:
             self._run_head_again()
         # With batch-sharded sampling, no rank ever holds all the raw logits.
@@ -86,17 +98,18 @@ class Step:
             vocab_size = rows.segments[0].head.vocab_size
             rows.project = Projection(self._head, vocab_size, self._state.workspace)
             rows.is_collective = self._state.is_tensor_parallel
-        # Output rows come first, since a head may give the same buffer at each call.
+        # Output rows come first, since the next call of the head may overwrite their logits.
         for rows in [*self._output, *self._prompt]:
             rows.sampled = token_ids, counts, 0
             self._compute(rows)
         if (staging := self._state.workspace.staging) is not None:
-            self._packets.land = functools.partial(staging.land, staging.sent)
+            self._packets.wait_for_copies = functools.partial(staging.land, staging.sent)
         return self._packets
 
     def _run_head_again(self) -> None:
-        """It runs on all the sampled rows, as vLLM ran it: a LoRA on the head relies on their
-        order, and vLLM's own result has been freed by now.
+        """Recomputes the raw logits that were not copied, in the memory that vLLM's have freed.
+
+        It runs on all sampled rows, as vLLM did, since a LoRA on the LM head relies on their order.
         """
         logits: torch.Tensor | Exception
         try:
@@ -117,11 +130,16 @@ class Step:
         if not state.is_output_rank:
             chunks.join_head_calls(rows.segments, rows, state.budget)
         elif results := chunks.compute(rows.segments, rows, state.workspace, fail, state.budget):
-            self._packets.packets.append(Packet.of(results, rows.segments, self._head_id))
+            slices = [
+                Slice(s.request.id, s.part, None if s.is_generated else s.first, s.count, offsets)
+                for s, offsets in zip(rows.segments, results.offsets, strict=True)
+            ]
+            header = PacketHeader(results.head, self._head_id, slices)
+            self._packets.packets.append(Packet(header, results.buffer))
         rows.release()
 
     def _fail(self, rows: BatchRows, index: int, error: Exception) -> None:
-        """An exception that left the worker would kill the engine, and every request in it."""
+        """Fails one request. An exception that left the worker would kill the whole engine."""
         if self._state.is_mirrored:  # Ending a request on this rank alone would hang the others.
             raise error
         segment, failures = rows.segments[index], self._packets.failures
@@ -129,4 +147,4 @@ class Step:
         if not failures:
             logger.error("Computing %s logits failed.", part, exc_info=error)
         cause = f"computing its {part} rows raised {type(error).__name__}: {error}"
-        failures[segment.request.id] = cause
+        failures[segment.request.id] = failure(cause)

@@ -1,37 +1,35 @@
 """Compiles the kernels that steps with logits need, all at once, so that no later step has to.
 
-That happens in the first such step, so an engine that nobody asks runs none of them.
+That happens in the first such step, so an engine that gets no requests for logits compiles none.
 """
 
 import itertools
-import logging
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from vllm_logits.compute.kernels import cuda
+from vllm_logits.plugin.compat.patching import Original
+from vllm_logits.plugin.errors import logger
 from vllm_logits.plugin.worker import reserve
-from vllm_logits.plugin.worker.worker_state import made_state
+from vllm_logits.plugin.worker.worker_state import ensure_state
 from vllm_logits.request.settings import Settings
-
-logger = logging.getLogger("vllm.logits")
 
 # Triton compiles a kernel anew for a size of 1, for a multiple of 16, and for any other.
 _BATCH_SIZES = (1, 2, 16)
 
 
-def at_start(warm_up: Callable[..., Any], worker: Any) -> Any:
-    """With `--jit-monitor-mode error`, vLLM allows no compilation after its own warm-up."""
+def at_start(warm_up: Original, worker: Any) -> Any:
+    """Compiles at start-up under `--jit-monitor-mode error`, which forbids doing so later."""
     runner = worker.model_runner
     is_strict = runner.vllm_config.observability_config.jit_monitor_mode == "error"
-    if is_strict and runner.is_last_pp_rank and reserve.gives_rows(runner.vllm_config):
-        once(runner)
+    if is_strict and runner.is_last_pp_rank and reserve.serves_logits(runner.vllm_config):
+        compile_once(runner)
     return warm_up(worker)
 
 
-def once(runner: Any) -> None:
-    state = made_state(runner)
+def compile_once(runner: Any) -> None:
+    state = ensure_state(runner)
     if state.is_warm or runner.device.type != "cuda":
         return
     from vllm.utils.gpu_sync_debug import gpu_sync_allowed
@@ -58,7 +56,7 @@ def compile_kernels(
 
 
 def compile_top_k_top_p(vocab_size: int, device: torch.device) -> None:
-    """A step with `processed` rows uses this kernel of vLLM's, which not every release warms up."""
+    """Compiles vLLM's unfused top-k and top-p, which `processed` rows use and vLLM may skip."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
     for rows, has_k, has_p in itertools.product(_BATCH_SIZES, (True, False), (True, False)):

@@ -1,40 +1,27 @@
-"""In a worker: tells whether the model's weights have changed, and names them by a checksum."""
+"""Describes a worker's weights, so that the engine core and clients can tell when they change."""
 
 import hashlib
 import importlib.metadata
 import itertools
-import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-logger = logging.getLogger("vllm.logits")
+from vllm_logits.plugin.errors import logger
+from vllm_logits.plugin.ipc import weight_loads
 
 METHOD = "vllm_logits_weights"  # The name of `describe` for `collective_rpc`.
-_SAMPLED_BYTES = 4096  # of each tensor
-_loads, _adapter_numbers = 0, itertools.count()
-
-
-def note_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Wraps the end of vLLM's own updates, and the loaders that a model's `load_weights` calls."""
-    global _loads
-    _loads += 1
-    return original(*args, **kwargs)
-
-
-def loads() -> int:
-    """Returns a count that rises whenever any model in this process loads weights."""
-    return _loads
+_SAMPLED_BYTES = 4096  # The checksum reads about this much of each tensor.
+_adapter_numbers = itertools.count()
 
 
 def describe(worker: Any, adapter_id: int | None = None) -> dict[str, Any] | None:
-    """A method of every worker, about its share of the model. None if that cannot be read.
+    """Returns a report on this worker's shard of the model, or None if that cannot be read.
 
-    Returns:
-        `loads`. A `checksum` of the model and of that LoRA adapter. Their `layout`, which is all
-        else that decides how the same model lies in memory. And for each of the loaded `adapters`,
-        its id and a number that is new whenever it is loaded again.
+    `checksum` covers the model and the given LoRA adapter. `layout` hashes all else that decides
+    the bytes in memory. `loads` counts weight loads. `adapters` has the id of each loaded adapter,
+    with a number that changes whenever it is loaded again.
     """
     from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
@@ -52,7 +39,7 @@ def describe(worker: Any, adapter_id: int | None = None) -> dict[str, Any] | Non
             tensors += _adapter_tensors(adapters[adapter_id])
         with gpu_sync_allowed():
             checksum = _checksum(tensors, runner.device)
-    except Exception:  # A worker that raises may leave its engine out of step.
+    except Exception:  # If a worker raised, the engine could mix up the replies to later RPCs.
         logger.debug("The weights could not be read.", exc_info=True)
         return None
     layout_id = hashlib.sha256(str(layout).encode()).hexdigest()
@@ -60,7 +47,8 @@ def describe(worker: Any, adapter_id: int | None = None) -> dict[str, Any] | Non
         (own_id, vars(adapter).setdefault("_logits_number", next(_adapter_numbers)))
         for own_id, adapter in adapters.items()
     ]
-    return {"loads": _loads, "checksum": checksum, "layout": layout_id, "adapters": loaded}
+    loads = weight_loads.count
+    return {"loads": loads, "checksum": checksum, "layout": layout_id, "adapters": loaded}
 
 
 def _adapter_tensors(adapter: Any) -> Iterator[torch.Tensor]:
@@ -71,7 +59,7 @@ def _adapter_tensors(adapter: Any) -> Iterator[torch.Tensor]:
 
 
 def _checksum(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
-    """Reads each tensor's memory as bytes, so that any dtype or packing will do."""
+    """Hashes a sample of each tensor's raw bytes, which works for any dtype or quantisation."""
     samples = []
     for tensor in tensors:
         raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)

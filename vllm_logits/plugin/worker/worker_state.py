@@ -1,4 +1,4 @@
-"""What the plugin keeps in a worker. It hangs on vLLM's model runner."""
+"""What the plugin keeps between steps. It is stored as an attribute of vLLM's model runner."""
 
 from typing import Any
 
@@ -6,25 +6,25 @@ from vllm_logits.compute.budget import Budget
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.plugin.ipc.carrier import StepPackets
-from vllm_logits.plugin.worker.selection import AskingRequest
+from vllm_logits.plugin.worker.selection import LogitsRequest
 from vllm_logits.request.settings import Settings
 
 
 class WorkerState:
-    """One for each last-stage rank, from the first request that asks for logits.
+    """Each rank of the last pipeline stage creates one at the first request for logits.
 
     Attributes:
         is_output_rank: Whether this rank's output reaches a scheduler.
-        is_tensor_parallel: Whether other ranks take part in each call of the head.
-        is_mirrored: Whether each rank runs a scheduler of its own, and all must stay the same.
+        is_tensor_parallel: Whether other ranks take part in each call of the LM head.
+        is_mirrored: Whether each rank runs a scheduler of its own, and all must stay in sync.
         is_warm: Whether the kernels have been compiled.
-        packets: The step's, between `sample` and the end of `sample_tokens`.
+        packets: The current step's results, from `sample` until `sample_tokens` returns.
     """
 
     def __init__(self, runner: Any) -> None:
         from vllm.distributed import get_pcp_group, get_tp_group
 
-        self.requests: dict[str, AskingRequest] = {}
+        self.requests: dict[str, LogitsRequest] = {}
         self.packets: StepPackets | None = None
         self.is_warm = False
         tensor, context = get_tp_group(), get_pcp_group()
@@ -42,7 +42,7 @@ def state_of(runner: Any) -> WorkerState | None:
     return vars(runner).get("_logits")
 
 
-def made_state(runner: Any) -> WorkerState:
+def ensure_state(runner: Any) -> WorkerState:
     if state_of(runner) is None:
         runner._logits = WorkerState(runner)
     return runner._logits
