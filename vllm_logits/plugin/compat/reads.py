@@ -30,7 +30,7 @@ _USES = {
     "max_logprobs quantization logits_processors runner_type return_sampling_mask "
     "try_get_generation_config get_diff_sampling_param",
     "vllm.config.cache:CacheConfig": "kv_sharing_fast_prefill swa_bounded_replay "
-    "kv_cache_memory_bytes num_gpu_blocks_override enable_prefix_caching",
+    "kv_cache_memory_bytes num_gpu_blocks_override enable_prefix_caching cache_dtype",
     "vllm.config.parallel:ParallelConfig": "distributed_executor_backend enable_eplb "
     "enable_batch_sharded_sampling",
     "vllm.config.scheduler:SchedulerConfig": "max_num_batched_tokens max_num_seqs",
