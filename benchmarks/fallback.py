@@ -1,4 +1,4 @@
-"""One decode step of the CPU fallback beside one of transformers, on SmolLM2-135M in float32."""
+"""Times a decode step on the CPU fallback and in transformers, with SmolLM2-135M in float32."""
 
 import os
 from functools import partial
@@ -16,6 +16,7 @@ from timing import machine, medians
 from vllm import LLM, SamplingParams
 
 MODEL, PROMPT, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(100, 116)), 32
+# Each entry has the same options twice: for vLLM, and for transformers.
 SAMPLING = {
     "greedy": ({"temperature": 0}, {"do_sample": False}),
     "top-p": ({"top_p": 0.9}, {"do_sample": True, "top_p": 0.9, "top_k": 0}),
@@ -24,7 +25,7 @@ SAMPLING = {
 
 def main() -> None:
     llm = LLM(MODEL)
-    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     def fallback(options: dict, count: int) -> list[int]:
         params = SamplingParams(max_tokens=count, ignore_eos=True, **options)
@@ -33,7 +34,7 @@ def main() -> None:
 
     def reference(options: dict, count: int) -> list[int]:
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        return peer.generate(torch.tensor([PROMPT]), **lengths, **options)[0, -count:].tolist()
+        return model.generate(torch.tensor([PROMPT]), **lengths, **options)[0, -count:].tolist()
 
     assert fallback(SAMPLING["greedy"][0], 8) == reference(SAMPLING["greedy"][1], 8)
     print(machine())
@@ -42,7 +43,7 @@ def main() -> None:
         runs = {"ours": partial(fallback, options[0]), "theirs": partial(reference, options[1])}
         cases = {f"{who} {n}": partial(run, n) for who, run in runs.items() for n in (1, STEPS + 1)}
         seconds = medians(cases, rounds=5)
-        # The one-token run is the prefill.
+        # A run that generates one token is only a prefill, so the difference is decode time.
         ours, theirs = ((seconds[f"{w} {STEPS + 1}"] - seconds[f"{w} 1"]) / STEPS for w in runs)
         print(f"| {name} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {ours / theirs:.2f} |")
 

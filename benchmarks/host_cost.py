@@ -1,7 +1,8 @@
-"""What scores cost the host over HTTP: processor time in the API server and in the client.
+"""Measures the CPU time that scoring over HTTP takes in the API server and in the client.
 
-Behind a GPU this is the limit, so the model here has next to no arithmetic. Stock is a server
-without the plugin, asked in each way that it offers, and the cheapest of those counts.
+When the model runs on a GPU, this time limits throughput. To isolate it, the model here does almost
+no arithmetic. The baseline, "stock", is a server without the plugin. It is asked for the same
+scores in each way that it offers, and the cheapest way is reported.
 """
 
 import argparse
@@ -30,7 +31,7 @@ from timing import machine
 from vllm_logits import Client
 
 ENGINE = {
-    "enable_prefix_caching": False,  # which would skip the repeated prompts
+    "enable_prefix_caching": False,  # Prefix caching would skip prompts after the first round.
     "enable_scale_out": True,
     "max_logprobs": 128,
     "max_model_len": 512,
@@ -47,29 +48,39 @@ DECODE = {"max_tokens": 32, "temperature": 0, "ignore_eos": True}
 
 @dataclass
 class Case:
-    """`check` fails unless what `run` returned is what transformers gives."""
+    """One way to get scores from a server, and the CPU time that it took in each round.
+
+    `check` raises unless the result of `run` agrees with transformers. `seconds` has a pair for
+    each round: the API server's time, and the client's.
+    """
 
     server: Server
     run: Callable[[], Any]
     check: Callable[[Any], None]
-    seconds: list[tuple[float, float]] = field(default_factory=list)  # the server's; the client's
+    seconds: list[tuple[float, float]] = field(default_factory=list)
 
     def measure(self) -> None:
-        clock = (~self.server.pid << 3) | 2  # Linux's id for another process's processor time
+        # This is how Linux numbers the CPU-time clock of another process.
+        clock = (~self.server.pid << 3) | 2
         before = time.clock_gettime(clock), time.process_time()
         result = self.run()
         client = time.process_time() - before[1]
-        time.sleep(0.05)  # for the server to free the reply
+        time.sleep(0.05)  # The server's work to free the reply should count too.
         self.seconds.append((time.clock_gettime(clock) - before[0], client))
         self.check(result)
 
     def totals(self) -> np.ndarray:
-        return np.sum(self.seconds[1:], axis=1)  # the first round warms up
+        """Returns server time plus client time for each round after the warm-up, `[rounds]`."""
+        return np.sum(self.seconds[1:], axis=1)
 
 
 @dataclass
-class Contest:
-    """`plain` sends the same prompts to stock in one list, and asks for no scores."""
+class Comparison:
+    """The cases that are compared on one workload, which has `rows` rows of logits.
+
+    `plain` sends the same prompts to stock vLLM in one request and asks for no scores, so it shows
+    the least that any case can cost.
+    """
 
     rows: int
     ours: Case
@@ -78,7 +89,10 @@ class Contest:
 
 
 def post_all(server: Server, path: str, bodies: list[dict[str, Any]]) -> list[Any]:
-    """The cheapest client that we know. Replies are parsed, and not turned into tensors."""
+    """Posts the bodies concurrently, and returns the parsed JSON replies.
+
+    This is the cheapest client that we know. To favour stock vLLM, it builds no tensors.
+    """
 
     async def post(session: aiohttp.ClientSession, body: dict[str, Any]) -> Any:
         content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -93,8 +107,10 @@ def post_all(server: Server, path: str, bodies: list[dict[str, Any]]) -> list[An
     return asyncio.run(run())
 
 
-def contests(ours: Server, stock: Server, client: Client, oracle: Oracle) -> dict[str, Contest]:
-    """Each case checks the result of its last prompt."""
+def comparisons(
+    ours: Server, stock: Server, client: Client, oracle: Oracle
+) -> dict[str, Comparison]:
+    """Returns the comparison for each workload. A case checks only its last prompt's result."""
 
     def logprobs(prompt: list[int]) -> torch.Tensor:
         return oracle.logits(prompt).log_softmax(1)
@@ -102,14 +118,14 @@ def contests(ours: Server, stock: Server, client: Client, oracle: Oracle) -> dic
     def close(got: Any, want: torch.Tensor) -> None:
         torch.testing.assert_close(torch.as_tensor(got).float(), want, rtol=0, atol=1e-4)
 
-    def by_tokens(prompts: list[Any], params: list[dict[str, Any]], check: Any) -> Case:
+    def token_route(prompts: list[Any], params: list[dict[str, Any]], check: Any) -> Case:
         bodies = [
-            {"token_ids": prompt, "sampling_params": own | {"detokenize": False}}
-            for prompt, own in zip(prompts, params, strict=True)
+            {"token_ids": prompt, "sampling_params": each | {"detokenize": False}}
+            for prompt, each in zip(prompts, params, strict=True)
         ]
-        return Case(stock, partial(post_all, stock, TOKENS, bodies), lambda all: check(all[-1]))
+        return Case(stock, partial(post_all, stock, TOKENS, bodies), lambda got: check(got[-1]))
 
-    def in_a_list(prompts: list[Any], options: dict[str, Any], check: Any) -> Case:
+    def completions_route(prompts: list[Any], options: dict[str, Any], check: Any) -> Case:
         body = {"prompt": prompts, "return_tokens_as_token_ids": True} | options
         run = partial(post_all, stock, COMPLETIONS, [body])
         return Case(stock, run, lambda replies: check(replies[0]["choices"][-1]))
@@ -141,59 +157,59 @@ def contests(ours: Server, stock: Server, client: Client, oracle: Oracle) -> dic
 
     def scoring(prompts: list[Any], last_view: dict[str, Any], **options: Any) -> Case:
         run = partial(client.score, prompts, **options)
-        return Case(ours, run, lambda all: oracle.check_prompt(all[-1], prompts[-1], last_view))
+        return Case(ours, run, lambda got: oracle.check_prompt(got[-1], prompts[-1], last_view))
 
     def plain(prompts: list[Any], options: dict[str, Any]) -> Case:
-        return in_a_list(prompts, options, check_plain)
+        return completions_route(prompts, options, check_plain)
 
-    top, last, ask = {"top_k": 128}, {"start": -1, "gather": IDS}, {"output": {"top_k": 20}}
+    top, last, logits = {"top_k": 128}, {"start": -1, "gather": IDS}, {"output": {"top_k": 20}}
     views = [{"gather": ids} for ids in STUDENT]
     top_128 = [GREEDY | {"flat_logprobs": True, "prompt_logprobs": 128}] * len(LONG)
     top_20 = DECODE | {"logprobs": 20}
     last_ids = GREEDY | {"logprob_token_ids": IDS, "logprobs": len(IDS)}
     at_ids = [GREEDY | {"prompt_logprob_token_ids": ids[:-1]} for ids in STUDENT]
-    generate = partial(client.generate, FEW, ask, **DECODE)
+    generate = partial(client.generate, FEW, logits, **DECODE)
     return {
-        "32 prompts of 500 tokens, top-128": Contest(
+        "32 prompts of 500 tokens, top-128": Comparison(
             16_000,
             scoring(LONG, top, **top),
             plain(LONG, GREEDY),
-            [by_tokens(LONG, top_128, check_prompt_logprobs)],
+            [token_route(LONG, top_128, check_prompt_logprobs)],
         ),
-        "32 prompts of 500 tokens, 32 ids for each position": Contest(
+        "32 prompts of 500 tokens, 32 ids for each position": Comparison(
             16_000,
             scoring(LONG, views[-1], views=views),
             plain(LONG, GREEDY),
-            [by_tokens(LONG, at_ids, check_at_ids)],
+            [token_route(LONG, at_ids, check_at_ids)],
         ),
-        "64 prompts, 32 generated tokens each, top-20": Contest(
+        "64 prompts, 32 generated tokens each, top-20": Comparison(
             2048,
-            Case(ours, generate, lambda replies: oracle.check(replies[-1], ask)),
+            Case(ours, generate, lambda replies: oracle.check(replies[-1], logits)),
             plain(FEW, DECODE),
             [
-                by_tokens(FEW, [top_20] * len(FEW), check_generated),
-                in_a_list(FEW, top_20, check_first_generated),
+                token_route(FEW, [top_20] * len(FEW), check_generated),
+                completions_route(FEW, top_20, check_first_generated),
             ],
         ),
-        "1,000 prompts of 16 tokens, 4 ids at the last position": Contest(
+        "1,000 prompts of 16 tokens, 4 ids at the last position": Comparison(
             1000,
             scoring(SHORT, last, **last),
             plain(SHORT, GREEDY),
-            [in_a_list(SHORT, last_ids, check_last_ids)],
+            [completions_route(SHORT, last_ids, check_last_ids)],
         ),
     }
 
 
-def report(name: str, contest: Contest) -> None:
+def report(name: str, comparison: Comparison) -> None:
     def cost(case: Case) -> str:
-        return f"{np.median(case.totals()) / contest.rows * 1e6:,.1f}"
+        return f"{np.median(case.totals()) / comparison.rows * 1e6:,.1f}"
 
     def ratio(a: Case, b: Case) -> str:
         low, median, high = np.percentile(a.totals() / b.totals(), [25, 50, 75])
         return f"{median:.3g} ({low:.3g} to {high:.3g})"
 
-    ours, plain = contest.ours, contest.plain
-    stock = min(contest.stock, key=lambda case: np.median(case.totals()))
+    ours, plain = comparison.ours, comparison.plain
+    stock = min(comparison.stock, key=lambda case: np.median(case.totals()))
     cells = (name, cost(ours), cost(stock), cost(plain), ratio(stock, ours), ratio(ours, plain))
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -210,13 +226,13 @@ def main() -> None:
         print(f"{machine()}; microseconds a row\n")
         print("| case | ours | stock | plain | stock over ours | ours over plain |")
         print("|---" * 6 + "|")
-        held = contests(ours, stock, client, Oracle(model))
-        gc.freeze()  # so that no contestant pays for walking the oracle's objects
-        for name, contest in held.items():
+        by_name = comparisons(ours, stock, client, Oracle(model))
+        gc.freeze()  # Otherwise a case could be charged for a GC pass over the oracle's objects.
+        for name, comparison in by_name.items():
             for _ in range(args.rounds + 1):
-                for case in (contest.ours, contest.plain, *contest.stock):
+                for case in (comparison.ours, comparison.plain, *comparison.stock):
                     case.measure()
-            report(name, contest)
+            report(name, comparison)
 
 
 if __name__ == "__main__":

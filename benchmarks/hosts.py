@@ -1,4 +1,8 @@
-"""Runs each contestant in a process of its own, and measures one call at a time."""
+"""Runs each contestant in a process of its own, and measures one call at a time.
+
+A contestant is one of the ways of getting logits in contestants.py. Each of its methods prepares
+its input and returns the call to measure, so that the preparation is not counted.
+"""
 
 import contextlib
 import gc
@@ -19,20 +23,27 @@ from vllm_logits.memory import return_freed_memory
 
 
 class Host:
+    """A child process that holds one contestant, and has `env` added to its environment."""
+
     def __init__(self, contestant: Callable[[], Any], env: dict[str, str] | None = None) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(contestant, env or {}, theirs))
+        self._pipe, child = context.Pipe()
+        self._process = context.Process(target=_serve, args=(contestant, env or {}, child))
         self._process.start()
-        theirs.close()
-        self._pipe.recv()
+        child.close()
+        self._pipe.recv()  # The child sends a message once its contestant is ready.
 
     def seconds(self, method: str, *arguments: Any) -> float:
+        """Returns the wall-clock time of the call that the contestant's `method` prepares."""
         self._pipe.send((_timed, method, arguments))
         return self._pipe.recv()
 
     def inspect(self, method: str, *arguments: Any) -> tuple[int, Any, int]:
-        """The peak memory, the contestant's excerpt of its result, and the interpreted kernels."""
+        """Runs the call without timing it, and returns three things.
+
+        They are the peak memory growth in bytes, a part of the result to check against
+        transformers, and the number of kernel launches that ran under Triton's slow interpreter.
+        """
         self._pipe.send((_inspected, method, arguments))
         return self._pipe.recv()
 
@@ -44,7 +55,7 @@ class Host:
 
 def _serve(make: Callable[[], Any], env: dict[str, str], pipe: Connection) -> None:
     os.environ.update(env)
-    os.dup2(2, 1)  # standard output is for the tables
+    os.dup2(2, 1)  # Logs go to standard error, so that standard output has only the tables.
     with contextlib.closing(make()) as contestant, contextlib.suppress(EOFError):
         pipe.send(None)
         while True:
@@ -61,7 +72,11 @@ def _timed(contestant: Any, run: Callable[[], Any]) -> float:
 
 
 def _inspected(contestant: Any, run: Callable[[], Any]) -> tuple[int, Any, int]:
-    """Memory is the growth of this process and its children, and of this one's GPU memory."""
+    """Does the work of `Host.inspect` in the child process.
+
+    The memory figure is the growth in host memory of this process and its children, plus the
+    growth in GPU memory of this process alone.
+    """
     from triton.runtime.interpreter import GridExecutor
 
     contestant.settle()
@@ -81,7 +96,11 @@ def _inspected(contestant: Any, run: Callable[[], Any]) -> tuple[int, Any, int]:
 
 @contextlib.contextmanager
 def _host_memory() -> Iterator[list[int]]:
-    """Samples, since processes peak at different times, and files in memory belong to none."""
+    """Yields a list that gets a sample of the total host memory, in bytes, every millisecond.
+
+    Adding up each process's own peak would be wrong, because the processes peak at different
+    times, and shared-memory files belong to none of them.
+    """
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     files = [Path("/proc/meminfo"), *(Path(f"/proc/{each.pid}/status") for each in processes)]
 

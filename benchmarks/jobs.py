@@ -1,7 +1,8 @@
-"""Whole jobs on one engine in vLLM's default, multi-process mode: `score` beside stock at its best.
+"""Times whole jobs with `score`, and with the fastest options that stock vLLM has for them.
 
-Each job starts from a cold prefix cache, ends with its answer as a tensor, and fails unless that
-is what transformers gives. Stock's requests do not ask for logits, so the plugin leaves them be.
+Both run on one engine, in vLLM's default multi-process mode. The stock requests do not ask for
+logits, so the plugin does not touch them. Each job starts with an empty prefix cache, ends with its
+answer as a tensor, and fails unless that answer agrees with transformers.
 """
 
 import argparse
@@ -22,16 +23,18 @@ from vllm import LLM, SamplingParams
 
 from vllm_logits import score
 
-Way = Callable[[], torch.Tensor]
+Implementation = Callable[[], torch.Tensor]
 WINDOW, STRIDE = 256, 128
-TOLERANCE = 0.5 if torch.cuda.device_count() else 2e-3  # a GPU computes in 16 bits
+TOLERANCE = 0.5 if torch.cuda.device_count() else 2e-3  # On a GPU, the model runs in 16 bits.
 
 
 @dataclass
 class Job:
+    """The answer that transformers gives, and the two implementations that must match it."""
+
     want: torch.Tensor
-    ours: Way
-    stock: Way
+    ours: Implementation
+    stock: Implementation
 
 
 def generate(llm: LLM, prompts: list[list[int]], options: list[dict[str, Any]]) -> Any:
@@ -41,7 +44,10 @@ def generate(llm: LLM, prompts: list[list[int]], options: list[dict[str, Any]]) 
 
 
 def stock_likelihoods(llm: LLM, texts: list[list[int]], starts: list[int]) -> torch.Tensor:
-    """Of each text from its `start` on. Scores begin there, so the cache may serve the rest."""
+    """Returns the log-likelihood of each text's tokens from its start on, `[texts]`.
+
+    vLLM is told where the scores begin, so that the prefix cache can serve the earlier tokens.
+    """
     cached = {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
     outputs = generate(llm, texts, [cached | {"prompt_logprob_start": s - 1} for s in starts])
     pairs = zip(outputs, texts, starts, strict=True)
@@ -49,7 +55,7 @@ def stock_likelihoods(llm: LLM, texts: list[list[int]], starts: list[int]) -> to
 
 
 def logprobs_of(logits: torch.Tensor, ids: Any) -> torch.Tensor:
-    """`ids` has one id, or a list of them, for each row."""
+    """Returns the log-probabilities `[R, N]` at `ids`, which is `[R, N]`, or `[R]` if N is 1."""
     return logits.log_softmax(1).gather(1, torch.as_tensor(ids).long().view(len(logits), -1))
 
 
@@ -68,7 +74,8 @@ def multiple_choice(llm: LLM, oracle: Oracle, length: int) -> Job:
         return torch.tensor([o.outputs[0].logprobs[0][i].logprob for o in outputs for i in ids])
 
     def stock() -> torch.Tensor:
-        """Stock runs the head on every token that it computes, so the contexts go first, alone."""
+        # For prompt logprobs, stock vLLM runs the LM head on every token that it computes. So the
+        # contexts go first, without logprobs, to get them into the prefix cache.
         generate(llm, [context for context, _ in pairs[::4]], [{}] * 4)
         return stock_likelihoods(llm, [context + choice for context, choice in pairs], [250] * 16)
 
@@ -102,12 +109,12 @@ def top_128(llm: LLM, oracle: Oracle) -> Job:
     def stock() -> torch.Tensor:
         outputs = generate(llm, texts, [{"prompt_logprobs": 128}] * len(texts))
         values = np.array([each.prompt_logprobs.logprobs for each in outputs], np.float32)
-        return torch.from_numpy(values).view(-1, 129)[:, 1:]  # the target's own comes first
+        return torch.from_numpy(values).view(-1, 129)[:, 1:]  # Column 0 is the target token's.
 
     return Job(want, ours, stock)
 
 
-def at_students_ids(llm: LLM, oracle: Oracle) -> Job:
+def gather_student_ids(llm: LLM, oracle: Oracle) -> Job:
     texts = workload.prompts(4, 256)
     ids = np.random.default_rng(0).integers(0, 30_000, (256, 32), np.int32)
     want = torch.cat([logprobs_of(oracle.logits(text), ids)[:-1] for text in texts])
@@ -123,16 +130,16 @@ def at_students_ids(llm: LLM, oracle: Oracle) -> Job:
 
 
 def measure(llm: LLM, job: Job, rounds: int) -> np.ndarray:
-    """`[rounds, 2]` seconds: ours, and stock's. They take turns at going first."""
+    """Returns our seconds and stock vLLM's, `[rounds, 2]`. The two alternate in going first."""
     seconds = np.zeros((rounds + 1, 2))
     for number in range(rounds + 1):
-        for column, way in list(enumerate((job.ours, job.stock)))[:: -1 if number % 2 else 1]:
+        for column, run in list(enumerate((job.ours, job.stock)))[:: -1 if number % 2 else 1]:
             assert llm.reset_prefix_cache()
             began = time.perf_counter()
-            got = way()
+            got = run()
             seconds[number, column] = time.perf_counter() - began
             torch.testing.assert_close(got.float(), job.want, rtol=0, atol=TOLERANCE)
-    return seconds[1:]  # the first round warms up
+    return seconds[1:]  # The first round is a warm-up.
 
 
 def main() -> None:
@@ -148,7 +155,7 @@ def main() -> None:
         "the same, with choices of one token": partial(multiple_choice, length=1),
         "perplexity of 640 tokens, in windows of 256": perplexity,
         "top-128 of 4 texts of 256 tokens": top_128,
-        "32 ids for each position of the same": at_students_ids,
+        "32 ids for each position of the same": gather_student_ids,
     }
     print(f"{args.model}: {machine()}\n")
     print("| job | ours, s | stock, s | stock over ours |\n|---|---|---|---|")

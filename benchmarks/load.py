@@ -1,7 +1,8 @@
-"""A server under mixed load: no 5xx, no wrong rows, and no growth in memory.
+"""Puts a server under mixed load, fails on any 5xx or wrong row, and reports its memory growth.
 
-2,000 requests from 32 clients, on loopback. A tenth are invalid and a tenth hang up. The model is
-the tests' random two-layer Llama with 50,000 tokens, and transformers checks every row.
+32 clients send 2,000 requests over loopback. A tenth of the requests are invalid, and in another
+tenth the client disconnects early. The model is the tests' random two-layer Llama with a vocabulary
+of 50,000, and every row is checked against transformers.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-import conftest  # noqa: F401  (the tests' environment)
+import conftest  # noqa: F401  (Importing it sets the tests' environment variables.)
 import httpx2
 import psutil
 from support.models import TinyModels, tokens
@@ -55,39 +56,41 @@ class Load:
         await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
 
     async def request(self, client: AsyncClient, http: httpx2.AsyncClient, seed: int) -> str:
+        """Sends the request that `seed` determines, checks the reply, and returns the outcome."""
         rng = random.Random(seed)
         prompt, stream = tokens(rng.randint(1, 48), seed), rng.random() < 0.4
-        ask = {"prompt": rng.choice(VIEWS), "output": rng.choice(VIEWS)}
+        logits = {"prompt": rng.choice(VIEWS), "output": rng.choice(VIEWS)}
         options = {"max_tokens": rng.randint(1, 8), "seed": seed}
-        body = {"prompt": prompt, "stream": stream, "logits": ask, **options}
+        body = {"prompt": prompt, "stream": stream, "logits": logits, **options}
         if seed % 10 == 0:
-            ask["prompt"] = rng.choice(INVALID)
+            logits["prompt"] = rng.choice(INVALID)
             status = (await http.post("/v1/completions", json=body)).status_code
             return "refused with 400" if status == 400 else f"FAILED with {status}"
         if seed % 10 == 1:
             await self.hang_up(body | {"max_tokens": 100, "ignore_eos": True}, rng.uniform(0, 2))
             return "hung up"
         if stream:
-            await self.check_stream(client, prompt, ask, options)
+            await self.check_stream(client, prompt, logits, options)
         else:
             encoding = {"encoding": rng.choice(["binary", "binary", "base64", "json"])}
             options["n"] = rng.choice([1, 1, 2])
-            [reply] = await client.generate([prompt], ask | encoding, **options)
-            self.oracle.check(reply, ask)
+            [reply] = await client.generate([prompt], logits | encoding, **options)
+            self.oracle.check(reply, logits)
         return "right rows"
 
     async def check_stream(
-        self, client: AsyncClient, prompt: list, ask: dict, options: dict
+        self, client: AsyncClient, prompt: list, logits: dict, options: dict
     ) -> None:
-        chunks = [chunk async for chunk in client.stream(prompt, ask, **options)]
+        chunks = [chunk async for chunk in client.stream(prompt, logits, **options)]
         rows = Logits.concat(chunk.prompt_logits for chunk in chunks if chunk.prompt_logits)
-        self.oracle.check_prompt(rows, prompt, ask["prompt"])
+        self.oracle.check_prompt(rows, prompt, logits["prompt"])
         pieces = [piece for chunk in chunks for piece in chunk.outputs if piece.token_ids]
         token_ids = [id_ for piece in pieces for id_ in piece.token_ids]
         rows = Logits.concat(piece.logits for piece in pieces)
-        self.oracle.check_generated(rows, prompt, token_ids, ask["output"])
+        self.oracle.check_generated(rows, prompt, token_ids, logits["output"])
 
     async def hang_up(self, body: dict, after: float) -> None:
+        """Sends a request, reads nothing, and closes the connection `after` seconds later."""
         _, writer = await asyncio.open_connection("127.0.0.1", self.server.port)
         with contextlib.closing(writer):
             content = json.dumps(body)
@@ -100,9 +103,9 @@ class Load:
 
 def resident_mib(server: Server) -> dict[str, float]:
     wait_until(server.is_idle, "the server is idle")
-    time.sleep(3)  # an idle server hands freed memory back
-    front = psutil.Process(server.pid)
-    groups = {"API server": [front], "engine": front.children(recursive=True)}
+    time.sleep(3)  # A server returns freed memory to the OS once it has been idle for a second.
+    front_end = psutil.Process(server.pid)
+    groups = {"API server": [front_end], "engine": front_end.children(recursive=True)}
     return {name: sum(p.memory_info().rss for p in group) / 2**20 for name, group in groups.items()}
 
 

@@ -1,6 +1,8 @@
-"""Our logits beside the floor, stock vLLM at its best, and transformers.
+"""Compares our throughput and memory with those of stock vLLM, transformers and a lower bound.
 
-The cases of a contest take turns, and a ratio is the median of those of its rounds.
+The lower bound, "floor", is a prefill plus one bare matrix product of the LM head's shape. Stock
+vLLM gets its fastest options. Cases that are compared run in alternation. A ratio is computed for
+each round, and the median is reported.
 """
 
 import argparse
@@ -22,8 +24,10 @@ from support.oracle import Oracle
 from timing import machine
 
 PROMPTS, DECODES, STEPS = workload.prompts(4, 256), workload.prompts(32, 4), 16
-TOLERANCE = 0.05 if torch.cuda.device_count() else 1e-4  # of the largest logit; a GPU has 16 bits
-RATIOS = (  # a case, and what it is set against
+# The tolerance is relative to the largest logit. On a GPU, the model runs in 16 bits.
+TOLERANCE = 0.05 if torch.cuda.device_count() else 1e-4
+# Each pair names a case and its baseline.
+RATIOS = (
     ("top-128", "floor"),
     ("top-128", "stock top-128"),
     ("top-128", "stock top-128, logprobs"),
@@ -44,23 +48,31 @@ RATIOS = (  # a case, and what it is set against
 
 @dataclass
 class Case:
+    """A call to time. `call` is the name of a contestant's method, and then its arguments."""
+
     host: Host
     call: tuple[Any, ...]
     tokens: int = sum(map(len, PROMPTS))
     seconds: list[float] = field(default_factory=list)
 
     def rates(self) -> np.ndarray:
+        """Returns the tokens a second in each round, `[rounds]`."""
         return self.tokens / np.array(self.seconds)
 
 
-def asking(part: str = "prompt", **view: Any) -> dict[str, Any]:
+def request(part: str = "prompt", **view: Any) -> dict[str, Any]:
+    """Returns the arguments of `SamplingParams` that request this view."""
     return {"extra_args": {"logits": {part: view}}}
 
 
-def contests(
-    ours: Host, apart: Host, stock: Host, server: Host, peer: Host
+def case_groups(
+    ours: Host, multi: Host, stock: Host, server: Host, hf: Host
 ) -> list[tuple[int, dict[str, Case]]]:
-    """Each with its share of rounds: the quick ones need more to tell a few percent."""
+    """Returns the groups of cases that alternate, each with a multiplier for the number of rounds.
+
+    Short cases need more rounds to resolve a difference of a few percent. `ours` is an in-process
+    engine with the plugin, `multi` is a multi-process one, and `hf` is transformers.
+    """
 
     def prefill(host: Host, **options: Any) -> Case:
         return Case(host, ("generate", PROMPTS, options))
@@ -74,41 +86,48 @@ def contests(
     many = workload.prompts(40, 256)
     rows = {
         "floor": Case(ours, ("floor", PROMPTS)),
-        "top-128": prefill(ours, **asking(top_k=128)),
-        "top-128, multi-process": prefill(apart, **asking(top_k=128)),
+        "top-128": prefill(ours, **request(top_k=128)),
+        "top-128, multi-process": prefill(multi, **request(top_k=128)),
         "HTTP top-128": Case(server, ("ours", PROMPTS, 128)),
         "stock top-128": prefill(stock, prompt_logprobs=128, flat_logprobs=True),
         "stock top-128, logprobs": prefill(ours, prompt_logprobs=128, flat_logprobs=True),
-        "stock top-128, multi-process": prefill(apart, prompt_logprobs=128, flat_logprobs=True),
-        "dense": prefill(ours, **asking(dense=True)),
-        "dense, multi-process": prefill(apart, **asking(dense=True)),
-        "transformers": Case(peer, ("forward", PROMPTS)),
+        "stock top-128, multi-process": prefill(multi, prompt_logprobs=128, flat_logprobs=True),
+        "dense": prefill(ours, **request(dense=True)),
+        "dense, multi-process": prefill(multi, **request(dense=True)),
+        "transformers": Case(hf, ("forward", PROMPTS)),
         "stock dense": Case(stock, ("every_id", PROMPTS)),
-        "top-128, 10 times the prompts": Case(ours, ("generate", many, asking(top_k=128)), 10_240),
+        "top-128, 10 times the prompts": Case(ours, ("generate", many, request(top_k=128)), 10_240),
     }
     prefills = {
         "prefill": prefill(ours),
-        "hidden": prefill(ours, **asking(hidden=True)),
-        "start=-1": prefill(ours, **asking(start=-1, dense=True)),
+        "hidden": prefill(ours, **request(hidden=True)),
+        "start=-1": prefill(ours, **request(start=-1, dense=True)),
     }
     return [
         (1, rows),
         (6, prefills),
         (6, {"stock prefill": unwrapped(prefill(ours)), "prefill, not asked": prefill(ours)}),
         (2, {"stock decode": unwrapped(decode(ours)), "decode, not asked": decode(ours)}),
-        (2, {"decode": decode(ours), "decode top-20": decode(ours, **asking("output", top_k=20))}),
+        (2, {"decode": decode(ours), "decode top-20": decode(ours, **request("output", top_k=20))}),
     ]
 
 
 def run(cases: dict[str, Case], rounds: int) -> None:
-    """The first round warms up. The order turns about, so that none always follows another."""
+    """Times the cases, after a warm-up round.
+
+    Every other round runs in reverse order, so that no case always follows the same one.
+    """
     for number in range(rounds + 1):
         for case in list(cases.values())[:: -1 if number % 2 else 1]:
             seconds = case.host.seconds(*case.call)
             case.seconds += [seconds] * (number > 0)
 
 
-def describe(cases: dict[str, Case], oracle: np.ndarray) -> None:
+def print_cases(cases: dict[str, Case], oracle: np.ndarray) -> None:
+    """Prints each case's speed, peak memory and error, and fails if the error is too large.
+
+    `oracle` holds the logits that transformers gives for the first prompt, `[T, V]`.
+    """
     print(
         "\n| case | tokens a second | quartiles | peak MiB | largest error |\n|---|---|---|---|---|"
     )
@@ -126,7 +145,8 @@ def describe(cases: dict[str, Case], oracle: np.ndarray) -> None:
         print(f"| {name} | {median:,.0f} | {low:,.0f} to {high:,.0f} | {peak >> 20:,} | {error} |")
 
 
-def judge(cases: dict[str, Case], ours: Host, dense_bytes: int) -> None:
+def print_ratios(cases: dict[str, Case], ours: Host, dense_bytes: int) -> None:
+    """Prints the ratios of speed, and the peak memory that top-128 and dense logits take."""
     print("\n| case | against | ratio | quartiles |\n|---|---|---|---|")
     for name, other in RATIOS:
         ratios = cases[name].rates() / cases[other].rates()
@@ -137,7 +157,7 @@ def judge(cases: dict[str, Case], ours: Host, dense_bytes: int) -> None:
         return ours.inspect("generate", workload.prompts(1, length), options)[0]
 
     for length in (512, 4096):
-        extra = peak(length, asking(top_k=128)) - peak(length, {})
+        extra = peak(length, request(top_k=128)) - peak(length, {})
         print(
             f"\nTop-128 of {length:,} tokens peaks {extra >> 20:,} MiB above prefill alone.", end=""
         )
@@ -153,8 +173,8 @@ def plot(cases: dict[str, Case], title: str, file: str) -> None:
     figure = Figure(figsize=(7.5, 3.4), layout="constrained")
     axes, names = figure.subplots(), [name for name in cases if "times" not in name]
     rates = [statistics.median(cases[name].rates()) for name in names]
-    peers = ("stock", "floor", "transformers")
-    bars = axes.barh(names, rates, color=["0.7" if n.startswith(peers) else "C0" for n in names])
+    others = ("stock", "floor", "transformers")
+    bars = axes.barh(names, rates, color=["0.7" if n.startswith(others) else "C0" for n in names])
     axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -174,10 +194,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         model = workload.model_path(args.model, folder)
         oracle = Oracle(model).logits(PROMPTS[0])
-        raw = args.engine | {"logprobs_mode": "raw_logits"}  # spares stock vLLM a log-softmax
+        # With raw logits, stock vLLM does not have to compute a log-softmax.
+        raw = args.engine | {"logprobs_mode": "raw_logits"}
         hosts = [
-            stack.enter_context(contextlib.closing(Host(contestant, own)))
-            for contestant, own in (
+            stack.enter_context(contextlib.closing(Host(contestant, variables)))
+            for contestant, variables in (
                 (partial(Engine, model, args.engine), env),
                 (partial(Engine, model, args.engine), {}),
                 (partial(Engine, model, raw), env | {"VLLM_PLUGINS": "vllm_logits_cpu"}),
@@ -186,15 +207,15 @@ def main() -> None:
             )
         ]
         everything: dict[str, Case] = {}
-        for share, cases in (held := contests(*hosts)):
-            run(cases, share * args.rounds)
+        for multiplier, cases in (groups := case_groups(*hosts)):
+            run(cases, multiplier * args.rounds)
             everything |= cases
         print(title := f"{args.model}: {machine()}")
-        describe(everything, oracle.numpy())
-        item = 2 if torch.cuda.device_count() else 4
-        judge(everything, hosts[0], len(PROMPTS) * oracle.numel() * item)
+        print_cases(everything, oracle.numpy())
+        itemsize = 2 if torch.cuda.device_count() else 4
+        print_ratios(everything, hosts[0], len(PROMPTS) * oracle.numel() * itemsize)
         if args.plot:
-            plot(held[0][1], title, args.plot)
+            plot(groups[0][1], title, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Interleaved timing, so that every contestant meets the same noise."""
+"""Times several cases in alternation, so that the machine's noise affects them all equally."""
 
 import platform
 import statistics
@@ -10,7 +10,7 @@ import torch
 
 
 def medians(cases: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Each case's median seconds over `rounds` turns, after one turn to warm up."""
+    """Returns each case's median time in seconds over `rounds` rounds, after a warm-up round."""
     times: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds + 1):
         for name, case in cases.items():
@@ -21,6 +21,7 @@ def medians(cases: dict[str, Callable[[], object]], rounds: int) -> dict[str, fl
 
 
 def machine() -> str:
+    """Returns a line that describes the hardware and torch, to print above the results."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
     cpu = next(names, platform.machine())

@@ -1,4 +1,4 @@
-"""What it costs that requests differ: each with its own view, or all with one long list of ids."""
+"""Measures the cost of a different view for each request, and of sharing one long list of ids."""
 
 import argparse
 import tempfile
@@ -15,7 +15,7 @@ from vllm import LLM, SamplingParams
 DECODES, STEPS, SINGLES = workload.prompts(128, 4), 16, workload.prompts(500, 1)
 
 
-def asking(part: str, view: dict[str, Any] | None, max_tokens: int) -> SamplingParams:
+def sampling_params(part: str, view: dict[str, Any] | None, max_tokens: int) -> SamplingParams:
     extra = None if view is None else {"logits": {part: view}}
     options = {"temperature": 0, "ignore_eos": True, "detokenize": False}
     return SamplingParams(max_tokens=max_tokens, extra_args=extra, **options)
@@ -31,14 +31,17 @@ def main() -> None:
         llm = LLM(model, max_model_len=64, max_num_seqs=128, enable_prefix_caching=False)
     vocab_size = llm.llm_engine.model_config.get_vocab_size()
     ids = torch.randint(vocab_size, (len(DECODES), 32), generator=torch.Generator().manual_seed(0))
-    own = [{"gather": each, "temperature": 0.5 + i / 128} for i, each in enumerate(ids.tolist())]
-    sampling = [view | {"sample": 50, "seed": i} for i, view in enumerate(own)]
-    contests = {
+    distinct = [
+        {"gather": each, "temperature": 0.5 + i / 128} for i, each in enumerate(ids.tolist())
+    ]
+    sampling = [view | {"sample": 50, "seed": i} for i, view in enumerate(distinct)]
+    # Each group's key is the part to request and `max_tokens`. Its first case is the baseline.
+    groups = {
         ("output", STEPS): {
-            "128 decoding, one shared view": [own[0]] * len(own),
-            "each with its own ids and temperature": own,
+            "128 decoding, one shared view": [distinct[0]] * len(distinct),
+            "each with its own ids and temperature": distinct,
             "and with 50 draws": sampling,
-            "not asked": [None] * len(own),
+            "not asked": [None] * len(distinct),
         },
         ("prompt", 1): {
             "500 one-token prompts, dense": [{"dense": True}] * len(SINGLES),
@@ -46,11 +49,11 @@ def main() -> None:
         },
     }
     print(f"{args.model}: {machine()}\n\n| case | seconds | over the first |\n|---|---|---|")
-    for (part, max_tokens), cases in contests.items():
+    for (part, max_tokens), cases in groups.items():
         prompts = [{"prompt_token_ids": p} for p in (DECODES if part == "output" else SINGLES)]
         runs = {}
         for name, views in cases.items():
-            params = [asking(part, view, max_tokens) for view in views]
+            params = [sampling_params(part, view, max_tokens) for view in views]
             runs[name] = partial(llm.generate, prompts, params, use_tqdm=False)
             oracle.check(runs[name]()[-1], {} if views[-1] is None else {part: views[-1]})
         seconds = medians(runs, args.rounds)

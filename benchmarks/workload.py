@@ -1,4 +1,8 @@
-"""The benchmarks' environment, model and prompts. Import this before vLLM."""
+"""The benchmarks' environment, models and prompts.
+
+Import this before vLLM, which reads the environment variables that are set here. It also puts
+tests/ on the import path, so that benchmarks can use the `support` package.
+"""
 
 import os
 import sys
@@ -21,7 +25,8 @@ sys.path.insert(0, str(TESTS))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))
 
 
-# Random Llamas. "wide" is nearly all head, and "tiny" has next to no arithmetic.
+# These are Llama models with random weights. "wide" is nearly all LM head, so that the cost of
+# computing logits is easy to see. "tiny" does almost no arithmetic, which leaves only overhead.
 SHAPES = {
     "wide": {"vocab_size": 151_936, "hidden_size": 256, "num_hidden_layers": 2},
     "tiny": {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 1},
@@ -29,6 +34,7 @@ SHAPES = {
 
 
 def model_path(name: str, folder: str) -> str:
+    """Builds the model `name` of `SHAPES` in `folder`. Any other name is returned unchanged."""
     if name not in SHAPES:
         return name
     import transformers
@@ -48,5 +54,6 @@ def model_path(name: str, folder: str) -> str:
 
 
 def prompts(count: int, length: int, vocab_size: int = 30_000) -> list[list[int]]:
+    """Returns `count` prompts of `length` random token ids, which are the same in every run."""
     generator = torch.Generator().manual_seed(0)
     return torch.randint(100, vocab_size, (count, length), generator=generator).tolist()

@@ -1,6 +1,6 @@
-"""Fits one temperature to a model's next-token predictions, and plots reliability.
+"""Fits one temperature to a model's next-token predictions, and plots a reliability diagram.
 
-Writes reliability.png. Needs matplotlib, and LOGITS_DEVICE=cpu on a machine without a GPU.
+It writes reliability.png, and needs matplotlib. Without a GPU, set LOGITS_DEVICE=cpu.
 """
 
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Shows, token by token, how much of the model's probability a grammar removed.
 
-Needs LOGITS_DEVICE=cpu on a machine without a GPU.
+Without a GPU, set LOGITS_DEVICE=cpu.
 """
 
 from vllm import LLM, SamplingParams
@@ -16,7 +16,8 @@ params = SamplingParams(
 [output] = llm.chat([{"role": "user", "content": "What is the capital of France?"}], params)
 [choice] = output.outputs
 
-# The grammar is the only processing here, so the two normalisers differ by what it masked.
+# The grammar's mask is the only difference between the raw and the processed logits here. So
+# exp(processed logsumexp - raw logsumexp) is the probability of the tokens that it allowed.
 removed = 1 - (choice.processed_logits.logsumexp - choice.logits.logsumexp).exp()
 print(choice.text)
 for token_id, share in zip(choice.token_ids, removed.tolist(), strict=True):

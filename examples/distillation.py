@@ -1,6 +1,6 @@
-"""Trains a small student for a few steps on a teacher's sampled tokens.
+"""Trains a small student for a few steps on tokens sampled from a teacher's distribution.
 
-Needs LOGITS_DEVICE=cpu on a machine without a GPU.
+Without a GPU, set LOGITS_DEVICE=cpu.
 """
 
 from pathlib import Path
@@ -13,7 +13,8 @@ from vllm_logits import Logits, transforms
 
 texts = (Path(__file__).parent / "passages.txt").read_text().splitlines()[:12]
 llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=256)
-# 64 draws stand for each row of 49,152 logits, without top-k's bias. Each text gets its own seed.
+# At each position, 64 sampled tokens replace the teacher's 49,152 logits. Unlike the top k, they
+# give an unbiased estimate of the loss. Each text gets its own seed, so its draws are independent.
 params = [
     SamplingParams(max_tokens=1, extra_args={"logits": {"prompt": {"sample": 64, "seed": seed}}})
     for seed in range(len(texts))
@@ -30,7 +31,7 @@ sequences = [torch.tensor(output.prompt_token_ids) for output in outputs]
 batch = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=-1)
 
 for step in range(12):
-    # Row r of the teacher is position r, as in transformers, so nothing needs shifting.
+    # The teacher's rows line up with the positions of transformers' logits, so neither is shifted.
     loss = transforms.distillation_loss(student(batch.clamp(min=0)).logits[batch >= 0], teacher)
     optimiser.zero_grad()
     loss.backward()

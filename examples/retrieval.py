@@ -1,6 +1,6 @@
-"""Searches a few dozen passages by sparse vectors of logits, made in two ways.
+"""Searches a few dozen passages with sparse vectors, which it makes from logits in two ways.
 
-Needs LOGITS_DEVICE=cpu on a machine without a GPU.
+Without a GPU, set LOGITS_DEVICE=cpu.
 """
 
 import re
@@ -11,7 +11,8 @@ from vllm import LLM
 from vllm_logits import score, transforms
 
 passages = (Path(__file__).parent / "passages.txt").read_text().splitlines()
-QUERIES = {  # and a word of the passage that answers each
+# Each query maps to a word that identifies the passage with its answer.
+QUERIES = {
     "What makes bread rise?": "sourdough",
     "How do bees find flowers?": "hive",
     "Why does the Moon cause tides?": "gravity",
@@ -23,19 +24,26 @@ llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=256)
 
 
 def every_position(texts: list[str]) -> list:
-    """The method of `dump --sparse 128`, with these texts as the background."""
-    started = [f"{llm.get_tokenizer().bos_token} {text}" for text in texts]
-    return transforms.sparse_vectors(score(llm, started, top_k=128), top_n=128, scale=100)
+    """Returns a vector for each text from the logits at all its positions, like `dump --sparse`.
+
+    A token's weight is relative to a background level, which here is the mean over these texts.
+    """
+    # Nothing predicts the first token, so BOS goes first, and the text's first word gets a weight.
+    with_bos = [f"{llm.get_tokenizer().bos_token} {text}" for text in texts]
+    return transforms.sparse_vectors(score(llm, with_bos, top_k=128), top_n=128, scale=100)
 
 
 def last_position(texts: list[str]) -> list:
-    """As in PromptReps: ask for one word, and weigh only the text's own words."""
+    """Returns a vector for each text from one row of logits, as PromptReps does.
+
+    The prompt asks for the most important word, and only tokens of the text itself get a weight.
+    """
     prompts = [f'Text: "{text}"\nThe most important word of this text is' for text in texts]
     vectors = []
     for text, rows in zip(texts, score(llm, prompts, dense=True, start=-1), strict=True):
         words = "".join(f" {word}" for word in re.findall(r"\w{4,}", text.lower()))
-        own = llm.get_tokenizer().encode(words, add_special_tokens=False)
-        vectors.append(transforms.sparse_vector(rows, allowed_ids=own, scale=100))
+        text_ids = llm.get_tokenizer().encode(words, add_special_tokens=False)
+        vectors.append(transforms.sparse_vector(rows, allowed_ids=text_ids, scale=100))
     return vectors
 
 

@@ -1,9 +1,11 @@
 """Trains and evaluates a small student on a store, with transformers' Trainer.
 
+Write the store of the teacher's logits first, and then run this script on it:
+
 vllm-logits dump HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl teacher --assistant-only --top-k 64
 python trainer.py teacher
 
-Needs `accelerate`, and does not need vLLM.
+The script needs `accelerate`, and does not need vLLM.
 """
 
 import sys
@@ -35,14 +37,14 @@ arguments = transformers.TrainingArguments(
     output_dir="student",
     max_steps=20,
     learning_rate=1e-2,
-    remove_unused_columns=False,  # the model's forward takes neither row_mask nor logits
+    remove_unused_columns=False,  # Otherwise Trainer drops inputs that `forward` does not take.
     prediction_loss_only=True,
     report_to="none",
 )
 trainer = DistillationTrainer(
     transformers.LlamaForCausalLM(config), arguments, store.collate, train, held_out
 )
-# Our loss is a mean already, so Trainer must divide it by the steps that it accumulates.
+# Our loss is a mean over one batch, so Trainer must divide it by the gradient accumulation steps.
 trainer.model_accepts_loss_kwargs = False
 
 print(f"held-out loss before: {trainer.evaluate()['eval_loss']:.3f}")
