@@ -3,31 +3,38 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 # Without compiled bytecode, vLLM takes minutes to start.
 INSTALL := $(BIN)/uv pip install --compile-bytecode --python
-# In the order of collection, so that the longest group, tests/engine, starts at once.
+# tests/conftest.py groups the tests and puts the longest groups first. xdist must keep that order.
 IN_TWO := --numprocesses auto --dist loadgroup --no-loadscope-reorder
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 VLLM_VERSIONS := $(shell sed -n 's/^TESTED = "\(.*\)"/\1/p' vllm_logits/plugin/compat/versions.py)
 VLLM_OLDEST := $(firstword $(VLLM_VERSIONS))
 VLLM_NEWEST := $(lastword $(VLLM_VERSIONS))
 VLLM_BETWEEN := $(filter-out $(VLLM_OLDEST) $(VLLM_NEWEST),$(VLLM_VERSIONS))
-# These take a few minutes, and pass through every seam that differs between releases.
+# These tests take a few minutes, and pass through every seam that differs between releases.
 VERSION_TESTS := plugin/compat/test_seams.py plugin/worker/test_generation.py plugin/worker/test_scheduling.py \
 	plugin/frontend/test_failures.py plugin/core/test_new_weights.py plugin/worker/test_processed.py cpu/test_fallback.py \
 	plugin/http/test_routes.py plugin/http/test_streams.py tokens/test_chats.py
 # vllm-0.34 becomes vllm==0.34.0, and vllm-newest becomes vllm.
 vllm-pin = vllm$(if $(filter newest,$(1)),,==$(1)$(if $(word 3,$(subst ., ,$(1))),,.0))
-# The wheel for 3.12 serves all later Pythons too. uv finds these, or downloads them.
+# The wheel for 3.12 serves all later Pythons too. uv finds these Pythons, or downloads them.
 WHEEL_PYTHONS ?= 3.11 3.12
 PYENV_PATH := $(subst : ,:,$(addsuffix :,$(wildcard $(HOME)/.pyenv/versions/3.*/bin)))
 
-.PHONY: demo test test-gpu test-wide test-versions test-dynamo test-wheel wheel lint format bench
+.PHONY: demo test test-fast test-gpu test-wide test-versions test-dynamo test-wheel wheel lint lint-style \
+	format bench
 
 demo: .venv/.model
 	$(BIN)/vllm-logits score $(MODEL) \
 		"The capital of France is Paris, and the capital of Italy is Toronto."
 
-test: lint
-	$(BIN)/pytest $(IN_TWO)
+# mypy runs beside the tests, which often leave a core idle as they wait for an engine.
+test: lint-style
+	$(BIN)/mypy & mypy=$$!; $(BIN)/pytest $(IN_TWO); tests=$$?; \
+		wait $$mypy || { echo "mypy failed; see its messages above."; exit 1; }; exit $$tests
+
+# This starts no engine or server, and takes about a minute.
+test-fast: .venv/.tools
+	$(BIN)/pytest $(IN_TWO) -m 'not (engine or slow or wide)'
 
 REPORT ?= gpu-report.md
 test-gpu: .venv/.tools
@@ -75,7 +82,7 @@ test-wheel: wheel | $(BIN)/uv
 	$(INSTALL) .venv/wheel --requirement pyproject.toml --group dev
 	$(call run-tests,wheel,.)
 
-# From tests/, so that the source folder does not hide the installed package.
+# The tests run from tests/, so that the source folder does not hide the installed package.
 run-tests = cd tests && ../.venv/$(1)/bin/pytest $(IN_TWO) $(or $(TESTS),$(2))
 
 # libgomp is left out because the kernel must share the one that torch brings.
@@ -90,11 +97,13 @@ wheel: .venv/.release
 	test -z "$$(find dist -size +5000000c)"
 	cd dist && sha256sum * > SHA256SUMS
 
-lint: .venv/.tools
+lint: lint-style
+	$(BIN)/mypy
+
+lint-style: .venv/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror csrc/*
-	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
 format: .venv/.tools
@@ -124,7 +133,8 @@ $(BIN)/uv:
 	$(INSTALL) .venv --reinstall-package vllm-logits --editable .
 	touch $@
 
-# transformers also downloads from mirrors of the hub that cannot list a commit's files for vLLM.
+# transformers downloads the model, because vLLM needs the hub to list a commit's files, which some
+# mirrors cannot do.
 .venv/.model: | .venv/.package
 	$(BIN)/python -c 'import transformers; transformers.pipeline("text-generation", "$(MODEL)")'
 	touch $@

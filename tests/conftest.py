@@ -1,9 +1,20 @@
+"""The environment of all tests, their markers, and their division between pytest-xdist's workers.
+
+Neither this file nor fixtures/ imports vLLM or transformers until a fixture runs, because the
+tests of the kernels must run where only torch, Triton, pytest and hypothesis are installed.
+"""
+
+import collections
 import gc
 import importlib
 import os
 from pathlib import Path
 
 import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import interpreter, marking  # noqa: E402
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
@@ -13,54 +24,44 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     # On a GPU, Triton's attention would multiply float32 in TF32, which is 2e-3 off transformers.
     TRITON_F32_DEFAULT="ieee",
-    # Or merely asking whether there is a GPU would keep forked engines from using it.
+    # Without this, asking whether there is a GPU initialises CUDA, and forked engines then fail.
     PYTORCH_NVML_BASED_CUDA_CHECK="1",
-    # Tiny models gain nothing from threads, whose waiting would starve the other processes.
+    # Tiny models gain nothing from threads, whose busy waiting would starve the other processes.
     OMP_NUM_THREADS="1",
-    # Engines that start in a new interpreter import `support.probes`.
+    # Engines that start in a new interpreter must be able to import `support.probes`.
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
 )
-torch = importlib.import_module("torch")  # which reads the above
+# Garbage collection would take a quarter of the time of importing torch and vLLM. It resumes in
+# `pytest_collection_finish`.
+gc.disable()
+torch = importlib.import_module("torch")  # It reads the variables above as it is imported.
 if not torch.cuda.device_count():
     os.environ.update(LOGITS_DEVICE="cpu", TRITON_INTERPRET="1")
     # A few of vLLM's helpers would take a minute to compile. `make test-wide` lets them.
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    interpreter.speed_up()
 # After a fork torch rebuilds its thread pool on first use, which fails if two threads race to it.
 os.register_at_fork(after_in_child=lambda: torch._C.set_num_threads(torch.get_num_threads()))
-pytest.register_assert_rewrite("support")
-pytest_plugins = [f"fixtures.{name}" for name in ("engines", "servers", "stores", "tokenizers")]
+
+pytest_plugins = [
+    f"fixtures.{name}" for name in ("models", "engines", "servers", "stores", "tokenizers")
+]
+# These session fixtures are costly, and give their marker to each test that uses them. All the
+# files that use fixtures of one module here run on one worker, so that each is set up once.
+COSTLY_FIXTURES = {
+    "fixtures.servers": ("engine", {"server", "stock", "guarded", "public", "teacher"}),
+    "fixtures.engines": ("engine", {"llm"}),
+    "fixtures.stores": ("engine", {"store"}),
+    "fixtures.tokenizers": ("slow", {"gpt_oss"}),
+}
 
 
-@pytest.fixture(scope="session")
-def models(tmp_path_factory, preloaded):
-    from support.models import TinyModels
-
-    return TinyModels(tmp_path_factory.mktemp("models"))
-
-
-@pytest.fixture(scope="session")
-def downloaded():
-    from support.models import DISTILGPT2, SMOLLM
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    for name in (SMOLLM, DISTILGPT2):
-        AutoTokenizer.from_pretrained(name)
-        AutoModelForCausalLM.from_pretrained(name)
-
-
-@pytest.fixture
-def real_models(downloaded, monkeypatch):
-    """Keeps vLLM from asking the hub to list a commit's files, which some mirrors cannot do."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-
-
-@pytest.fixture(scope="session")
-def oracle(models):
-    """transformers on the tiny Llama that most tests use."""
-    from support.oracle import Oracle
-
-    return Oracle(models["llama"])
+def pytest_configure(config):
+    for marker in (
+        "engine: starts an engine or a server; see support/marking.py",
+        "slow: starts no engine, but takes too long for `make test-fast`",
+    ):
+        config.addinivalue_line("markers", marker)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -70,31 +71,40 @@ def pytest_xdist_auto_num_workers():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests that share an engine or a server run in one process."""
-    shared = {"servers": {"server", "stock", "guarded", "public", "teacher"}, "engine": {"llm"}}
-    used = {}
+def pytest_collection_modifyitems(config, items):
+    """Marks the tests that start an engine, and groups the tests for pytest-xdist."""
+    modules_used = collections.defaultdict(set)
     for item in items:
-        used.setdefault(item.path, set()).update(item.fixturenames)
+        fixtures = [each[-1].func for each in item._fixtureinfo.name2fixturedefs.values()]
+        for module, (marker, names) in COSTLY_FIXTURES.items():
+            if any(each.__module__ == module and each.__name__ in names for each in fixtures):
+                item.add_marker(marker)
+                modules_used[item.path].add(module)
+        if any(map(marking.reaches_engine, [item.function, *fixtures])):
+            item.add_marker("engine")
+
+    groups = collections.defaultdict(list)
     for item in items:
-        groups = (group for group, names in shared.items() if names & used[item.path])
-        group = next(groups, f"{item.path.parent.name}-{item.path.stem}")
-        item.add_marker(pytest.mark.xdist_group(group))
+        shared = (module for module in COSTLY_FIXTURES if module in modules_used[item.path])
+        name = next(shared, item.module.__name__)
+        item.add_marker(pytest.mark.xdist_group(name))
+        groups[name].append(item)
+    if hasattr(config, "workerinput"):
+        # A free worker takes the next group. With the short groups last, the workers end together.
+        longest_first = sorted(groups.values(), key=_count_long_tests, reverse=True)
+        items[:] = [item for group in longest_first for item in group]
 
 
-@pytest.fixture(scope="session")
-def preloaded():
-    """Imports once what each forked engine would import again. A GPU must stay untouched here.
+def _count_long_tests(group):
+    return sum(any(map(item.get_closest_marker, ("engine", "slow"))) for item in group)
 
-    Servers and scripts still start from nothing.
-    """
-    # vLLM collects garbage nine times as it starts, which takes seconds over all that we import.
-    os.register_at_fork(after_in_child=gc.freeze)
-    if os.environ.get("LOGITS_DEVICE") == "cpu":
-        importlib.import_module("support.engines")
-        for name in ("cpu.shm", "cpu_worker", "gpu.model_runner"):
-            importlib.import_module(f"vllm.v1.worker.{name}")
-        # vLLM would start a new interpreter to inspect each architecture.
-        registry = importlib.import_module("vllm.model_executor.models.registry")
-        registry._run_in_subprocess = lambda inspect: inspect()
-        importlib.import_module("vllm.model_executor.models.transformers")
+
+def pytest_collection_finish():
+    gc.freeze()  # Imported modules live to the end, so later collections need not visit them.
+    gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    is_marked = any(map(item.get_closest_marker, ("engine", "wide")))
+    marking.unmarked_test = None if is_marked else item.nodeid

@@ -13,20 +13,20 @@ from support.engines import in_own_process
 from support.models import SMOLLM
 from support.oracle import Oracle
 
-pytestmark = pytest.mark.usefixtures("real_models")
-FLOAT32 = 'Instruct", dtype="float32")'  # which a GPU would not choose
+pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("real_models")]
+FLOAT32 = 'Instruct", dtype="float32")'  # On a GPU, the default would be bfloat16.
 
 
 class Printed(io.StringIO):
     def fileno(self):
-        """Some releases of vLLM need one as they start."""
+        """Some releases of vLLM need stdout to have a file descriptor as they start."""
         return 1
 
 
 def run(script, folder):
-    """Returns what the example printed."""
+    """Runs an example in `folder`, and returns what it printed."""
     os.chdir(folder)
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the engine ends with the test
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The engine then ends with the test.
     with contextlib.redirect_stdout(Printed()) as printed:
         runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     print(printed.getvalue())
@@ -50,7 +50,7 @@ def test_retrieval(tmp_path):
     found = numbers(r"(\d) of 6 answers", run("retrieval.py", tmp_path))
     assert len(found) == 2
     assert found[0] >= 5
-    assert found[1] >= 4  # chance would find half of one
+    assert found[1] >= 4  # Random ranking would find 0.5 on average.
 
 
 @in_own_process
@@ -64,7 +64,7 @@ def test_constrained_generation(tmp_path):
     printed = run("constrained.py", tmp_path)
     removed = numbers(r"removed (\S+)%", printed)
     assert '{"city": "' in printed
-    assert removed[0] > 90  # the model meant to answer in words
+    assert removed[0] > 90  # Without the grammar, the model would answer in prose.
     assert 0 <= min(removed) < 50
 
 

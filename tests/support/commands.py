@@ -1,4 +1,4 @@
-"""Our command line, in a process of its own."""
+"""Runs the `vllm-logits` command in a process of its own."""
 
 import itertools
 import multiprocessing
@@ -9,28 +9,34 @@ import sys
 import tempfile
 from pathlib import Path
 
+from support.marking import starts_engine
 from vllm_logits.cli import app
 from vllm_logits.store import manifest
 
 PROGRAM = Path(sys.executable).parent / "vllm-logits"
 
 
+@starts_engine
 def installed(*arguments, stdin="", env=None):
-    """The program as a user starts it."""
+    """Runs the installed program in a new interpreter, as a user does."""
     env = {k: v for k, v in os.environ.items() if k != "LOGITS_DEVICE"} | (env or {})
     return subprocess.run(
         [PROGRAM, *arguments], env=env, input=stdin, capture_output=True, text=True, timeout=600
     )
 
 
+@starts_engine
 def forked(*arguments, before=None):
-    """Quicker, since vLLM is already imported. `before` runs first, in the new process."""
+    """Runs the command in a fork of this process, which has already imported vLLM.
+
+    The function `before` runs first, in the child.
+    """
 
     def run():
         os.dup2(out.fileno(), 1)
         os.dup2(err.fileno(), 2)
         sys.stdout, sys.stderr = (os.fdopen(n, "w", closefd=False) for n in (1, 2))
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
         if before is not None:
             before()
         app([str(argument) for argument in arguments])
@@ -49,7 +55,10 @@ def kill():
 
 
 def at_commit(nth, action, after=False):
-    """For `before`: runs `action` around a dump's nth commit."""
+    """Returns a `before` for `forked` that calls `action` at a dump's nth commit of its manifest.
+
+    It is called just before that commit, unless `after` is set, and again just after it.
+    """
 
     def install():
         commit, count = manifest.commit, itertools.count(1)

@@ -12,10 +12,11 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.tokenizers import cached_get_tokenizer
 
+from support.marking import starts_engine
 from vllm_logits.plugin.compat import versions
 
 VLLM = versions.installed()
-HAS_NGRAM = VLLM >= (0, 32)  # before, it selects the V1 model runner
+HAS_NGRAM = VLLM >= (0, 32)  # In 0.31, n-gram speculation selects the V1 model runner.
 ON_FALLBACK = os.environ.get("LOGITS_DEVICE") == "cpu"
 DEFAULTS = {
     "dtype": "float32",
@@ -33,18 +34,21 @@ needs_two_ranks = pytest.mark.skipif(
 )
 
 
+@starts_engine
 @contextlib.contextmanager
 def engine(model, **options):
+    """Yields an `LLM` with `DEFAULTS` and `options`, and shuts it down afterwards."""
     llm = LLM(model, **DEFAULTS | options)
     try:
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
-        cached_get_tokenizer.cache_clear()  # an engine for prompt_embeds adds a token to its own
+        # An engine for prompt_embeds adds a token to its tokenizer, which vLLM caches.
+        cached_get_tokenizer.cache_clear()
 
 
 def flags(options):
-    """Engine options as command-line flags."""
+    """Yields the command-line flags for a dict of engine options."""
     for name, value in options.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
@@ -54,6 +58,7 @@ def flags(options):
 
 
 def asking(ask, extra=None, **options):
+    """Returns sampling parameters with the logits options `ask`, by default for 4 greedy tokens."""
     defaults = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
     return SamplingParams(extra_args={"logits": ask, **(extra or {})}, **defaults | options)
 
@@ -64,7 +69,10 @@ def generate(llm, prompts, params, **options):
 
 
 def in_own_process(test):
-    """For a test that changes its process for good, as an in-process engine does."""
+    """Runs a test in a forked process, for one whose changes to its process cannot be undone.
+
+    An in-process engine makes such changes.
+    """
 
     @functools.wraps(test)
     def forked(*args, **kwargs):

@@ -2,11 +2,8 @@
 
 import contextlib
 import json
-import os
 import re
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,12 +13,17 @@ import httpx2
 import openai
 import pytest
 
+from support import forkserver
 from support.engines import DEFAULTS, VLLM, flags
+from support.marking import starts_engine
 from support.models import SMOLLM
 
-NAME = SMOLLM  # every server answers to the name that the docs' examples use
-FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # an environment in which it starts sooner
-# On the token route, vLLM 0.31 itself breaks off most streams of several choices.
+NAME = SMOLLM  # Every server answers to the model name that the docs' examples use.
+VLLM_PROGRAM = Path(sys.executable).parent / "vllm"
+# With this environment, a server starts in seconds: it comes from `support.forkserver`, and forks
+# its engine core. Without it, both are new interpreters, as they are for a user.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+# On /inference/v1/generate, vLLM 0.31 itself breaks off most streams of several choices.
 STREAMED_CHOICES = 2 if VLLM >= (0, 32) else 1
 OFFERS_HEAD = {
     "additional_config": {"logits": {"serve_head": True}},
@@ -54,7 +56,10 @@ class Server:
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
 
     def post(self, path=None, **body):
-        """By default to completions, or to chat if it has messages. Greedy, unless it has `n`."""
+        """Posts `body`, by default to the completions route, or to chat if it has messages.
+
+        Sampling is greedy unless the body has `n`.
+        """
         path = path or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
         return self.http.post(path, json={"model": NAME, "temperature": int("n" in body)} | body)
 
@@ -71,11 +76,12 @@ class Server:
         return [strict_json(event.removeprefix("data: ")) for event in events]
 
     def metric(self, series):
+        """Returns the sum of the Prometheus series whose names start with `series`."""
         lines = re.findall(rf"^{re.escape(series)}\S* (\S+)$", self.http.get("/metrics").text, re.M)
         return sum(map(float, lines))
 
     def memory(self):
-        """What the API server holds: its anonymous memory, and the files in memory that it maps."""
+        """Returns the API server's resident bytes of anonymous and shared memory."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.M)))
 
@@ -90,38 +96,34 @@ class Server:
         return Path(self._log.name).read_text(errors="replace")
 
 
+@starts_engine
 @contextlib.contextmanager
-def serve(model, env=None, program=Path(sys.executable).parent / "vllm", **options):
+def serve(model, env=None, program=VLLM_PROGRAM, **options):
+    """Yields a running `Server`. Afterwards, checks that it logged no unexpected traceback."""
     options = (
         DEFAULTS | {"host": "127.0.0.1", "port": free_port(), "served_model_name": NAME} | options
     )
-    command = [program, "serve", model, *flags(options)]
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            command, env=os.environ | (env or {}), stdout=log, stderr=log, start_new_session=True
-        )
-        server = Server(process.pid, options["port"], options.get("api_key"), log)
-        try:
-            wait_until(lambda: process.poll() is not None or server.is_up(), "vLLM is up", 500)
-            assert process.poll() is None, server.log()
-            yield server
-            log = server.log()
-            if VLLM < (0, 32):  # which logs each refusal on /generative_scoring with its traceback
-                log = re.sub(r"during generation\n.*Traceback(?s:.*?)LogitsRequestError", "", log)
-            # Those that `support.failing` causes are logged on purpose.
-            log = re.sub(r"logits failed\.\n.*Traceback(?s:.*?)\(simulated\)\n", "", log)
-            assert "Traceback" not in log, log
-        finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(15)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+    command, env = [program, "serve", model, *flags(options)], env or {}
+    fork = program == VLLM_PROGRAM and FORK.items() <= env.items()
+    with (
+        tempfile.NamedTemporaryFile("ab") as file,
+        forkserver.started(command, env, file, file, fork) as process,
+    ):
+        server = Server(process.pid, options["port"], options.get("api_key"), file)
+        wait_until(lambda: process.poll() is not None or server.is_up(), "vLLM is up", 500)
+        assert process.poll() is None, server.log()
+        yield server
+        log = server.log()
+        if VLLM < (0, 32):  # It logs each refusal on /generative_scoring with a traceback.
+            log = re.sub(r"during generation\n.*Traceback(?s:.*?)LogitsRequestError", "", log)
+        # The failures that `support.failing` causes are logged on purpose.
+        log = re.sub(r"logits failed\.\n.*Traceback(?s:.*?)\(simulated\)\n", "", log)
+        assert "Traceback" not in log, log
 
 
 @contextlib.contextmanager
 def unread(server, body):
-    """Sends a request, and reads no more than the first byte of its reply."""
+    """Sends a completion request and yields the socket, without reading the reply."""
     content = json.dumps(body).encode()
     head = (
         f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {server.key}\r\n"

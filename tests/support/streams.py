@@ -8,6 +8,7 @@ from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from support.engines import DEFAULTS
+from support.marking import starts_engine
 
 
 class Streams:
@@ -28,9 +29,11 @@ class Streams:
         return self.run(self.read(*args, **kwargs))
 
     def probe(self, method, *args):
+        """Calls a method of `support.probes.Probes` in the worker, and returns its result."""
         return self.run(self.llm.collective_rpc(method, args=args))[0]
 
 
+@starts_engine
 @contextlib.contextmanager
 def async_engine(model, **options):
     async def start():

@@ -1,0 +1,53 @@
+"""Finds the tests that start an engine or a server, which `make test-fast` leaves out.
+
+conftest.py gives the `engine` marker to each test that can reach a function decorated with
+`starts_engine`. A test that starts an engine in another way needs `@pytest.mark.engine`.
+"""
+
+import functools
+import inspect
+import types
+from pathlib import Path
+
+TESTS = str(Path(__file__).parents[1])
+ENFORCED = False
+# conftest.py sets this to the running test's id if that test lacks the marker.
+unmarked_test = None
+
+
+def starts_engine(function):
+    """Decorates a function that starts an engine or a server. It fails in an unmarked test."""
+
+    @functools.wraps(function)
+    def checked(*args, **kwargs):
+        assert not (ENFORCED and unmarked_test), (
+            f"{unmarked_test} starts an engine or a server. Add @pytest.mark.engine to it, so that "
+            "`make test-fast` leaves it out."
+        )
+        return function(*args, **kwargs)
+
+    checked.starts_engine = True
+    return checked
+
+
+@functools.cache
+def reaches_engine(function):
+    """Says whether `function`, or a helper in tests/ that it names, names a `starts_engine` one."""
+    pending, seen = [function], set()
+    while pending:
+        if hasattr(function := pending.pop(), "starts_engine"):
+            return True
+        function = inspect.unwrap(function)
+        if function not in seen and function.__code__.co_filename.startswith(TESTS):
+            seen.add(function)
+            named = map(function.__globals__.get, _names(function.__code__))
+            pending += filter(inspect.isfunction, named)
+    return False
+
+
+def _names(code):
+    """Yields the global and attribute names in `code`, and in the functions nested in it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
