@@ -34,7 +34,7 @@ def test_python(server):
 @pytest.mark.wide
 @pytest.mark.usefixtures("real_models")
 def test_trl_and_the_harness(tmp_path, monkeypatch):
-    """A task of ours stands in for the one that would be downloaded."""
+    """A local task replaces arc_easy, which the harness would download."""
     [command] = code_blocks("docs/trl.md", "sh")
     *words, settings = shlex.split(command.replace("\\\n", ""))
     assert words == ["vllm", "serve", SMOLLM, "--api-key", "KEY", "--additional-config"]
@@ -42,7 +42,7 @@ def test_trl_and_the_harness(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "KEY")
     task = write_tasks(tmp_path, {"letters": TASKS["letters"]}) / "letters.yaml"
     with serve(SMOLLM, **OFFERS_HEAD, api_key="KEY", max_num_batched_tokens=256) as server:
-        monkeypatch.delenv("HF_HUB_OFFLINE")  # TRL downloads the student
+        monkeypatch.delenv("HF_HUB_OFFLINE")  # TRL downloads the student.
         for page, printed in (("trl", "train_loss"), ("evaluation", "acc,none")):
             script = "".join(code_blocks(f"docs/{page}.md", "python")).replace(ADDRESS, server.url)
             script = script.replace("arc_easy", str(task))

@@ -1,3 +1,5 @@
+"""The report that `make test-gpu` writes."""
+
 import subprocess
 import sys
 

@@ -108,7 +108,7 @@ print(distilling.on_top_k({models["llama"]!r}, {server.url!r}, None, "out").trai
 
 
 def test_the_dockerfiles_steps_on_the_pinned_versions(models, new):
-    """Outside Docker: the new environment stands for the image's Python."""
+    """Runs the steps without Docker, with a new environment in place of the image's Python."""
     new.install("-r", ROOT / "requirements-cuda.txt")
     for step in re.findall(r"^RUN (.+)", (ROOT / "Dockerfile").read_text(), re.M):
         step = step.replace("/source", str(ROOT)).replace("/wheels", "wheels")

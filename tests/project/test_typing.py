@@ -8,7 +8,7 @@ from support.docs import ROOT, code_blocks
 
 NAMES = ("api", "dump", "dynamo", "evaluation", "http", "scoring", "store", "trl", "using-logits")
 PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
-# Of vLLM, only what the examples touch is read. All of it would take minutes.
+# mypy reads only the vLLM modules that the examples use. Reading them all would take minutes.
 CONFIG = """
 [mypy]
 follow_imports = silent

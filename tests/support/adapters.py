@@ -10,12 +10,12 @@ from support.engines import VLLM
 from support.oracle import Oracle
 
 LORA = {"enable_lora": True, "max_lora_rank": 8}
-# Before 0.35, an adapter may reach the head unless the engine names other modules.
+# Before vLLM 0.35, an adapter may change the LM head unless the engine names other modules.
 LORA |= {"lora_target_modules": ["qkv_proj", "down_proj"]} if VLLM < (0, 35) else {}
 
 
 def adapter(model, folder, targets, seed=1):
-    """Writes a random adapter. Returns it, and transformers with the adapter merged in."""
+    """Writes a random adapter. Returns its `LoRARequest`, and an `Oracle` with it merged in."""
     torch.manual_seed(seed)
     merged, weights = Oracle(model), {}
     for name, layer in merged.model.named_modules():

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class LateStream:
-    """A `CopyStream` whose copies, in order, happen only once one of them is awaited."""
+    """A fake `CopyStream` that delays each copy until it, or a later one, is awaited."""
 
     def __init__(self):
         self.queued, self.waits = [], 0
@@ -34,9 +34,9 @@ class _Event:
 
 
 class Peak(TorchDispatchMode):
-    """Counts the bytes of the meta tensors that are made within it, as a GPU's allocator would.
+    """Counts the bytes of the meta tensors made in this context, as a GPU's allocator would.
 
-    Such a tensor has no values, so anything that would wait for a GPU to give some raises.
+    A meta tensor has no values, so any operation that would synchronise with a GPU raises.
     """
 
     def __init__(self):
@@ -61,12 +61,13 @@ class Peak(TorchDispatchMode):
 
 
 class Launches:
-    """In place of a Triton kernel: notes what Triton would compile it for, and runs nothing."""
+    """Replaces a Triton kernel. It records each specialisation that Triton would compile."""
 
     def __init__(self, name, kernel, seen):
         self.name, self.seen = name, seen
         self.kinds = kernel.fn.__annotations__.values()
-        options = getattr(kernel, "kwargs", None) or vars(kernel)  # interpreted, or compiled
+        # An interpreted kernel keeps its options in `kwargs`, and a compiled one in attributes.
+        options = getattr(kernel, "kwargs", None) or vars(kernel)
         self.general = options.get("do_not_specialize") or ()
         self.names = list(kernel.fn.__annotations__)
 

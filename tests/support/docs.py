@@ -1,3 +1,5 @@
+"""Reads the examples in the docs."""
+
 import re
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`make test-gpu`: the checks that matter on a GPU, and a report of them to paste into an issue.
+"""Runs the checks that matter on a GPU, and writes a report to share. This is `make test-gpu`.
 
 It downloads no model. Without a GPU it runs what it can on the CPU fallback.
 """
@@ -16,9 +16,10 @@ import torch
 
 from support.docs import ROOT
 
-SECONDS = 460  # for all the steps together
+SECONDS = 460  # This is the time limit for all the steps together.
 PYTEST = "-m pytest -q --tb=short --show-capture=no -rs -p no:cacheprovider"
-# Each has a title, the arguments of Python, the most seconds, and the last lines to keep.
+# Each step has a title, arguments for Python, a time limit in seconds, and the number of final
+# lines of its output that the report keeps if it passes.
 STEPS = (
     ("Installation", "-c 'from vllm_logits.cli import main; main()' doctor", 60, 12),
     (
@@ -40,7 +41,7 @@ STEPS = (
 
 
 def run(arguments, seconds):
-    """Its status, which is None if time ran out, and what it printed."""
+    """Runs Python. Returns its exit status, or None if time ran out, and what it printed."""
     env = os.environ | {"HF_HUB_OFFLINE": "1"}
     env |= {} if torch.cuda.device_count() else {"LOGITS_DEVICE": "cpu"}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:

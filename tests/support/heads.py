@@ -1,3 +1,5 @@
+"""Checks an LM head that was read from an engine."""
+
 import torch
 from torch.nn.functional import cross_entropy
 
@@ -7,7 +9,7 @@ from vllm_logits import Head
 
 
 def check_rebuilt(llm, oracle, prompts):
-    """Logits, probabilities and the shifted loss, from hidden states, against transformers."""
+    """Checks logits, probabilities and the loss, rebuilt from hidden states, against `oracle`."""
     head, ask = Head.from_llm(llm), {"prompt": {"hidden": True}, "output": {"hidden": True}}
     for output in generate(llm, prompts, asking(ask)):
         prompt, choice = output.prompt_token_ids, output.outputs[0]

@@ -9,7 +9,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 SPECIAL = ["<eos>", "<user>", "<assistant>", "<image>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-VOCAB = 256 + len(SPECIAL) + len(MARKERS)  # no multiple of 64, so vLLM pads it
+# This size is not a multiple of 64, so vLLM pads the LM head.
+VOCAB = 256 + len(SPECIAL) + len(MARKERS)
 EOS = 256
 
 COMMON = {
@@ -20,12 +21,13 @@ COMMON = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
-    "initializer_range": 0.15,  # large enough for attention and logits to be far from uniform
+    # These weights are large enough for attention and logits to be far from uniform.
+    "initializer_range": 0.15,
     "bos_token_id": EOS,
     "eos_token_id": EOS,
     "pad_token_id": EOS,
 }
-PHI = {"num_key_value_heads": 4, "n_inner": COMMON["intermediate_size"]}  # which vLLM 0.31 reads
+PHI = {"num_key_value_heads": 4, "n_inner": COMMON["intermediate_size"]}  # vLLM 0.31 reads n_inner.
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": False}),
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -50,10 +52,11 @@ FAMILIES = {
             "sliding_window": 24,
         },
     ),
-    "phi": ("phi", PHI),  # a head with a bias
+    "phi": ("phi", PHI),  # Its LM head has a bias.
     "unpadded": ("phi", PHI | {"vocab_size": 640}),
     "falcon": ("falcon", {"alibi": True, "multi_query": False, "num_key_value_heads": 4}),
-    "mimo": ("qwen2", {}),  # renamed below: vLLM applies its last norm inside the head
+    # This is saved as MiMoForCausalLM, whose final norm vLLM applies inside `compute_logits`.
+    "mimo": ("qwen2", {}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3_moe": (
         "qwen3_moe",
@@ -117,6 +120,6 @@ def tokenizer():
 
 
 def tokens(count, seed=0):
-    """Random printable characters, as token ids."""
+    """Returns the token ids of `count` random printable characters."""
     generator = torch.Generator().manual_seed(1000 * seed + count)
     return torch.randint(94, (count,), generator=generator).tolist()

@@ -1,9 +1,9 @@
-"""What transformers says, in float32, on the same token ids."""
+"""Checks our rows against the logits that transformers computes in float32."""
 
 import torch
 import transformers
 
-TOLERANCE = 1e-4  # of the largest logit's size
+TOLERANCE = 1e-4  # This is relative to the largest absolute logit.
 ARRAY_OF = {
     "dense": "dense",
     "top_k": "top_ids",
@@ -17,7 +17,8 @@ ARRAY_OF = {
 class Oracle:
     def __init__(self, model, loader=transformers.AutoModelForCausalLM):
         self.model = loader.from_pretrained(model, dtype=torch.float32)
-        # Only eager attention applies a soft cap, but some releases' adds Falcon's ALiBi twice.
+        # Only eager attention applies a soft cap, so we use it only for such models. In some
+        # releases of transformers, it adds Falcon's ALiBi twice.
         if getattr(self.model.config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation("eager")
 
@@ -33,7 +34,7 @@ class Oracle:
         check_rows(got, want, [targets[position] for position in positions], view)
 
     def windowed(self, token_ids, window, stride):
-        """Each position's logits, from the first window that holds it."""
+        """Returns [tokens, vocab] logits, each row from the first window that holds its token."""
         rows = []
         for first in range(0, len(token_ids), stride):
             if len(rows) < len(token_ids):
@@ -41,7 +42,7 @@ class Oracle:
         return torch.stack(rows)
 
     def generated(self, prompt_ids, token_ids):
-        """The raw logits behind each generated token."""
+        """Returns the [tokens, vocab] raw logits from which each generated token was drawn."""
         return self.logits([*prompt_ids, *token_ids])[len(prompt_ids) - 1 : -1]
 
     def check_generated(self, got, prompt_ids, token_ids, view):
@@ -50,13 +51,13 @@ class Oracle:
         check_rows(got, self.generated(prompt_ids, token_ids), list(token_ids), view)
 
     def _check_hidden(self, got, want):
-        """For models whose head is a plain product."""
+        """Checks hidden states through the LM head, which must have no scale or soft cap."""
         if got.hidden is not None and len(want):
             rebuilt = self.model.get_output_embeddings()(got.hidden)
             assert (rebuilt - want).abs().max() <= TOLERANCE * want.abs().max()
 
     def check(self, output, ask):
-        """Checks a whole `RequestOutput` against the dict that asked for it."""
+        """Checks a whole `RequestOutput` against the request's logits options."""
         if "prompt" in ask:
             self.check_prompt(output.prompt_logits, output.prompt_token_ids, ask["prompt"])
         else:
@@ -123,7 +124,7 @@ def check_rows(got, want, targets, view):
 
 
 def assert_same(a, b, atol=0.0):
-    """Two results are equal, or equal within `atol` in their floating-point arrays."""
+    """Asserts that two results are equal, within `atol` in their floating-point arrays."""
     assert (a.start, a.vocab_size, a.temperature) == (b.start, b.vocab_size, b.temperature)
     assert torch.equal(a.positions, b.positions)
     torch.testing.assert_close(a.arrays(), b.arrays(), rtol=0, atol=atol, equal_nan=True)

@@ -1,4 +1,4 @@
-"""What the sampler should make of raw logits, by transformers' processors where it has one."""
+"""A reference for processed logits, built from transformers' logits processors where they exist."""
 
 import math
 
@@ -35,7 +35,7 @@ def processed_row(raw, prompt, generated, params, pattern=None):
     row = hf.RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))(ids, row)
     counts = torch.bincount(ids[0, len(prompt) :], minlength=VOCAB)
     row = row - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
-    if params.bad_words:  # vLLM looks for their beginnings in the generated tokens alone
+    if params.bad_words:  # vLLM matches a bad word against generated tokens, not the prompt.
         words = [_WORDS.encode(word) for word in params.bad_words]
         history = torch.tensor([[EOS] * 8 + generated])
         row = hf.NoBadWordsLogitsProcessor(words)(history, row)

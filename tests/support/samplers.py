@@ -1,23 +1,29 @@
-"""Stand-ins for the two ways in which vLLM cuts a row to its top k on a GPU. Ties differ."""
+"""Stand-ins for the two ways in which vLLM cuts a row to its top k on a GPU.
+
+They treat logits that tie with the kth differently.
+"""
 
 import torch
 from vllm.v1.worker.gpu.sample import sampler as module
 
 
 def keeping_ties(logits, k):
-    """As FlashInfer's fused sampler does."""
+    """Keeps every logit that ties with the kth, as FlashInfer's fused sampler does."""
     cut = logits.sort(1, descending=True).values.gather(1, k.long()[:, None] - 1)
     return logits.masked_fill(logits < cut, -torch.inf)
 
 
 def dropping_ties(logits, k):
-    """As vLLM's Triton kernel does."""
+    """Keeps exactly k logits, as vLLM's Triton kernel does."""
     ranks = logits.argsort(dim=1, descending=True, stable=True).argsort(1)
     return logits.masked_fill(ranks >= k[:, None], -torch.inf)
 
 
 class Draws:
-    """Turns the fused sampler on, and notes what each step draws from. On a GPU, both are real."""
+    """Turns the fused sampler on, and records which tokens each step could have drawn.
+
+    On a GPU, vLLM's real kernels run in place of the two stand-ins.
+    """
 
     def __init__(self, sampler):
         self.steps, generator = [], torch.Generator().manual_seed(0)

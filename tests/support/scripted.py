@@ -1,4 +1,7 @@
-"""A user's own logits processor. It forces the tokens of `script`, or adds `ramp` times the id."""
+"""A custom logits processor, which a request controls through `extra_args`.
+
+`script` lists tokens to force, and `ramp` adds that multiple of each token's id to its logit.
+"""
 
 import torch
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor

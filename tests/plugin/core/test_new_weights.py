@@ -40,10 +40,10 @@ def test_after_reload_weights(models, oracle, tmp_path, ranks):
         expected = changed.logits(PROMPT).log_softmax(1)[range(66, 69), PROMPT[67:]]
         assert rows.target_logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
         assert cached_tokens(llm, changed) == 64
-        # A request that does not ask is left to vLLM, which reads the old blocks.
+        # A request without logits options is left to vLLM, which reads the old blocks.
         assert generate(llm, [PROMPT], asking(None))[0].num_cached_tokens == 64
 
-        # These are the weights that it had, but the cache now has blocks of others too.
+        # These are the first weights again, but the cache also has blocks from the changed ones.
         llm.collective_rpc("reload_weights", kwargs={"weights_path": models["llama"]})
         assert [cached_tokens(llm, oracle, {"output": {"dense": True}}) for _ in "ab"] == [0, 64]
 
@@ -57,7 +57,7 @@ def test_after_a_write_that_no_loader_sees(models, oracle):
         generate(llm, [PROMPT], asking(None))
         llm.collective_rpc("scale_layer", args=(2, False))
         assert [cached_tokens(llm, scaled(models["llama"], 2)) for _ in "ab"] == [0, 64]
-        llm.collective_rpc("head_rows")  # which changes nothing
+        llm.collective_rpc("head_rows")  # This call leaves the weights as they are.
         assert cached_tokens(llm, scaled(models["llama"], 2)) == 64
 
         # As in evolution strategies, the weights change and change back around a plain request.
@@ -84,7 +84,7 @@ def test_after_a_trainer_in_this_process_loads_one_layer_while_a_request_waits(m
         assert cached_tokens(llm, changed) == 64
 
         assert llm.collective_rpc("vllm_logits_weights")[0]["checksum"]
-        core.model_executor.sleeping_tags.add("weights")  # On a GPU, reading them would be fatal.
+        core.model_executor.sleeping_tags.add("weights")  # Reading them would crash a GPU.
         assert llm.collective_rpc("vllm_logits_weights") == [None]
 
 
@@ -112,7 +112,7 @@ def test_after_an_adapter_is_reloaded(models, oracle, tmp_path):
         _, adapted = rewritten(5)
         llm.collective_rpc("replace_adapter", args=("adapter", 1, lora.lora_path))
         assert twice(adapted) == [0, 64]
-        # Beside an earlier request for the same adapter, vLLM puts the reload off.
+        # vLLM delays the reload while an earlier request is using the same adapter.
         _, adapted = rewritten(6)
         params = [asking(None, max_tokens=12), asking(LATE, max_tokens=24)]
         generate(llm, [tokens(2), PROMPT], params, lora_request=[lora, in_place()])
@@ -121,4 +121,4 @@ def test_after_an_adapter_is_reloaded(models, oracle, tmp_path):
         _, adapted = rewritten(7)
         lora = LoRARequest(lora.lora_name, 2, lora.lora_path)
         assert twice(adapted) == [0, 64]
-        assert cached_tokens(llm, oracle) == 64  # The base model's blocks are as good as before.
+        assert cached_tokens(llm, oracle) == 64  # The base model's blocks are still valid.

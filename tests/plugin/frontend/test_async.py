@@ -22,7 +22,7 @@ def streams(models):
 
 
 def check_deltas(outputs, oracle, n=1):
-    """Returns how many tokens came in each of the first choice's pieces."""
+    """Checks a stream of deltas. Returns the number of tokens in each delta of the first choice."""
     [prompt] = [output.prompt_logits for output in outputs if output.prompt_logits is not None]
     oracle.check_prompt(prompt, PROMPT, ASK["prompt"])
     for index in reversed(range(n)):
@@ -45,7 +45,8 @@ def test_deltas_add_up(streams, oracle, n, pause):
     params = asking(ASK, output_kind=Kind.DELTA, n=n, temperature=1, max_tokens=12)
     sizes = check_deltas(streams.collect(PROMPT, params, pause), oracle, n)
     assert sum(sizes) == 12
-    assert max(sizes) > 1 if pause else len(sizes) > 1  # vLLM merges what is not read in time
+    # vLLM merges the outputs that a slow reader has not yet taken.
+    assert max(sizes) > 1 if pause else len(sizes) > 1
 
 
 def test_rows_are_held_back_with_their_tokens(streams, oracle):

@@ -40,7 +40,8 @@ def test_an_adapted_head_gives_output_rows_and_refuses_prompt_rows(models, oracl
         with pytest.raises(ValueError, match="head cannot be read: LoRA may adapt it"):
             Head.from_llm(llm)
         changed, base = generate(llm, [tokens(5)] * 2, asking(ask), lora_request=[lora, None])
-        llm.collective_rpc("limit_copies", args=(0,))  # Rows then come from a second product.
+        # With no room to copy the sampler's logits, the worker runs the LM head again.
+        llm.collective_rpc("limit_copies", args=(0,))
         _, again = generate(
             llm, [tokens(5)] * 2, [asking(None), asking(ask)], lora_request=[None, lora]
         )
@@ -51,7 +52,7 @@ def test_an_adapted_head_gives_output_rows_and_refuses_prompt_rows(models, oracl
 
 
 def check_against(output, logits, prompt_targets):
-    """`logits` are transformers', for the prompt and the generated tokens."""
+    """Checks an output against transformers' `logits` for its prompt and generated tokens."""
     split, choice = len(prompt_targets), output.outputs[0]
     check_rows(output.prompt_logits, logits[:split], prompt_targets, VIEW)
     check_rows(choice.logits, logits[split - 1 : -1], choice.token_ids, VIEW)
@@ -100,11 +101,11 @@ def test_an_image_has_rows_but_no_targets(tmp_path):
     prompt = {"prompt": "See <image> here", "multi_modal_data": {"image": image}}
 
     with engine(str(tmp_path), max_num_batched_tokens=16) as llm:
-        # A refused request must not leave its image noted as sent.
+        # A refused request must not leave its image recorded as sent to the engine core.
         with pytest.raises(ValueError, match="top_k is 999"):
             generate(llm, [prompt], asking({"prompt": {"top_k": 999}}))
         [output] = generate(llm, [prompt], asking(ASK))
-        # Those ids alone would be scored as if the image were there.
+        # Without the image, its placeholder ids would give plausible but wrong rows.
         for without_image in (
             lambda: score(llm, output.prompt_token_ids),
             lambda: generate(llm, [output.prompt_token_ids], asking(ASK)),

@@ -1,4 +1,4 @@
-"""Scripts written for the 0.1 fork."""
+"""Scripts for version 0.1, a fork of vLLM, still find their logits in `prompt_logprobs`."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Bad requests are refused before anything runs, and harm no other."""
+"""Bad requests are refused before anything runs, and harm no other request."""
 
 import pytest
 from support.engines import asking, generate

@@ -1,4 +1,4 @@
-"""`spans`, and `gather` with a list for each row, over HTTP."""
+"""The `spans` option, and `gather` with a list of ids for each row, over HTTP."""
 
 import base64
 

@@ -18,7 +18,7 @@ HEAD, MODEL = "/v1/logits/head", "/v1/logits/model"
 
 
 def test_the_head_rebuilds_the_models_logits(teacher, models, monkeypatch):
-    monkeypatch.setattr(fetch, "BLOCK_BYTES", 50 * 128 * 4)  # so that it comes in several pieces
+    monkeypatch.setattr(fetch, "BLOCK_BYTES", 50 * 128 * 4)  # The head then comes in blocks.
     oracle = Oracle(models["gemma2"])
     with Client(teacher.url, "key") as client, ThreadPoolExecutor(3) as pool:
         head, *others = pool.map(lambda _: client.head(), range(3))

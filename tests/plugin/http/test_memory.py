@@ -1,4 +1,4 @@
-"""The server holds no more than its gauge says, and lets go when readers leave."""
+"""The server holds no more than its in-flight metric says, and frees it when readers leave."""
 
 import concurrent.futures
 import contextlib
@@ -14,8 +14,9 @@ DENSE = {"prompt": {"dense": True}}
 
 @pytest.fixture(scope="module")
 def wide(models):
-    """Its steps are large enough for several prompts, and for the mailbox."""
-    env = FORK | {"MALLOC_ARENA_MAX": "1"}  # glibc cannot trim the top of other threads' arenas
+    """A server whose steps hold several prompts, and whose results come in shared memory."""
+    # glibc cannot return the free memory at the top of other threads' arenas.
+    env = FORK | {"MALLOC_ARENA_MAX": "1"}
     with serve(models["wide"], env, max_num_batched_tokens=2048) as server:
         server.post(prompt=tokens(200), max_tokens=1, logits=DENSE | {"encoding": "binary"})
         yield server
@@ -57,5 +58,6 @@ def test_readers_that_hang_up_leave_nothing_in_an_idle_server(wide, stream):
         wait_until(lambda: wide.memory() > before + 200e6, "the rows have come")
     wait_until(wide.is_idle, "the readers are gone")
     wait_until(lambda: not mapped_bytes(wide), "no file is mapped", 5)
-    wide.post(prompt="Hi", max_tokens=1)  # vLLM holds its last message until the next
+    # vLLM keeps the engine core's last message alive until the next one.
+    wide.post(prompt="Hi", max_tokens=1)
     wait_until(lambda: wide.memory() < before + 25e6, "the memory is back", 5)

@@ -11,7 +11,7 @@ from vllm_logits import Client
 
 HELLO = [{"role": "user", "content": "Hello"}]
 DENSE = {"prompt": {"dense": True}}
-LARGE = {"prompt": tokens(200), "max_tokens": 1, "logits": DENSE}  # 51 MiB in base64
+LARGE = {"prompt": tokens(200), "max_tokens": 1, "logits": DENSE}  # Its reply has 51 MiB of base64.
 
 
 def refusals(server, reason):
@@ -75,7 +75,7 @@ def test_a_stalled_reader_holds_the_budget_only_until_it_is_dropped(guarded, str
         assert "max_inflight_bytes" in turned_away.text
         assert guarded.post(prompt="Hi", logits={"output": {"top_k": 5}}).status_code == 200
         assert guarded.post(prompt="Hi").status_code == 200
-        with Client(guarded.url, guarded.key) as client:  # it waits its turn
+        with Client(guarded.url, guarded.key) as client:  # The client retries after a 429.
             [rows] = client.score(tokens(200), dense=True)
         assert rows.dense.shape == (200, 50_000)
         wait_until(guarded.is_idle, "the budget is free")
@@ -113,7 +113,8 @@ def test_a_reader_that_leaves_frees_its_share(guarded, stream, when):
     [
         {"prompt": "Hi", "logits": DENSE},
         {"prompt": "Hi", "logits": DENSE, "stream": True},
-        {"prompt": "Hi", "prompt_logprobs": 0},  # dense too, on this server
+        # This server has LOGITS_IN_PROMPT_LOGPROBS set, so this also returns dense rows.
+        {"prompt": "Hi", "prompt_logprobs": 0},
         {"messages": HELLO, "logits": DENSE},
     ],
 )

@@ -112,7 +112,7 @@ def test_echo_adds_text_and_logprobs_but_no_rows(server, oracle):
 def test_ids_of_parts_of_a_character_stay_ids(server, oracle):
     ids = tokenizer().encode("é😀")
     ask = {"prompt": {"top_k": VOCAB}, "output": {"top_k": VOCAB}, "encoding": "json"}
-    bias = {ids[2]: 100}  # the first byte of the emoji, which is no text on its own
+    bias = {ids[2]: 100}  # This is the emoji's first byte, which is not valid UTF-8 alone.
     reply = server.json(prompt="é😀", max_tokens=2, logit_bias=bias, logits=ask)
     assert set(reply["choices"][0]["text"]) <= {"\ufffd"}
     oracle.check_prompt(from_openai(reply, "prompt"), ids, ask["prompt"])
@@ -139,7 +139,7 @@ def test_the_predecessors_variable_leaves_logprobs_that_it_cannot_fill_alone(gua
     assert torch.tensor(entry["logprob"]).shape == (2, 50_001)
     echoed = guarded.json(prompt="Hi", echo=True, logprobs=1, max_tokens=0)
     logprob = echoed["choices"][0]["logprobs"]["token_logprobs"][1]
-    assert torch.tensor(logprob) == torch.tensor(entry["logprob"][0][-1])  # as float32
+    assert torch.tensor(logprob) == torch.tensor(entry["logprob"][0][-1])  # Compare in float32.
 
 
 @pytest.mark.parametrize("stream", [False, True])

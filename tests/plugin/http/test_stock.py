@@ -1,4 +1,4 @@
-"""Beside a server without the plugin."""
+"""Compares our server's replies with those of stock vLLM."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,7 +49,7 @@ def test_logits_change_nothing_else_in_a_reply(server, stock, body):
 
 
 def test_300_plain_requests_are_untouched_by_logits_requests_of_which_some_fail(public, stock):
-    """vLLM's front reads a step's outputs in slices of 128, and finds logprobs by their index."""
+    """vLLM's front end reads a step's outputs in slices of 128, and finds logprobs by index."""
     body = {"prompt": [[i % 94, i // 94] for i in range(300)], "logprobs": 2, "max_tokens": 12}
     body |= {"ignore_eos": True, "return_tokens_as_token_ids": True}
 

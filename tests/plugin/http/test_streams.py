@@ -119,7 +119,7 @@ def test_every_chunk_has_usage_and_the_first_has_the_prompts_ids(server, path, b
     body |= {"return_token_ids": True}
 
     def summary(chunks):
-        """Each choice's last usage; the ids of the first chunks; how often ids came at all."""
+        """Returns each choice's last usage, the first chunks' ids, and how often ids came."""
         usage, firsts, count = {}, {}, 0
         for chunk in chunks[:-1]:
             [choice] = chunk["choices"]
@@ -157,7 +157,8 @@ def test_parsers_lose_no_token_and_no_row(server, oracle, return_token_ids):
     message, own = whole["choices"][0]["message"], pieces(chunks)
     assert (message["reasoning"], message["tool_calls"][0]["function"]["name"]) == ("Hm", "f")
     assert any(piece["delta"].get("tool_calls") for piece in own)
-    assert any(piece.get("token_ids") and not piece["delta"] for piece in own)  # one was held back
+    # A parser held back some token's text, and its id came all the same.
+    assert any(piece.get("token_ids") and not piece["delta"] for piece in own)
     assert [id_ for piece in own for id_ in piece.get("token_ids") or ()] == script
     assert_adds_up(chunks, whole)
     prompt = tokenizer().encode(f"<user>{HELLO[0]['content']}<assistant>")

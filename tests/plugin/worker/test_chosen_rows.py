@@ -1,4 +1,4 @@
-"""`spans`, and `gather` with a list for each row."""
+"""The `spans` option, and `gather` with a list of ids for each row."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,8 @@ from support.oracle import assert_same
 
 from vllm_logits import Head, from_output
 
-SPANS = [[0, 1], [3, 20], [20, 22], [47, 49], [69, 70]]  # chunks of prefill end at 16, 32 and so on
+# Some of these spans cross the ends of prefill chunks, which are at multiples of 16.
+SPANS = [[0, 1], [3, 20], [20, 22], [47, 49], [69, 70]]
 ROWS = 23
 
 

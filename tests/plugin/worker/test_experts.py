@@ -1,4 +1,4 @@
-"""Mixtures of experts and hybrids, which are what most people serve."""
+"""Mixture-of-experts models, and hybrid models that have linear-attention layers."""
 
 import pytest
 from support.engines import asking, engine, generate
@@ -12,7 +12,7 @@ def test_rows_in_chunks_and_after_a_cache_hit(models, name):
     late = {"prompt": {"top_k": 5, "start": 140}, "output": {"top_k": 5}}
     with engine(models[name], enable_prefix_caching=True, max_num_batched_tokens=64) as llm:
         first = generate(llm, [tokens(135), tokens(1), tokens(37)], asking(whole))
-        # A window or a recurrent state is cached only near the end of a prompt.
+        # vLLM caches a sliding window or a recurrent state only near the end of a prompt.
         prompt = tokens(135) + tokens(20)
         second, third = generate(llm, [prompt, prompt], [asking(late), asking(whole)])
     for output in (*first, third):
@@ -22,7 +22,7 @@ def test_rows_in_chunks_and_after_a_cache_hit(models, name):
 
 
 def test_a_recurrent_state_that_is_cached_from_within_a_prefill(models):
-    """In bfloat16, newer releases have the layer save it, and do not split the prefill there."""
+    """In bfloat16, newer vLLM releases save the state inside the layer, and split no prefill."""
     options = {"dtype": "bfloat16", "enable_prefix_caching": True, "max_num_batched_tokens": 256}
     prompt = tokens(135) + tokens(20)
     with engine(models["qwen3_5"], **options) as llm:

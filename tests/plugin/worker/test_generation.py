@@ -1,4 +1,4 @@
-"""The rows behind generated tokens."""
+"""Output rows: the logits from which each generated token was drawn."""
 
 import pytest
 from support.engines import asking, generate
@@ -24,12 +24,12 @@ def test_no_sampling_option_changes_raw_rows(llm, oracle):
     )
     [output] = generate(llm, [tokens(20)], params)
     assert set(output.outputs[0].text) <= set("abcdef")
-    assert output.outputs[0].logits.target_ranks.max() > 20  # the grammar overruled the model
+    assert output.outputs[0].logits.target_ranks.max() > 20  # The grammar overruled the model.
     oracle.check(output, BOTH)
 
 
 def test_a_greedy_grammar_mask_does_not_reach_raw_rows(llm, oracle):
-    """With no other option, vLLM masks the head's own tensor in place."""
+    """With no other option, vLLM masks the LM head's output in place."""
     grammar = StructuredOutputsParams(choice=["yes", "no"])
     [output] = generate(
         llm, [tokens(5)], asking(BOTH, ignore_eos=False, structured_outputs=grammar)

@@ -1,4 +1,4 @@
-"""Several ranks."""
+"""Engines with several ranks, under tensor or pipeline parallelism."""
 
 import subprocess
 import sys
@@ -28,12 +28,14 @@ def test_two_ranks(models, oracle, size):
             oracle.check(output, ASK)
             check_processed(output, params)
 
-        llm.collective_rpc("limit_copies", args=(0,))  # All ranks must run the head again.
+        # With no room to copy the sampler's logits, all ranks must run the LM head again.
+        llm.collective_rpc("limit_copies", args=(0,))
         oracle.check(generate(llm, PROMPTS, params)[-1], ASK)
 
         check_rebuilt(llm, oracle, PROMPTS)
 
-        # Only one rank reduces, so only it fails; it must still join the others' head calls.
+        # Only one rank computes views, so only it fails. It must still take part in the other
+        # ranks' calls of the LM head.
         llm.collective_rpc("run_out_of_memory", args=("view",))
         asks = [{"prompt": {"top_k": 13}}, RAW]
         failed, fine = generate(llm, [tokens(3), tokens(30)], list(map(asking, asks)))
@@ -49,7 +51,7 @@ def test_batch_sharded_sampling(models, oracle):
     with engine(models["llama"], tensor_parallel_size=2, enable_batch_sharded_sampling=True) as llm:
         llm.collective_rpc("head_rows")
         generate(llm, PROMPTS, asking(None))
-        assert llm.collective_rpc("head_rows") == [0, 0]  # no rank had whole rows
+        assert llm.collective_rpc("head_rows") == [0, 0]  # No rank had whole rows.
         for output in generate(llm, PROMPTS, asking(RAW)):
             oracle.check(output, RAW)
         with pytest.raises(ValueError, match="processed is not available with batch-sharded"):

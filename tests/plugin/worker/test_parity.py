@@ -1,4 +1,7 @@
-"""Dense and rebuilt logits against transformers, over families whose heads and attention differ."""
+"""Compares dense logits, and those rebuilt from hidden states, with transformers.
+
+The model families differ in their LM heads and their attention.
+"""
 
 import os
 

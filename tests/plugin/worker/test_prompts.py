@@ -64,11 +64,11 @@ def test_working_memory_does_not_grow_with_the_prompt(models):
             assert ask is None or output.prompt_logits.top_ids.shape == (length, 8)
             return llm.collective_rpc("peak_memory")[0]
 
-        # One running peak, since the worker keeps its buffer for a chunk.
+        # The peak is reset only once, since the worker keeps a chunk's buffer between requests.
         llm.collective_rpc("reset_peak_memory")
         prefill, short, long = peak_after(4096, None), peak_after(512, ask), peak_after(4096, ask)
     dense = 4096 * 50_000 * 4
-    assert short > dense / 100  # the probe sees a chunk
+    assert short > dense / 100  # The measurement includes a chunk's buffer.
     assert long <= 1.1 * short + prefill < dense / 2
 
 

@@ -50,7 +50,7 @@ def random_request(rng):
     if "prompt" in ask and rng.random() < 0.3:
         rows, width = prompt_positions(ask["prompt"], len(prompt)), rng.randint(1, 4)
         ask["prompt"]["gather"] = [rng.choices(range(-1, VOCAB), k=width) for _ in rows]
-    if "processed" in ask:  # which is checked against the raw rows
+    if "processed" in ask:  # Processed rows are checked against the dense output rows.
         ask["processed"].pop("hidden", None)
         ask["output"] = ask.get("output", {}) | {"dense": True}
     temperature = rng.choice([0, 0.5, 1, 1.5])
@@ -68,7 +68,7 @@ def random_request(rng):
 
 
 def joined(outputs, params):
-    """The whole of a stream, merged as vLLM merges what a slow reader has not taken."""
+    """Merges a stream's outputs into one, in the way that vLLM does for a slow reader."""
     whole, *rest = outputs
     for output in rest:
         whole.add(output, aggregate=params.output_kind == Kind.DELTA)
@@ -97,7 +97,7 @@ async def run_and_check(streams, oracle, seed, seen):
         and "abort" in reasons
         and not any(c.token_ids for c in whole.outputs if not c.index)
     ):
-        rows, whole.prompt_logits = whole.prompt_logits, None  # prefill may have been cut short
+        rows, whole.prompt_logits = whole.prompt_logits, None  # The prefill may be incomplete.
         view = dict(ask["prompt"])
         held = prompt_positions(view, len(prompt))[: len(rows)]
         if isinstance(view.get("gather", [0])[0], list):
@@ -146,5 +146,6 @@ def test_every_row_is_right_and_nothing_is_left(models, oracle, count, options):
         streams.run(clients(streams))
         assert streams.probe("preemptions") > 0
         assert all(seen[event] for event in ("stop", "length", "abort", "cached")), seen
-        streams.collect(tokens(3), asking(None))  # vLLM holds its last step until the next
+        # vLLM keeps its last step's objects alive until the next step.
+        streams.collect(tokens(3), asking(None))
         assert streams.probe("live_objects") == live_objects() == before == []

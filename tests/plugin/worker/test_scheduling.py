@@ -1,4 +1,4 @@
-"""Preemption and speculation, where the engine computes rows twice, or too many."""
+"""Preemption, which computes rows twice, and speculation, which computes rows that it rejects."""
 
 import pytest
 from support.engines import HAS_NGRAM, asking, engine, generate
@@ -69,7 +69,10 @@ def test_accepted_and_rejected_drafts(speculating, oracle, rows_at_once):
 
 @pytest.mark.parametrize("end", [{"stop": "cdabc"}, {"max_tokens": 7}], ids=["stop", "length"])
 def test_an_end_inside_an_accepted_run(models, oracle, end):
-    """The grammar makes the text repeat. Runs end after tokens 5 and 9, and the text after 7."""
+    """The grammar makes the text repeat, so that drafts are accepted.
+
+    The accepted runs end after tokens 5 and 9, and the request ends after token 7.
+    """
     pattern = "(abcd){9}"
     options = {"max_tokens": 30, "structured_outputs": StructuredOutputsParams(regex=pattern)}
     params = asking(ASK, ignore_eos=False, **options | end)

@@ -1,4 +1,4 @@
-"""What spares a product or a copy changes no value."""
+"""Optimisations that avoid a matrix product or a copy change no value."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def test_the_last_row_alone_comes_from_the_samplers_own_product(llm, oracle, len
 
 
 def test_a_product_written_straight_into_the_result(models):
-    """That needs a vocabulary without padding. The head has a bias, and several tiles."""
+    """This shortcut needs an unpadded vocabulary. The LM head has a bias and several tiles."""
     oracle, prompts = Oracle(models["unpadded"]), [tokens(250, seed) for seed in range(5)]
     asks = [{"prompt": {"dense": True}}] * 3
     asks += [{"prompt": {"dense": True, "top_k": 2}}, {"prompt": {"top_k": 2}}]

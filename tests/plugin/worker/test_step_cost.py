@@ -1,4 +1,4 @@
-"""What a step costs does not grow with the number of different views, or beyond its results."""
+"""A step's work does not grow with the number of distinct views, nor its memory beyond results."""
 
 import gc
 import os
@@ -31,7 +31,7 @@ def test_the_operations_of_a_step(models, oracle):
         return result
 
     def operations(asks):
-        """Of the step that prefills all 128 requests, and of one that decodes them."""
+        """Returns the operation counts of the prefill step and the decode step of 128 requests."""
         steps.clear()
         llm.reset_prefix_cache()
         outputs = generate(llm, [tokens(2)] * 128, [asking(ask, max_tokens=2) for ask in asks])
@@ -64,7 +64,7 @@ def test_ids_that_prompts_share_are_checked_once(llm, oracle, monkeypatch):
     asks = [{"prompt": {"gather": ids, "temperature": 1 + i}} for i in range(20)]
     outputs = generate(llm, [tokens(1)] * 20, [asking(ask, max_tokens=1) for ask in asks])
     assert (len(checks), outputs[-1].prompt_logits.gathered.shape) == (1, (1, VOCAB))
-    ids[0] = 0  # a list that has changed is no longer the same
+    ids[0] = 0  # A list that was changed in place must be read again.
     oracle.check(generate(llm, [tokens(1)], asking(asks[0]))[0], asks[0])
 
 
@@ -103,7 +103,8 @@ def test_what_is_kept_of_a_batch_holds_none_of_the_rest(wide, length, count, arr
         params = asking({"prompt": {"dense": True}}, max_tokens=1)
         outputs = generate(wide, [tokens(length, seed) for seed in range(count)], params)
         kept.append(getattr(outputs[-1].prompt_logits, array))
-        generate(wide, [tokens(1)], asking(None))  # vLLM holds its last outputs until the next
+        # vLLM keeps its last outputs alive until the next request.
+        generate(wide, [tokens(1)], asking(None))
 
     kept = []
     for _ in range(3):
