@@ -32,7 +32,7 @@ def starts_engine(function):
 
 @functools.cache
 def reaches_engine(function):
-    """Says whether `function`, or a helper in tests/ that it names, names a `starts_engine` one."""
+    """Says whether `function` refers to a `starts_engine` function, directly or through helpers."""
     pending, seen = [function], set()
     while pending:
         if hasattr(function := pending.pop(), "starts_engine"):
@@ -40,9 +40,16 @@ def reaches_engine(function):
         function = inspect.unwrap(function)
         if function not in seen and function.__code__.co_filename.startswith(TESTS):
             seen.add(function)
-            named = map(function.__globals__.get, _names(function.__code__))
-            pending += filter(inspect.isfunction, named)
+            pending += filter(inspect.isfunction, _named_by(function))
     return False
+
+
+def _named_by(function):
+    """Returns the globals that `function` names, and the members of support/ modules among them."""
+    names = set(_names(function.__code__))
+    named = [function.__globals__.get(name) for name in names]
+    helpers = [x for x in named if inspect.ismodule(x) and x.__name__.startswith("support.")]
+    return named + [getattr(module, name, None) for module in helpers for name in names]
 
 
 def _names(code):
