@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from vllm_logits import Client, Logits
+from vllm_logits.compute.budget import MAX_CHUNK_ROWS
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels.native import multiply
-from vllm_logits.compute.plan import chunk_rows
 from vllm_logits.plugin.compat import versions
 
 Prompts = list[list[int]]
@@ -92,7 +92,7 @@ class Engine(Contestant):
     def floor(self, prompts: Prompts) -> Run:
         """Runs the least work needed: a prefill, and the LM head's matmul into a reused buffer."""
         vocab, width = self._config.get_vocab_size(), self._config.get_hidden_size()
-        rows = chunk_rows(vocab)
+        rows = MAX_CHUNK_ROWS
         if not self._bare:
             dtype = self._config.dtype
             self._bare = [torch.randn(n, width, dtype=dtype, device=DEVICE) for n in (rows, vocab)]

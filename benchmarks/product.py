@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from timing import machine, medians
 
+from vllm_logits.compute.budget import MAX_CHUNK_ROWS
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels import native
-from vllm_logits.compute.plan import chunk_rows
 
 VOCAB, WIDTH = 151_936, 256
 
 
 def main() -> None:
-    hidden, weight = torch.randn(chunk_rows(VOCAB), WIDTH), torch.randn(VOCAB, WIDTH)
+    hidden, weight = torch.randn(MAX_CHUNK_ROWS, WIDTH), torch.randn(VOCAB, WIDTH)
     out = Workspace().empty("logits", (len(hidden), VOCAB), hidden.dtype, hidden.device)
     cases = {
         "plain": partial(torch.mm, hidden, weight.T, out=out),

@@ -43,6 +43,8 @@ def test_completions_rejects_and_truncation(models, oracle, tmp_path):
     check_rows(answer.logits, oracle.logits(ids)[8:-1], ids[9:], {"dense": True})
     assert (long.id, len(long.logits)) == (7, 255)
     [reject] = map(json.loads, (tmp_path / "s/rejects.jsonl").read_text().splitlines())
+    assert reject.keys() == {"format_version", "file", "line", "cause", "record"}
+    assert reject["format_version"] == 1
     assert (reject["file"], reject["line"], reject["record"]) == (str(corpus), 2, records[1])
 
 

@@ -30,7 +30,7 @@ class Reader:
         self.teacher, self.decode = teacher, teacher.tokenizer.decode
 
     def corpus(self, *patterns, kind=None, encoding=None, task=None, **choice):
-        reading = layouts.reading(task or Task(view=View()), encoding)
+        reading = layouts.reading(dataclasses.replace(task or Task(view=View()), encoding=encoding))
         return FileCorpus(list(map(str, patterns)), kind, reading, patterns[0] / "out", **choice)
 
     def blocks(self, *patterns, kind=None, encoding=None, skip=False, start=0, **options):

@@ -39,9 +39,7 @@ _SPARSE_BYTES = 6  # A sparse vector takes this much for each weight with its id
 
 
 def open_input(data: Any, task: Task, folder: Path) -> Corpus:
-    reading = layouts.reading(task, task.encoding)
-    choice: dict[str, Any] = {"splits": task.split, "excluded": task.exclude}
-    return open_corpus(data, reading, folder, kind=task.format, **choice)
+    return open_corpus(data, layouts.reading(task), folder, task.format, task.split, task.exclude)
 
 
 def dump(

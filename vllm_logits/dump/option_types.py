@@ -14,7 +14,6 @@ from pydantic import AfterValidator, Field, PlainValidator
 
 from vllm_logits.checks import OptionError, check_names, is_integer, refuse
 from vllm_logits.dump.readers.items import normal_name
-from vllm_logits.dump.records.columns import ALPACA
 from vllm_logits.head import Head
 from vllm_logits.request.fields import expecting
 
@@ -44,12 +43,6 @@ def _names(value: Any) -> list[str]:
     """Takes a list of names, or one text in which commas separate them."""
     names = value.split(",") if isinstance(value, str) else _texts(value)
     return list(map(normal_name, names)) if value else []
-
-
-def _columns(value: Any) -> list[str]:
-    if len(names := _names(value)) > 2 and tuple(names[:-1]) != ALPACA[:2]:
-        raise OptionError("", f"takes one name, PROMPT,COMPLETION, or {','.join(ALPACA)}.")
-    return names
 
 
 def _encoding(name: Any) -> str:
@@ -98,7 +91,6 @@ def _head(value: Any) -> Head | Path:
 
 
 Name = Annotated[str, Field(strict=True), AfterValidator(normal_name), expecting("a text")]
-Columns = Annotated[list[str], PlainValidator(_columns)]
 Texts = Annotated[list[str], PlainValidator(_texts)]
 Names = Annotated[list[str], PlainValidator(_names)]
 Size = Annotated[float, Field(strict=True, gt=0), expecting("a number above 0")]

@@ -42,7 +42,7 @@ class Task:
     encoding: types.Encoding | None = None
     split: types.Names = field(default_factory=list)
     exclude: types.Texts = field(default_factory=list)
-    column: types.Columns = field(default_factory=list)
+    column: types.Names = field(default_factory=list)
     ignore: types.Names = field(default_factory=list)
     id_column: types.Name | None = None
     on_error: Annotated[str, one_of(["stop", "skip"])] = "stop"

@@ -11,7 +11,7 @@ from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import from_output
 from vllm_logits.plugin.frontend import chat_renderer
-from vllm_logits.plugin.worker import weights
+from vllm_logits.protocol.worker_rpc import WEIGHTS_METHOD, weights_identity
 from vllm_logits.request import cost
 from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.options import LogitsParams, View
@@ -78,8 +78,10 @@ class EngineBackend(Backend):
         return Head.from_llm(self.llm)
 
     def observe(self) -> identity.Observed:
-        checksum = _summarize(self.llm.collective_rpc(weights.METHOD))
-        return identity.observed(self.prefill(identity.probes(self.max_model_len)), checksum)
+        # Expert load balancing moves weights between ranks, which would change their checksum.
+        moves = self.llm.llm_engine.vllm_config.parallel_config.enable_eplb
+        weights = weights_identity([] if moves else self.llm.collective_rpc(WEIGHTS_METHOD))
+        return identity.observed(self.prefill(identity.probes(self.max_model_len)), weights)
 
     def check_prompts(self, prompts: list[tuple[Tokens, View]], windows: Windows | None) -> None:
         """Makes the checks of admission, and checks that memory can hold all the results.
@@ -100,13 +102,3 @@ class EngineBackend(Backend):
                 part = Part("prompt", "prompt", ViewSpec.of(view, positions, self.vocab_size), head)
             specs.append((Spec({"prompt": part}, len(tokens.ids), "python", None), 1))
         cost.check_host_memory(cost.costs(specs), config.scheduler_config.max_num_batched_tokens)
-
-
-def _summarize(answers: list[Any]) -> dict[str, Any]:
-    import hashlib
-
-    facts = {"weights_id": "checksum", "weights_layout": "layout"} if all(answers) else {}
-    return {
-        name: hashlib.sha256(str([x[key] for x in answers]).encode()).hexdigest()[:16]
-        for name, key in facts.items()
-    }

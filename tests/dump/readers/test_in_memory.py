@@ -25,7 +25,7 @@ RECORDS = [{"id": i, "text": f"text {i}"} for i in range(150)]
 
 
 def opened(data, encoding=None, task=None, **options):
-    reading = layouts.reading(Task(view=View(), **task or {}), encoding)
+    reading = layouts.reading(Task(view=View(), encoding=encoding, **task or {}))
     return open_corpus(data, reading, Path("out"), **options)
 
 

@@ -34,7 +34,6 @@ def open_corpus(
     data: Any,
     reading: Reading,
     store: Path,
-    *,
     kind: str | None = None,
     splits: Sequence[str] = (),
     excluded: Sequence[str] = (),

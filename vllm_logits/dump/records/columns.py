@@ -25,6 +25,8 @@ OTHERS = (*_QUESTIONS, *_ANSWERS, "chosen", "rejected", "title", "chat_template"
 
 def candidates(chosen: list[str], generates: bool) -> list[str]:
     """Returns the fields that can hold a content. `chosen` is the value of --column."""
+    if len(chosen) > 2 and tuple(chosen[:-1]) != ALPACA[:2]:
+        raise ValueError(f"--column takes one name, PROMPT,COMPLETION, or {','.join(ALPACA)}.")
     if chosen:
         return list(dict.fromkeys([*chosen, *"+".join(chosen).split("+")]))
     names = [name for columns in _USUAL + _PROMPT_ONLY * generates for name in columns]

@@ -21,13 +21,13 @@ _SPEAKER = re.compile(r"""["']from["']\s*:\s*["'](\w+)""")
 _MAX_ID_CHARS = 1000
 
 
-def reading(task: Task, encoding: str | None) -> Reading:
+def reading(task: Task) -> Reading:
     """Returns the readers' options for a task, with the fields that `read` may look at."""
     others = [task.id_column, *_ID_FIELDS, *columns.OTHERS, *masks.FIELDS, *chat_fields.FIELDS]
     return Reading(
         columns.candidates(task.column, bool(task.generate)),
         [name for name in others if name and name not in task.ignore],
-        encoding,
+        task.encoding,
         drops_nulls=task.allow_dropped,
     )
 

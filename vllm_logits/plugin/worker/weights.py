@@ -11,7 +11,6 @@ import torch
 from vllm_logits.plugin.errors import logger
 from vllm_logits.plugin.ipc import weight_loads
 
-METHOD = "vllm_logits_weights"  # The name of `describe` for `collective_rpc`.
 _SAMPLED_BYTES = 4096  # The checksum reads about this much of each tensor.
 _adapter_numbers = itertools.count()
 
