@@ -1,4 +1,4 @@
-"""The one way from an input to its tokens."""
+"""The entry point that turns any input into its tokens."""
 
 import copy
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any, cast
 from vllm_logits.tokens import media
 from vllm_logits.tokens.chats import ANSWER_REPLACED, ChatEncoder
 from vllm_logits.tokens.inputs import Input, Renderer, TokenError, Tokens
+from vllm_logits.tokens.rendering import Template
 from vllm_logits.tokens.texts import TextEncoder
 
 _Text = str | list[int]
@@ -18,9 +19,9 @@ class Encoder:
     """Tokenizes inputs for one model, on one thread at a time.
 
     Args:
-        get_tokenizer: Is not called for inputs of ids alone, since an engine may have no tokenizer.
-        renderer: Is needed only for chats.
-        placeholders: The ids that stand for images, video and sound.
+        get_tokenizer: It is not called for inputs of ids, since an engine may have no tokenizer.
+        renderer: It runs the chat template, and is needed only for chats.
+        placeholders: These ids stand for images, video and audio, and are refused.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Encoder:
     def for_another_thread(self) -> "Encoder":
         """Returns an encoder with caches and a renderer of its own.
 
-        They share the tokenizer, which vLLM's own threads also use at the same time.
+        The tokenizer is shared. That is safe, as vLLM itself uses it from several threads.
         """
         return Encoder(self._get_tokenizer, copy.copy(self._renderer), self._placeholders)
 
@@ -51,7 +52,7 @@ class Encoder:
     @functools.cached_property
     def _chats(self) -> ChatEncoder:
         assert self._renderer is not None
-        return ChatEncoder(self._renderer, self.texts)
+        return ChatEncoder(Template(self._renderer, self.texts))
 
     def _without_template(self, given: Input) -> Tokens:
         prompt, completion = cast(_Text, given.prompt), cast(_Text | None, given.completion)

@@ -1,4 +1,4 @@
-"""What is to be tokenized and what comes of it, in Python and as JSON on the way to a server."""
+"""The inputs and the results of tokenizing, and their JSON forms on a server's tokenize route."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,47 +14,33 @@ from vllm_logits.request.arrays import read_id_list
 
 Message = dict[str, Any]
 Content = str | list[int] | list[Message]
-# What is odd about an input but harmless: each kind, with a detail or "".
+# Warnings map the text of each harmless oddity of an input to a detail, or to "".
 Warnings = dict[str, str]
 NO_TOKENS = "The {} has no tokens, so there is nothing to score."
 
 
 class TokenError(ValueError):
-    """An input has no tokens that are certain to be right. The message names the way out."""
+    """An input cannot be tokenized with certainty. The message says what to change."""
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """All that decides an input's tokens, beside its prompt and completion.
+    """Everything that decides an input's tokens, besides its prompt and its completion."""
 
-    Attributes:
-        special_tokens: Whether a text gets the tokenizer's own, such as BOS.
-        add_eos: Whether a text or a text completion is followed by the token that ends it.
-        generate: The model will answer, so an answer that the input has is removed.
-        for_retrieval: A text gets a start token and a space, so that its first word has a row.
-        assistant_only: Only the assistant's turns are targets.
-        allow_dropped: What the chat template leaves out is a warning, and not an error.
-        chat_template: A Jinja template to use in place of the model's.
-        date: The day that a template is told, as YYYY-MM-DD. By default it is today.
-        template_kwargs: Variables for the template.
-        add_generation_prompt: By default, messages alone get one unless the assistant spoke last.
-
-    The other attributes are the fields of vLLM's chat route that have the same names.
-    """
-
-    special_tokens: bool = True
-    add_eos: bool = False
-    generate: bool = False
-    for_retrieval: bool = False
-    assistant_only: bool = False
-    allow_dropped: bool = False
-    chat_template: str | None = None
-    date: str | None = None
-    template_kwargs: dict[str, Any] = {}
+    special_tokens: bool = True  # A text gets the tokenizer's special tokens, such as BOS.
+    add_eos: bool = False  # A text or a text completion is followed by the token that ends it.
+    generate: bool = False  # The model will answer, so any answer in the input is removed.
+    for_retrieval: bool = False  # A text gets BOS and a space, so that its first word has a row.
+    assistant_only: bool = False  # Only the assistant's turns are targets.
+    allow_dropped: bool = False  # A part that the template drops gives a warning, not an error.
+    chat_template: str | None = None  # This Jinja template replaces the model's.
+    date: str | None = None  # The template gets this date, as YYYY-MM-DD, in place of today's.
+    template_kwargs: dict[str, Any] = {}  # The template gets these variables.
+    # The rest are the fields of vLLM's chat route that have the same names.
     tools: list[Any] = []
     documents: list[dict[str, Any]] = []
     reasoning_effort: str | None = None
     response_format: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
+    add_generation_prompt: bool | None = None  # None adds it unless the assistant spoke last.
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
@@ -63,7 +49,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
     @classmethod
     def read(cls, given: Any) -> Self:
-        """Checks the options that came from a user or over the network."""
+        """Validates options that came from a user or over the network."""
         try:
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
@@ -88,7 +74,7 @@ class Input(NamedTuple):
 
     @classmethod
     def read(cls, prompt: Any, completion: Any = None, options: Any = None) -> Self:
-        """Checks what `to_json` gave."""
+        """Validates and rebuilds an input from the three items that `to_json` returns."""
         return cls(
             read_content(prompt, "A prompt"),
             None if completion is None else read_content(completion, "A completion"),
@@ -98,7 +84,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokens:
-    """`is_target` marks the tokens that rows should predict. If None, each position has a row."""
+    """An input's ids, `[T]`, and a `[T]` mask of its targets. With no mask, all get a row."""
 
     ids: NDArray[np.int32]
     is_target: NDArray[np.bool_] | None = None
@@ -106,7 +92,7 @@ class Tokens:
 
     @classmethod
     def of(cls, prompt: Any, completion: Any = None) -> Self:
-        """Checks and joins two lists of ids. Those of the completion are the targets."""
+        """Validates and joins two lists of ids. The completion's ids are the targets."""
         if completion is None:
             return cls(_checked_ids(prompt, "prompt"))
         targets = _checked_ids(completion, "completion")
@@ -119,7 +105,7 @@ class Tokens:
         return cls(ids, np.arange(len(ids)) >= len(prompt))
 
     def to_json(self) -> dict[str, Any]:
-        """The targets are the tokens from `start` on, but for those at the `skipped` positions."""
+        """Returns JSON in which the tokens from `start` on are targets, unless `skipped`."""
         start, skipped = None, []
         if self.is_target is not None:
             start = int(self.is_target.argmax())
@@ -137,17 +123,17 @@ class Tokens:
 
 
 class Renderer(Protocol):
-    """Runs a model's chat template."""
+    """Runs a model's chat template. `plugin/frontend/chat_renderer.py` does so with vLLM."""
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        """The tokens at which the model stops generating."""
+        """Returns the ids of the tokens at which the model stops generating."""
 
-    def render(self, messages: list[Message], options: Options, opens_turn: bool) -> list[int]:
-        """Returns the chat's ids, with the generation prompt if `opens_turn`."""
+    def render(self, messages: list[Message], options: Options) -> list[int]:
+        """Returns the chat's ids, with the generation prompt if `options` asks to add it."""
 
     def variables(self, options: Options) -> frozenset[str] | None:
-        """Returns the names that the template may read, or None if they are unknown."""
+        """Returns the variable names that the template may read, or None if they are unknown."""
 
 
 def is_messages(content: Any) -> TypeGuard[list[Message]]:
@@ -159,7 +145,7 @@ def is_ids(content: Any) -> TypeGuard[list[int]]:
 
 
 def read_content(given: Any, name: str) -> Content:
-    """Checks a prompt or a completion as far as is possible without a tokenizer."""
+    """Validates a prompt or a completion as far as is possible without a tokenizer."""
     is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim)
     if is_list and len(given) and isinstance(given[0], Mapping):
         return as_plain_data(given, name)
@@ -167,7 +153,7 @@ def read_content(given: Any, name: str) -> Content:
 
 
 def read_text(given: Any, name: str, expected: str) -> str | list[int]:
-    """The ids after the first are checked where they are used."""
+    """Validates a text or a list of ids. Only the first id is checked here, and the rest on use."""
     value = given.tolist() if isinstance(given, np.ndarray | torch.Tensor) else given
     if isinstance(value, str):
         try:
@@ -181,9 +167,9 @@ def read_text(given: Any, name: str, expected: str) -> str | list[int]:
 
 
 def as_plain_data(given: Any, name: str) -> Any:
-    """Returns a copy that has been through JSON, as it would on its way to a server."""
+    """Returns a copy made through JSON, so that an engine and a server see the same values."""
 
-    def converted(value: Any) -> Any:  # pandas reads a list in Parquet as an array.
+    def converted(value: Any) -> Any:  # pandas reads Parquet's lists as NumPy arrays.
         return value.tolist() if isinstance(value, np.ndarray | np.generic) else dict(value)
 
     try:

@@ -1,4 +1,4 @@
-"""Refuses the placeholder tokens that stand for an image, a video or a sound."""
+"""Refuses the placeholder tokens that stand for images, video or audio."""
 
 from typing import Any
 
@@ -15,12 +15,13 @@ _ATTRIBUTES = [
 
 
 def placeholder_ids(hf_config: Any) -> list[int]:
+    """Returns the placeholder ids that a transformers config names."""
     values = (vars(hf_config).get(name) for name in _ATTRIBUTES)
     return [value for value in values if isinstance(value, int)]
 
 
 def check_no_placeholder(ids: Any, placeholders: list[int]) -> None:
-    """Without its media, the model would see a placeholder that it was never trained on."""
+    """Refuses ids with a placeholder, since the model was never trained on one without media."""
     if placeholders and (found := np.isin(ids, placeholders)).any():
         raise TokenError(
             f"The id {ids[found.argmax()]} is a placeholder for an image, a video or a sound, "

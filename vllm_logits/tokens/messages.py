@@ -1,9 +1,8 @@
-"""Brings messages and tools, as data sets write them, into the form of vLLM's chat route."""
+"""Converts messages and tools from the formats of data sets into that of vLLM's chat route."""
 
 import json
 import reprlib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_logits.tokens.inputs import Content, Message, TokenError, is_messages
 from vllm_logits.tokens.media import USE_CHAT
@@ -19,6 +18,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+# vLLM passes these fields of a message on to the template as they are.
 _RENDERED_KEYS = ("name", "tool_call_id", "task", "tools")
 WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 MEDIA_KEYS = (
@@ -34,45 +34,36 @@ MEDIA_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Chat:
-    """A conversation that is ready to be rendered.
-
-    Attributes:
-        num_prompt: How many of the messages are the prompt's. The others are the completion's.
-        untrained: The indexes of the messages that are marked as not to be learnt from.
-        unused_keys: The fields of messages that vLLM gives to no template.
-    """
+class Chat(NamedTuple):
+    """A conversation whose messages are in the format of vLLM's chat route."""
 
     messages: list[Message]
-    num_prompt: int
-    untrained: frozenset[int]
-    unused_keys: frozenset[str]
+    num_prompt: int  # This many messages belong to the prompt, and the rest to the completion.
+    untrained: set[int]  # The data set excludes the messages at these indexes from training.
+    unused_keys: set[str]  # Messages had these fields, which vLLM passes to no template.
 
 
 def read_chat(prompt: Content, completion: Content | None) -> Chat:
-    """Takes a pair of which at least one is messages. A text completion is left to the caller."""
+    """Reads a pair of which at least one is messages. A completion of text or ids is left out."""
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not is_messages(prompt):
         raise TokenError("Messages cannot follow token ids. Give both as messages, or both as ids.")
-    given = [dict(as_object(each, "message")) for each in prompt]
+    count, answer = len(prompt), completion if is_messages(completion) else []
+    given = [dict(as_object(each, "message")) for each in prompt + answer]
     messages = list(map(_take_message, given))
-    if is_messages(completion):
-        more = [dict(as_object(each, "message")) for each in completion]
-        reply = list(map(_take_message, more))
-        # Preference data sets often repeat the prompt at the start of each answer.
-        first = len(messages) if reply[: len(messages)] == messages else 0
-        if [each["role"] for each in reply[first : first + 1]] != ["assistant"]:
-            raise TokenError(
-                "A completion of messages must begin with a turn of the assistant. If it is a "
-                "whole chat, give it alone, with --assistant-only (assistant_only=True)."
-            )
-        given, messages = given + more[first:], messages + reply[first:]
+    # Preference data sets often repeat the prompt at the start of each answer.
+    if messages[count : 2 * count] == messages[:count]:
+        del messages[count : 2 * count], given[count : 2 * count]
+    if answer and [each["role"] for each in messages[count : count + 1]] != ["assistant"]:
+        raise TokenError(
+            "A completion of messages must begin with a turn of the assistant. If it is a "
+            "whole chat, give it alone, with --assistant-only (assistant_only=True)."
+        )
     _link_tool_calls(messages)
-    untrained = (i for i, rest in enumerate(given) if untrained_by(rest))
+    untrained = {i for i, rest in enumerate(given) if untrained_by(rest)}
     unused = {key for rest in given for key, value in rest.items() if is_filled(value)}
-    return Chat(messages, len(prompt), frozenset(untrained), frozenset(unused - {*WEIGHT_KEYS}))
+    return Chat(messages, count, untrained, unused - {*WEIGHT_KEYS})
 
 
 def read_tools(tools: list[Any]) -> list[Message]:
@@ -80,7 +71,7 @@ def read_tools(tools: list[Any]) -> list[Message]:
 
 
 def untrained_by(message: Message) -> str | None:
-    """Returns the field that marks a message as not to be learnt from, if there is one."""
+    """Returns the field that excludes a message from training, such as a weight of 0, if any."""
     zeros = ("0", "0.0", "false")
     return next((key for key in WEIGHT_KEYS if str(message.get(key)).lower() in zeros), None)
 
@@ -98,7 +89,7 @@ def as_object(given: Any, name: str) -> Message:
 
 
 def parsed(subject: str, value: Any) -> Any:
-    """Tables and some data sets hold a list or an object as JSON text."""
+    """Parses the value if it is a string, since tables hold lists and objects as JSON text."""
     if not isinstance(value, str):
         return value
     try:
@@ -108,12 +99,12 @@ def parsed(subject: str, value: Any) -> Any:
 
 
 def is_filled(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Returns whether a field holds anything. NaN does not, as pandas gives it for empty cells."""
     return value not in (None, "", [], {}, "[]") and value == value
 
 
 def _take_message(given: Message) -> Message:
-    """Returns the message in vLLM's form, and leaves in `given` the fields that were not used."""
+    """Returns the message in vLLM's form, and removes from `given` each field that it used."""
     shown, role = dict(given), role_of(given)
     speaker = _take(given, "role", "from")
     if speaker is not None and role is None:
@@ -156,13 +147,13 @@ def _take(fields: Message, *synonyms: str) -> Any:
 
 
 def _content(content: Any, role: str, thoughts: list[Any]) -> str | list[Message]:
-    """Returns a text or a list of text parts. Parts of reasoning are added to `thoughts`."""
+    """Returns a text or a list of text parts. Reasoning parts are appended to `thoughts`."""
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else []
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     if role == "tool" and not any(kind in (*_TEXT_PARTS, *MEDIA_KEYS) for kind in kinds):
-        return _as_json(content)
+        return _as_json(content)  # The tool's result is structured data, not a list of parts.
     texts = []
     for part, kind in zip(parts, kinds, strict=True):
         text = _take(dict(part), "text", str(kind), "value", "content") if kind else part
@@ -174,12 +165,13 @@ def _content(content: Any, role: str, thoughts: list[Any]) -> str | list[Message
             raise TokenError(f"The part {reprlib.repr(part)} is not text. {USE_CHAT}")
     if not isinstance(content, list):
         raise TokenError(f"The content {reprlib.repr(content)} must be a text or a list of parts.")
-    # With one part or none, it is a plain text, which every template takes.
+    # One part or none becomes a string, which more templates accept than a list.
     texts = [part for part in texts if part["text"]]
     return texts if len(texts) > 1 else "".join(part["text"] for part in texts)
 
 
 def _tool_call(given: Any) -> Message:
+    """Returns a tool call in vLLM's form, in which the arguments are JSON text."""
     call = _with_function(given, "tool call", _ARGUMENT_KEYS)
     filled = {key for key, value in call["function"].items() if value is not None}
     if "arguments" not in filled and (unknown := sorted(filled - {"name"})):
@@ -191,7 +183,7 @@ def _tool_call(given: Any) -> Message:
 
 
 def _link_tool_calls(messages: list[Message]) -> None:
-    """The chat route needs ids, which data sets often lack. Mistral's must have 9 characters."""
+    """Adds the call ids that vLLM needs and data sets often lack. Mistral needs 9 characters."""
     unanswered: list[str] = []
     count = 0
     for message in messages:
@@ -206,9 +198,9 @@ def _link_tool_calls(messages: list[Message]) -> None:
 
 
 def _with_function(given: Any, name: str, synonyms: tuple[str, ...]) -> Message:
-    """Reads a tool or a call, which data sets also write without the outer object.
+    """Returns a tool or a call with the outer {"function": ...}, which data sets often omit.
 
-    The first of `synonyms` is the chat route's name for the function's main field.
+    The function's schema or arguments may have any name in `synonyms`, and get the first.
     """
     own = as_object(given, name)
     if "function" not in own:

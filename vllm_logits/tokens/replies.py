@@ -1,12 +1,8 @@
-"""Finds where the content of the assistant's last message begins and ends in a rendered chat.
+"""Finds where a reply, which is a text that completes a chat, begins and ends once it is rendered.
 
-The chat is rendered once more, with a marker in place of the reply. All that stands before and
-after that marker is the template's, and is the same for every choice of one question.
+The prompt is rendered with a marker in place of the reply. The bytes before and after that marker
+are the reply's *frame*. All choices of one question share a frame, so it is rendered only once.
 """
-
-import functools
-
-import msgspec
 
 from vllm_logits.tokens.inputs import Message, Options, TokenError
 from vllm_logits.tokens.markers import MARKER, REASONING_TAG, missing_closer, texts_of, with_texts
@@ -21,7 +17,7 @@ _NO_PLACE = (
 
 
 def with_reply(prompt: list[Message], text: str) -> list[Message]:
-    """Adds the text to the assistant's last message, or else as a new one.
+    """Appends the text to the last message if that is the assistant's, or else as a new message.
 
     Reasoning that is left open gets its closing tag, or a template would take it for the answer.
     """
@@ -35,39 +31,31 @@ def with_reply(prompt: list[Message], text: str) -> list[Message]:
     return [*earlier, with_texts(last, [*texts, content])]
 
 
-class ReplyFinder:
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        self._frames = functools.lru_cache(maxsize=16)(self._render_frame)
+def frame(
+    template: Template, prompt: list[Message], options: Options, reply: str = ""
+) -> tuple[bytes, bytes]:
+    """Returns what the template renders up to the end of the reply, and what it renders after."""
+    text = template.cached_text(with_reply(prompt, reply + _REPLY), options)
+    before, found, after = text.rpartition(_REPLY.encode())
+    if not found:
+        raise TokenError(_NO_PLACE)
+    return before, after
 
-    def context(self, prompt: list[Message], options: Options) -> bytes:
-        """Returns all that the template writes before a reply to this prompt."""
-        return self._frame(prompt, "", options)[0]
 
-    def first_token(self, prompt: list[Message], options: Options, finished: Rendering) -> int:
-        """Returns where the reply begins in the finished chat, with any spaces before it."""
-        context = self.context(prompt, options).rstrip(SPACES.encode())
-        if not finished.text.startswith(context):
-            raise TokenError(_NO_PLACE)
-        return finished.token_at(len(context))
+def start_of(template: Template, prompt: list[Message], options: Options, chat: Rendering) -> int:
+    """Returns the index of the reply's first token in `chat`. Spaces before it are the reply's."""
+    before = frame(template, prompt, options)[0].rstrip(SPACES.encode())
+    if not chat.text.startswith(before):
+        raise TokenError(_NO_PLACE)
+    return chat.token_at(len(before))
 
-    def open_ended(
-        self, prompt: list[Message], reply: str, options: Options, finished: Rendering
-    ) -> list[int]:
-        """Returns the finished chat's ids, up to the end of the reply."""
-        # Only a reply that opens or closes reasoning changes what follows it.
-        _, after = self._frame(prompt, reply if REASONING_TAG.search(reply) else "", options)
-        if not finished.text.endswith(after):
-            raise TokenError(_NO_PLACE)
-        return self._template.ids_before(finished, len(finished.text) - len(after))
 
-    def _frame(self, prompt: list[Message], reply: str, options: Options) -> tuple[bytes, bytes]:
-        """Returns what is rendered before the end of this reply, and what is rendered after it."""
-        return self._frames(msgspec.json.encode((with_reply(prompt, reply + _REPLY), options)))
-
-    def _render_frame(self, request: bytes) -> tuple[bytes, bytes]:
-        messages, options = msgspec.json.decode(request, type=tuple[list[Message], Options])
-        before, found, after = self._template.text(messages, options).rpartition(_REPLY.encode())
-        if not found:
-            raise TokenError(_NO_PLACE)
-        return before, after
+def ids_through(
+    template: Template, prompt: list[Message], reply: str, options: Options, chat: Rendering
+) -> list[int]:
+    """Returns the ids of `chat` through the end of the reply, without the end of its turn."""
+    # Only a reply that opens or closes reasoning changes what the template writes after it.
+    _, after = frame(template, prompt, options, reply if REASONING_TAG.search(reply) else "")
+    if not chat.text.endswith(after):
+        raise TokenError(_NO_PLACE)
+    return template.ids_before(chat, len(chat.text) - len(after))

@@ -9,29 +9,29 @@ from vllm_logits.vocabulary import Vocabulary
 # Spaces that end a prompt belong to its completion. Most tokenizers join a space to the word after
 # it but not to a digit, so otherwise only some choices would pay for the space.
 SPACES = " \t"
-_LOOK_BACK = 8  # tokens; enough to begin decoding before the character at the boundary
-_MOST_CHARACTER_BYTES = 4
-_MOST_CACHED_CHARACTERS = 1 << 18  # of one context, so that a server's cache stays small
+_LOOK_BACK_TOKENS = 8  # Decoding starts this far back, so as not to start in the last character.
+_MAX_CHARACTER_BYTES = 4
+_MAX_CACHED_CHARACTERS = 1 << 18  # Longer prompts are not cached, to bound a server's memory.
 
 
 class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.vocabulary = tokenizer, Vocabulary(tokenizer)
-        # The special tokens that the tokenizer puts before a text, and those that it puts after.
+        # Encoding a sample shows the special tokens that go before a text, and those after it.
         plain, whole = (self._encode("a", special_tokens) for special_tokens in (False, True))
         first = whole.index(plain[0])
-        self._before, self._after = whole[:first], whole[first + len(plain) :]
+        self._prefix, self._suffix = whole[:first], whole[first + len(plain) :]
         self._adds_space = self.vocabulary.spell(plain).startswith(b" ")
-        # Mistral's own tokenizers read no special token in a text, and would spell BOS out.
-        bos = self.vocabulary.spell(self._before).decode()
-        self._unread_bos = bos if self._encode(bos, False)[:1] != self._before[:1] else ""
-        # The choices of one question usually follow each other.
+        # Mistral's own tokenizers would encode a literal "<s>" as ordinary text, and not as BOS.
+        bos = self.vocabulary.spell(self._prefix).decode()
+        self._literal_bos = bos if self._encode(bos, False)[:1] != self._prefix[:1] else ""
+        # The choices of one question share a prompt, and usually arrive one after another.
         self._cached_context = functools.lru_cache(maxsize=16)(self.plain)
 
     def __call__(
         self, prompt: str | list[int], completion: str | list[int] | None, options: Options
     ) -> Tokens:
-        """Takes a pair of which at least one is a text."""
+        """Encodes a pair of which at least one is a text. The other may be ids."""
         if isinstance(prompt, str) and completion is None:
             return Tokens.of(self._alone(prompt, options))
         context, targets = self.split(prompt, completion or "", options.special_tokens)
@@ -56,42 +56,42 @@ class TextEncoder:
             return context, targets
         if context:
             return self.with_bos(context), targets
-        # After an empty prompt, it may be the completion that spells BOS.
-        return self._before, self.with_bos(targets)[len(self._before) :]
+        # The prompt is empty, so BOS is the context, even if the completion is what spells it.
+        return self._prefix, self.with_bos(targets)[len(self._prefix) :]
 
     def plain(self, text: str) -> list[int]:
-        """Returns a text's ids, with no special token but those that it spells."""
-        if self._unread_bos and text.startswith(self._unread_bos):
-            return [*self._before, *self._encode(text.removeprefix(self._unread_bos), False)]
+        """Returns a text's ids, without adding special tokens to those that it spells."""
+        if self._literal_bos and text.startswith(self._literal_bos):
+            return [*self._prefix, *self._encode(text.removeprefix(self._literal_bos), False)]
         return self._encode(text, special_tokens=False)
 
     def continuation(self, text: str) -> list[int]:
-        """Some tokenizers put a space before a text, so this encodes it after a line break."""
+        """Encodes a text as if after a line break, so that the tokenizer prepends no space."""
         anchor, ids = self.plain("\n"), self.plain("\n" + text)
         return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.plain(text)
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """Adds what the tokenizer puts before a text, unless the text has spelled that itself."""
-        return ids if ids[: len(self._before)] == self._before else [*self._before, *ids]
+        """Prepends the tokenizer's leading special tokens, unless the ids begin with them."""
+        return ids if ids[: len(self._prefix)] == self._prefix else [*self._prefix, *ids]
 
     def _context(self, text: str) -> list[int]:
-        return (self.plain if len(text) > _MOST_CACHED_CHARACTERS else self._cached_context)(text)
+        return (self.plain if len(text) > _MAX_CACHED_CHARACTERS else self._cached_context)(text)
 
     def _alone(self, text: str, options: Options) -> list[int]:
         if options.for_retrieval and text[:1].isalnum() and not self._adds_space:
             text = f" {text}"  # A first word then has the same token as it has inside a document.
         ids = self.plain(text)
         if options.special_tokens:
-            if options.for_retrieval and not self._before and ids[:1] != [self.start_id]:
+            if options.for_retrieval and not self._prefix and ids[:1] != [self.start_id]:
                 ids = [self.start_id, *ids]
             ids = self.with_bos(ids)
-            if not options.generate and ids[len(ids) - len(self._after) :] != self._after:
-                ids = [*ids, *self._after]
+            if not options.generate and ids[len(ids) - len(self._suffix) :] != self._suffix:
+                ids = [*ids, *self._suffix]
         return self._with_eos(ids) if options.add_eos else ids
 
     @property
     def start_id(self) -> int:
-        """A token to stand before a text, where the first token needs something to predict it."""
+        """Returns BOS, or else EOS, to put before a text whose first token must be predicted."""
         bos = self.tokenizer.bos_token_id
         return self._eos_id if bos is None else int(bos)
 
@@ -105,21 +105,21 @@ class TextEncoder:
         return ids if ids[-1:] == [self._eos_id] else [*ids, self._eos_id]
 
     def _completion_start(self, context: list[int], joined: list[int]) -> int:
-        """Returns the first token of `joined` that does not lie wholly in the context."""
+        """Returns the index of the first token of `joined` that is not wholly in the context."""
         if joined[: len(context)] == context:
             return len(context)
         pairs = enumerate(zip(context, joined, strict=False))
         start = next((i for i, (a, b) in pairs if a != b), len(joined))
         # The completion can change how the context's end is split, as "\n\n" into "\n" and "\n".
         # Tokens that still lie within the context's text are skipped.
-        first = max(0, start - _LOOK_BACK)
+        first = max(0, start - _LOOK_BACK_TOKENS)
         tail = self.tokenizer.decode(context[first:], skip_special_tokens=False)
         for stop in range(start + 1, len(joined) + 1):
             text = self.tokenizer.decode(joined[first:stop], skip_special_tokens=False)
             if tail.startswith(text):
                 start = stop
-            elif not text.endswith("\ufffd") or stop - start >= _MOST_CHARACTER_BYTES:
-                break  # Otherwise the token may end inside a character of the context.
+            elif not text.endswith("\ufffd") or stop - start >= _MAX_CHARACTER_BYTES:
+                break  # U+FFFD may be a split character of the context, which later tokens end.
         return start
 
     def _encode(self, text: str, special_tokens: bool) -> list[int]:

@@ -1,7 +1,7 @@
 """Renders chats with the code of vLLM's chat route, so that they get the ids that a server gives.
 
-The route renders only prompts. For gpt-oss and Mistral, whose chats are rendered by code and not by
-a template, this module adds what a finished last turn needs.
+The route is built to render prompts. For gpt-oss (Harmony) and Mistral, whose chats are rendered by
+code and not by a template, this module adds what a finished last turn needs.
 """
 
 import asyncio
@@ -25,12 +25,12 @@ _THREAD = ThreadPoolExecutor(1)
 
 
 def encoder_of_model(model_config: Any, chat_template: str | None = None) -> Encoder:
-    """Needs no engine. The tokenizer is vLLM's choice, which need not be that of transformers."""
+    """Builds an encoder without an engine. It has vLLM's tokenizer, not always transformers'."""
     return encoder_of(_new_renderer(model_config), chat_template)
 
 
 def tokenizer_of(model_config: Any) -> Any:
-    """Returns the tokenizer of that encoder. It loads far sooner, and an engine then reuses it."""
+    """Returns the tokenizer of `encoder_of_model`, far sooner. vLLM caches it for an engine."""
     from vllm.tokenizers import cached_tokenizer_from_config
 
     if _is_converted_tekken(tokenizer := cached_tokenizer_from_config(model_config)):
@@ -41,7 +41,7 @@ def tokenizer_of(model_config: Any) -> Any:
 def encoder_of(
     renderer: Any, chat_template: str | None = None, trusts_requests: bool = True
 ) -> Encoder:
-    """Uses an engine's renderer. `trusts_requests` lets an input bring a template of its own."""
+    """Builds an encoder on an engine's renderer. `trusts_requests` allows an input's template."""
     new_route = functools.partial(
         versions.new_chat_route,
         renderer,
@@ -52,7 +52,7 @@ def encoder_of(
 
 
 def encoder_of_server(route: Any) -> Encoder:
-    """Uses a copy of a server's `OnlineRenderer`, and so its template and default variables."""
+    """Builds an encoder on a server's `OnlineRenderer`, with its template and its variables."""
     return _encoder(route.renderer, lambda: route, versions.template_settings(route).chat_template)
 
 
@@ -64,7 +64,10 @@ def _encoder(renderer: Any, new_route: Callable[[], Any], chat_template: str | N
 
 
 def _is_converted_tekken(tokenizer: Any) -> bool:
-    """Beside weights in transformers' format, vLLM converts tekken, and so loses BOS and chats."""
+    """Returns whether vLLM has converted Mistral's tekken.json, which loses BOS and chats.
+
+    vLLM does that when the model's weights are in transformers' format.
+    """
     has_tekken = Path(getattr(tokenizer, "name_or_path", ""), "tekken.json").is_file()
     return has_tekken and not getattr(tokenizer, "chat_template", True)
 
@@ -74,13 +77,13 @@ def _new_renderer(model_config: Any, **changes: Any) -> Any:
     from vllm.renderers import renderer_from_config
 
     model_config = copy.copy(model_config)
-    # The quantization would be checked against this machine's GPU.
+    # `VllmConfig` would check a quantization against this machine's GPU, which is not needed here.
     vars(model_config).update(changes, quantization=None)
     return renderer_from_config(VllmConfig(model_config=model_config))
 
 
 class _ThreadlessLoop(asyncio.SelectorEventLoop):
-    """The route hands work to threads, to keep a server responsive. Here that only costs time."""
+    """Runs inline the work that the route gives to threads, which here would only cost time."""
 
     def run_in_executor(self, executor: Any, func: Callable[[*_Ts], Any], *args: *_Ts) -> Any:
         done = self.create_future()
@@ -92,16 +95,16 @@ class _ThreadlessLoop(asyncio.SelectorEventLoop):
 
 
 class ChatRenderer:
-    """A `tokens.inputs.Renderer`. The route is made for the first chat, as its import is slow."""
+    """Implements `tokens.inputs.Renderer`. It builds the route lazily, as the import is slow."""
 
     def __init__(self, renderer: Any, new_route: Callable[[], Any]) -> None:
         self._renderer, self._new_route = renderer, new_route
         self._is_gpt_oss = renderer.model_config.hf_config.model_type == "gpt_oss"
         self._template = functools.lru_cache(maxsize=8)(self._resolve_template)
-        self._takes = functools.lru_cache(maxsize=8)(self._try_contents)
+        self._accepts = functools.lru_cache(maxsize=8)(self._try_format)
 
     def __copy__(self) -> "ChatRenderer":
-        """A copy has a route and an event loop of its own, so another thread can use it."""
+        """Returns a renderer with its own route and event loop, for use on another thread."""
         return ChatRenderer(self._renderer, self._new_route)
 
     @functools.cached_property
@@ -113,48 +116,50 @@ class ChatRenderer:
     def variables(self, options: Options) -> frozenset[str] | None:
         if source := self._template(options.chat_template, bool(options.tools)):
             return _names_in(source)
-        # The code of these two takes no others. That of other models takes its own.
+        # Harmony and Mistral read one variable. What other models' code reads is unknown.
         return frozenset(["reasoning_effort"]) if self._is_gpt_oss or self._is_mistral else None
 
-    def render(self, messages: list[Message], options: Options, opens_turn: bool) -> list[int]:
+    def render(self, messages: list[Message], options: Options) -> list[int]:
         if self._is_gpt_oss and options.chat_template is None:
-            return self._render_harmony(messages, options, opens_turn)
+            return self._render_harmony(messages, _without_variables(options))
         if self._is_mistral:
             options = _without_variables(options)
-        if not self._is_mistral or messages[-1]["role"] != "assistant" or opens_turn:
-            return self._run(messages, options, add_generation_prompt=opens_turn)
-        # Mistral's encoder takes a last turn of the assistant only as one to continue.
+        add_prompt = bool(options.add_generation_prompt)
+        if not self._is_mistral or messages[-1]["role"] != "assistant" or add_prompt:
+            return self._run(messages, options, add_generation_prompt=add_prompt)
+        # Mistral's encoder accepts a final assistant message only as one to continue, without EOS.
         ids = self._run(messages, options, add_generation_prompt=False, continue_final_message=True)
         eos = self._tokenizer.eos_token_id
         return ids if ids[-1] == eos else [*ids, eos]
 
-    def _render_harmony(
-        self, messages: list[Message], options: Options, opens_turn: bool
-    ) -> list[int]:
-        """The route always opens a new turn, and drops the reasoning of every finished one."""
-        options, last = _without_variables(options), messages[-1]
+    def _render_harmony(self, messages: list[Message], options: Options) -> list[int]:
+        """Renders a gpt-oss chat, and restores the reasoning and the end of a finished last turn.
+
+        The route always appends the two tokens "<|start|>assistant", and drops past reasoning.
+        """
         start, body, end = self._tokenizer.convert_tokens_to_ids(
             ["<|start|>", "<|message|>", "<|return|>"]
         )
 
-        def finished(own: list[Message]) -> tuple[list[int], list[int]]:
+        def split_last(own: list[Message]) -> tuple[list[int], list[int]]:
             """Returns the ids before the last Harmony message, and those of that message."""
             ids = self._with_date(self._run(own, options), options)[:-2]
             first = len(ids) - 1 - ids[::-1].index(start)
             return ids[:first], ids[first:]
 
-        if opens_turn:
-            return self._with_date(self._run(messages, options), options)
-        if last["role"] != "assistant" or "tool_calls" in last:
-            return [token for ids in finished(messages) for token in ids]
-        # The route would leave an empty answer out, so a word stands in for it.
-        earlier, answer = finished([*messages[:-1], last | {"content": last["content"] or "-"}])
+        last = messages[-1]
+        if options.add_generation_prompt or last["role"] != "assistant" or "tool_calls" in last:
+            ids = self._with_date(self._run(messages, options), options)
+            return ids if options.add_generation_prompt else ids[:-2]
+        # The route would leave an empty answer out, so "-" is rendered and then cut off.
+        earlier, answer = split_last([*messages[:-1], last | {"content": last["content"] or "-"}])
         answer = answer[:-1] if last["content"] else answer[: answer.index(body) + 1]
-        analysis = finished([last | {"content": ""}])[1] if "reasoning" in last else []
+        # The route keeps the reasoning of a turn that has no answer.
+        analysis = split_last([last | {"content": ""}])[1] if "reasoning" in last else []
         return [*earlier, *analysis, *answer, end]
 
     def _with_date(self, ids: list[int], options: Options) -> list[int]:
-        """Harmony's system message, which comes first, names the day on which it is rendered."""
+        """Replaces today's date by `options.date` in Harmony's leading system message."""
         today = datetime.date.today().isoformat()
         if options.date in (None, today):
             return ids
@@ -163,8 +168,8 @@ class ChatRenderer:
         return [*self._tokenizer.encode(text, add_special_tokens=False), *ids[stop:]]
 
     def _run(self, messages: list[Message], options: Options, **switches: bool) -> list[int]:
-        route, loop = self._route, self._loop
-        settings = versions.template_settings(route)
+        """Sends the chat through the route as a request, and returns the prompt's ids."""
+        route, settings = self._route, versions.template_settings(self._route)
         # The route checks this too, but choosing the content format would run the template first.
         if options.chat_template is not None and not settings.trust_request_chat_template:
             raise TokenError(
@@ -187,10 +192,10 @@ class ChatRenderer:
             settings.chat_template_content_format = self._content_format(messages, source)
             if options.chat_template is not None:
                 body["chat_template"] = dated or options.chat_template
-            # The route changes its request, so it gets a copy.
+            # The route modifies its request in place, so it gets a deep copy.
             request = _request_type().model_validate(json.loads(json.dumps(body)))
             _put_names_first(request.messages)
-            rendered = _run_until_complete(loop, route.render_chat(request))
+            rendered = _run_until_complete(self._loop, route.render_chat(request))
             if hasattr(rendered, "error"):
                 raise ValueError(rendered.error.message)
         except Exception as error:  # A template can raise anything.
@@ -211,13 +216,13 @@ class ChatRenderer:
     @functools.cached_property
     def _route(self) -> Any:
         route = versions.copy_chat_route(self._new_route(), self._renderer)
-        # No answer is parsed here, so tools need no parser.
+        # The route refuses tools unless it has a tool parser, but no answer is parsed here.
         route.parser, route.enable_auto_tools = None, True
         return route
 
     @functools.cached_property
     def _defaults(self) -> tuple[str | None, str]:
-        """The route's own template and content format, which `_run` writes over."""
+        """Returns the route's original template and content format, which `_run` overwrites."""
         settings = versions.template_settings(self._route)
         return settings.chat_template, settings.chat_template_content_format
 
@@ -226,17 +231,18 @@ class ChatRenderer:
         return _ThreadlessLoop()
 
     def _content_format(self, messages: list[Message], template: str) -> str:
-        """Keeps texts as texts. vLLM would make parts of them for any template that loops over one.
+        """Returns vLLM's content format for this chat, which is "string" wherever that works.
 
+        "auto" turns strings into lists of parts for any template that loops over a content.
         Gemma 4's template then adds spaces, or prints a system message as a Python list.
         """
         has_parts = any(isinstance(message.get("content"), list) for message in messages)
-        if self._defaults[1] != "auto" or not template or not self._takes(template, False):
+        if self._defaults[1] != "auto" or not template or not self._accepts(template, False):
             return self._defaults[1]
-        return "auto" if has_parts and self._takes(template, True) else "string"
+        return "auto" if has_parts and self._accepts(template, True) else "string"
 
-    def _try_contents(self, template: str, as_parts: bool) -> bool:
-        """Whether the template renders contents that are all texts, or all lists of parts."""
+    def _try_format(self, template: str, as_parts: bool) -> bool:
+        """Returns whether the template can render contents as lists of parts, or as strings."""
         roles = ["system"] * ("system" in template and as_parts) + ["user", "assistant"]
         contents = ([{"type": "text", "text": f"zqx{x}"}] if as_parts else f"zqx{x}" for x in roles)
         chat = [{"role": role, "content": x} for role, x in zip(roles, contents, strict=True)]
@@ -244,9 +250,11 @@ class ChatRenderer:
             text = self._tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
         except Exception:
             return False
+        # A quote before a marker shows that the template has printed a Python list.
         return "zqxuser" in text and "zqxassistant" in text and "'zqx" not in text
 
     def _resolve_template(self, given: str | None, has_tools: bool) -> str:
+        """Returns the Jinja source that vLLM would use, or "" if code renders the chats."""
         from vllm.renderers.hf import HfRenderer, resolve_chat_template
 
         if not isinstance(self._renderer, HfRenderer) or (self._is_gpt_oss and given is None):
@@ -263,7 +271,7 @@ def _request_type() -> Any:
     from vllm.renderers import TokenizeParams
 
     class AnyLength(ChatCompletionRequest):
-        """Windows can score a chat that is longer than the model takes."""
+        """Has no length limit, since a chat that is too long can be scored in windows."""
 
         def build_tok_params(self, model_config: Any) -> Any:
             return TokenizeParams(None, add_special_tokens=False)
@@ -272,7 +280,7 @@ def _request_type() -> Any:
 
 
 def _put_names_first(messages: list[Message]) -> None:
-    """Validation puts a call's arguments before its name. Mistral's templates keep that order."""
+    """Puts each call's name first. Pydantic puts it last, and Mistral's templates would too."""
     for call in (call for message in messages for call in message.get("tool_calls") or ()):
         call["function"] = {"name": call["function"]["name"]} | call["function"]
 
@@ -287,7 +295,7 @@ def _run_until_complete(loop: _ThreadlessLoop, work: Any) -> Any:
 
 
 def _without_variables(options: Options) -> Options:
-    """Code that renders chats has no variables, but takes the effort as a field of the request."""
+    """Moves `reasoning_effort` to a request field, as Harmony and Mistral take no variables."""
     effort = options.reasoning_effort or options.template_kwargs.get("reasoning_effort")
     return options.replace(template_kwargs={}, reasoning_effort=effort)
 
@@ -301,7 +309,7 @@ def _names_in(template: str) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=8)
 def _with_fixed_date(template: str, date: str | None) -> str:
-    """Writes the date into a template that asks for the present one."""
+    """Replaces each call of `strftime_now` in the template by the formatted date."""
     if date is None:
         return template
     day = datetime.date.fromisoformat(date)
