@@ -2,10 +2,11 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.views import view_of
 
@@ -17,6 +18,9 @@ V = 12
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 temperatures = st.sampled_from([1.0, 0.4, 2.5])
 sizes = st.integers(1, V)
+# Ids 2 and 4 tie in the first row, and id 7 ties with them in the second.
+TIED = torch.zeros(2, V, device=DEVICE)
+TIED[[0, 0, 1], [2, 4, 7]] = 3
 
 
 @st.composite
@@ -55,14 +59,27 @@ def close(got, want, tolerance=2e-5):
     )
 
 
-def exact_or_refused(transform, logits, k, **view):
-    """From a top-k result, a transform gives the dense answer in its columns, or refuses."""
+def refusal(task, logits, k, suffices):
+    """Returns the pattern of the refusal that the top k logits must get, or None if they must not.
+
+    A row needs no more logits if it has fewer than k finite ones, or if `suffices(row)`.
+    """
+    short = sum(
+        k < V and math.isfinite(row[ranked(row)[k - 1]]) and not suffices(row)
+        for row in logits.tolist()
+    )
+    cause = f"{task} reaches beyond the top {k} logits in {short} of {len(logits)} rows"
+    return f"^{re.escape(cause)}.*Ask for a larger top_k" if short else None
+
+
+def check_from_top_k(transform, task, suffices, logits, k, **view):
+    """A top-k result gives the dense answer in its columns where it can, and is refused if not."""
     top, dense = result(logits, top_k=k, **view), transform(logits)
-    try:
-        got = transform(top)
-    except ValueError as error:
-        assert k < V and "Ask for a larger top_k" in str(error)  # noqa: PT017, PT018
+    if cause := refusal(task, logits, k, suffices):
+        with pytest.raises(ValueError, match=cause):
+            transform(top)
         return
+    got = transform(top)
     assert got.isfinite().sum() == dense.isfinite().sum()
     close(got, dense.gather(1, top.top_ids.long()).tolist())
 
@@ -88,14 +105,23 @@ def test_truncations_renormalise(logits, temperature, k, p, given_k):
     def near_best(row):
         return [i for i in range(V) if math.exp((row[i] - max(row)) / temperature) >= p]
 
-    for transform, kept in (
-        (lambda x: T.top_k(x, k, temperature), lambda row: ranked(row)[:k]),
-        (lambda x: T.top_p(x, p, temperature), nucleus),
-        (lambda x: T.min_p(x, p, temperature), near_best),
-    ):
+    def check(transform, value, kept, needed):
+        """`needed(row)` is the number of top logits that show which tokens are `kept`."""
+
+        def run(source):
+            return transform(source, value, temperature)
+
+        def suffices(row):
+            return needed(row) <= given_k
+
         want = [probabilities(row, temperature, kept(row)) for row in logits.tolist()]
-        close(transform(logits).exp(), want)
-        exact_or_refused(transform, logits, given_k, temperature=temperature)
+        close(run(logits).exp(), want)
+        task = f"{transform.__name__}({value})"
+        check_from_top_k(run, task, suffices, logits, given_k, temperature=temperature)
+
+    check(T.top_k, k, lambda row: ranked(row)[:k], lambda row: k)
+    check(T.top_p, p, nucleus, lambda row: len(nucleus(row)))
+    check(T.min_p, p, near_best, lambda row: len(near_best(row)) + 1)
 
 
 @seeded
@@ -111,7 +137,7 @@ def test_masks(logits, keep, drop, k):
 
     want = [[x if allowed(i, x) else -math.inf for i, x in enumerate(r)] for r in logits.tolist()]
     assert masked(logits).tolist() == want
-    exact_or_refused(masked, logits, k)
+    check_from_top_k(masked, "This mask", lambda row: keep - drop <= {*ranked(row)[:k]}, logits, k)
 
 
 @seeded
@@ -199,6 +225,7 @@ def test_a_fit_finds_the_temperature_that_the_targets_were_drawn_at(truth, dtype
 
 @seeded
 @given(rows(), st.none() | st.sets(st.integers(0, V - 1)), st.none() | sizes, sizes)
+@example(TIED, None, 2, 1)
 def test_sparse_vectors(logits, allowed, top_n, k):
     pooled = [max(column) for column in zip(*logits.tolist(), strict=True)]
     ids = [i for i in ranked(pooled) if pooled[i] > 0 and (allowed is None or i in allowed)][:top_n]
@@ -210,12 +237,25 @@ def test_sparse_vectors(logits, allowed, top_n, k):
         close(vector.weights, weights)
     impacts = T.sparse_vector(logits, allowed, top_n, scale=10)
     assert impacts.weights.tolist() == [round(10 * w) for w in weights if round(10 * w)]
-    try:
-        vector = T.sparse_vector(result(logits, top_k=k), allowed, top_n)
-    except ValueError:
-        assert k < V
+
+    def suffices(row):
+        """Tokens that the row omits rank after its last, and so must miss the vector."""
+        last = ranked(row)[k - 1]
+        seen = {
+            i
+            for other in logits.tolist()
+            for i in ranked(other)[:k]
+            if (-other[i], i) <= (-row[last], last) and (allowed is None or i in allowed)
+        }
+        return row[last] <= 0 or len(seen) >= (top_n or math.inf)
+
+    top = result(logits, top_k=k)
+    if cause := refusal("sparse_vector", logits, k, suffices):
         assert allowed is not None or top_n is None or top_n > k
+        with pytest.raises(ValueError, match=cause):
+            T.sparse_vector(top, allowed, top_n)
     else:
+        vector = T.sparse_vector(top, allowed, top_n)
         assert vector.ids.tolist() == ids
         close(vector.weights, weights)
 

@@ -1,6 +1,6 @@
-"""From logits to use: small torch functions, for any device.
+"""Small torch functions for working with logits, on any device.
 
-Each takes a `[..., V]` tensor or a `Logits`. From a top-k result a function gives the exact
+Each takes a `[..., V]` tensor or a `Logits`. From a top-k result, a function either gives the exact
 answer, in `[R, K]` columns that match `top_ids`, or raises a ValueError that says what to ask for.
 Sums are taken in float32, or in float64 for float64 input.
 """

@@ -1,4 +1,4 @@
-"""How well logits predict their targets. Rows whose target is -100 are left out."""
+"""Measures how well logits predict their targets. Rows whose target is -100 are left out."""
 
 from typing import NamedTuple
 
@@ -6,23 +6,22 @@ import torch
 
 from vllm_logits.checks import MAX_TEMPERATURE, check_count, check_temperature, refuse
 from vllm_logits.logits import NO_TARGET, Logits
-from vllm_logits.transforms._aligned import gathered_index
-from vllm_logits.transforms._known import (
+from vllm_logits.transforms.alignment import gathered_index
+from vllm_logits.transforms.known import (
     Ids,
-    Known,
+    KnownLogits,
     Source,
-    expectation,
     has_only_gathered,
-    normalised,
-    normaliser,
-    solve_temperature,
+    row_logsumexp,
+    shape_of,
 )
+from vllm_logits.transforms.numerics import expectation, normalize, solve_temperature
 
-_BLOCK_LOGITS = 1 << 21  # bounds the copies that each pass of a fit makes
+_BLOCK_LOGITS = 1 << 21  # A fit takes this many logits at a time, to bound its temporary memory.
 
 
 class Reliability(NamedTuple):
-    """For each bin of the best token's probability; NaN where a bin is empty."""
+    """`[bins]` statistics of rows, binned by their top probability. An empty bin's are NaN."""
 
     confidence: torch.Tensor
     accuracy: torch.Tensor
@@ -38,13 +37,13 @@ class Fit(NamedTuple):
 
 
 def perplexity(logits: Source, target_ids: Ids | None = None, temperature: float = 1.0) -> float:
-    """exp of the mean negative log-probability. A result's statistics are enough for its own."""
+    """Returns the targets' perplexity. For a result's own targets, its statistics are enough."""
     if isinstance(logits, Logits) and logits.dense is None and target_ids is None:
-        logsumexp = normaliser(logits, temperature)
+        logsumexp = row_logsumexp(logits, temperature)
         targets, arrays = _targets(logits, None), logits.arrays()
         logprobs = arrays["target_logits"].double() / temperature - logsumexp
     else:
-        known, targets = Known.of(logits), _targets(logits, target_ids)
+        known, targets = KnownLogits.of(logits), _targets(logits, target_ids)
         logprobs = _at_targets(known, known.logprobs(temperature), targets)
     return float((-logprobs[targets != NO_TARGET].mean()).exp())
 
@@ -56,9 +55,9 @@ def reliability(
     bins: int = 15,
     ids: Ids | None = None,
 ) -> Reliability:
-    """How often the best token is the target, beside how sure the model was of it."""
+    """Returns a reliability diagram: the top token's probability and accuracy, in bins."""
     logits, target_ids = _among_gathered(logits, target_ids, ids)
-    known, targets = Known.of(logits), _targets(logits, target_ids)
+    known, targets = KnownLogits.of(logits), _targets(logits, target_ids)
     confidence, best = known.logprobs(temperature).max(-1)
     best = best if known.ids is None else known.ids.gather(-1, best[:, None])[:, 0]
     confidence, right = (x[targets != NO_TARGET] for x in (confidence.exp(), best == targets))
@@ -78,7 +77,7 @@ def calibration_error(
     bins: int = 15,
     ids: Ids | None = None,
 ) -> float:
-    """Expected calibration error: the mean gap between confidence and accuracy over the bins."""
+    """Returns the expected calibration error: the bins' mean gap of confidence and accuracy."""
     confidence, accuracy, count = reliability(logits, target_ids, temperature, bins, ids)
     return float(((confidence - accuracy).abs() * count)[count > 0].sum() / count.sum())
 
@@ -87,12 +86,12 @@ def calibration_error(
 def fit_temperature(
     logits: Source, target_ids: Ids | None = None, bins: int = 15, ids: Ids | None = None
 ) -> Fit:
-    """The one temperature under which the targets are most likely.
+    """Finds the one temperature under which the targets are most likely.
 
-    With `ids`, which are those that `gather` was given, the distribution is over those alone.
+    For gathered logits, pass the ids of `gather` as `ids`. The softmax is then over those alone.
     """
     logits, target_ids = _among_gathered(logits, target_ids, ids)
-    known, targets = Known.of(logits), _targets(logits, target_ids)
+    known, targets = KnownLogits.of(logits), _targets(logits, target_ids)
     known.require(False, "fit_temperature")
     has_target = targets != NO_TARGET
     rows, own = known.values[has_target], _at_targets(known, known.values, targets)[has_target]
@@ -103,9 +102,9 @@ def fit_temperature(
         )
     blocks = (rows - own[:, None]).split(max(1, _BLOCK_LOGITS // rows.shape[1]))
 
-    def is_too_cold(temperature: torch.Tensor) -> torch.Tensor:
-        # At the best temperature, the expected logit is the target's, on average.
-        gaps = [expectation(normalised(block / temperature), block) for block in blocks]
+    def is_too_low(temperature: torch.Tensor) -> torch.Tensor:
+        # At the optimum, the expected logit equals the target's logit on average over the rows.
+        gaps = [expectation(normalize(block / temperature), block) for block in blocks]
         return torch.cat(gaps).sum() > 0
 
     if not any((block > 0).any() for block in blocks):
@@ -113,12 +112,12 @@ def fit_temperature(
             "Every target has its row's highest logit, so the data are separable: a lower "
             "temperature always fits better, and none is the best. Fit on more or harder examples."
         )
-    if is_too_cold(own.new_tensor(MAX_TEMPERATURE)):
+    if is_too_low(own.new_tensor(MAX_TEMPERATURE)):
         raise ValueError(
             "The logits predict the targets no better than chance: a higher temperature always "
             "fits better, and none is the best. Check that each target belongs to its row."
         )
-    best = float(solve_temperature(is_too_cold, own[0]))
+    best = float(solve_temperature(is_too_low, own[0]))
     return Fit(
         check_temperature("temperature", best),
         *(calibration_error(logits, targets, t, bins) for t in (1.0, best)),
@@ -129,7 +128,7 @@ def fit_temperature(
 def _among_gathered(
     logits: Source, target_ids: Ids | None, ids: Ids | None
 ) -> tuple[Source, Ids | None]:
-    """With `ids`, returns the gathered logits, and each target's column among them."""
+    """Returns the gathered logits and the targets' columns, or without `ids` its arguments."""
     if ids is None:
         if has_only_gathered(logits):
             raise ValueError("These logits are gathered. Pass the ids of gather as ids.")
@@ -145,17 +144,16 @@ def _among_gathered(
 
 
 def _targets(logits: Source, given: Ids | None) -> torch.Tensor:
-    if isinstance(logits, Logits):
-        shape, vocab_size = (len(logits),), logits.vocab_size
-        like = next(iter(logits.arrays().values()))
-        given = logits.target_ids if given is None else given
-    else:
-        like, shape, vocab_size = logits, tuple(logits.shape[:-1]), logits.shape[-1]  # type: ignore[assignment]
+    """Validates and returns the given targets, or else the result's own."""
+    *shape, vocab_size = shape_of(logits)
+    like = next(iter(logits.arrays().values())) if isinstance(logits, Logits) else logits
+    if given is None and isinstance(logits, Logits):
+        given = logits.target_ids
     if given is None:
         raise ValueError("These logits do not know their targets. Pass target_ids.")
     targets = torch.as_tensor(given, device=like.device)
-    if targets.shape != shape or targets.is_floating_point():
-        refuse("target_ids", f"integers of shape {list(shape)}", given)
+    if list(targets.shape) != shape or targets.is_floating_point():
+        refuse("target_ids", f"integers of shape {shape}", given)
     real = targets[targets != NO_TARGET]
     if not len(real):
         raise ValueError("No row has a target. A prompt needs two tokens or more.")
@@ -164,7 +162,7 @@ def _targets(logits: Source, given: Ids | None) -> torch.Tensor:
     return targets.long()
 
 
-def _at_targets(known: Known, values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _at_targets(known: KnownLogits, values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     if known.ids is None:
         return values.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
     matches = known.ids == targets[:, None]

@@ -1,4 +1,4 @@
-"""How far one distribution is from another, in nats."""
+"""Divergences between two distributions, in nats, and the distillation loss."""
 
 import math
 
@@ -6,36 +6,38 @@ import torch
 
 from vllm_logits.checks import refuse
 from vllm_logits.logits import Logits
-from vllm_logits.transforms import _aligned
-from vllm_logits.transforms._aligned import Partial
-from vllm_logits.transforms._known import Ids, Known, Source, expectation, shape_of
+from vllm_logits.transforms import alignment
+from vllm_logits.transforms.alignment import Distribution
+from vllm_logits.transforms.known import Ids, KnownLogits, Source, has_only_gathered, shape_of
+from vllm_logits.transforms.numerics import expectation
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
 def kl_divergence(p: Source, q: Source, temperature: float = 1.0) -> torch.Tensor:
-    """KL(p || q) for each row, exactly."""
+    """Returns the exact KL(p || q) of each row."""
     _shared_vocabulary(p, q)
     for source in (p, q):
-        Known.of(source).require(False, "kl_divergence (unlike kl_lower_bound)")
+        KnownLogits.of(source).require(False, "kl_divergence (unlike kl_lower_bound)")
     return kl_lower_bound(p, q, temperature)
 
 
 def kl_lower_bound(p: Source, q: Source, temperature: float = 1.0) -> torch.Tensor:
-    """KL(p || q) for each row, with all the tokens that either side lacks counted as one.
+    """Returns each row's KL(p || q), with all the tokens that either side lacks merged into one.
 
     Merging tokens can only lower a divergence. With dense rows on both sides it is exact. Top-k
-    logits that were rounded to 16 bits count as the nearest values that they could have had.
+    logits that were rounded to 16 bits count as whichever possible values are closest together.
     """
     size = _shared_vocabulary(p, q)
-    sides = [_aligned.read(source, temperature, size) for source in (p, q)]
+    sides = [alignment.read(source, temperature, size) for source in (p, q)]
     if all(side.ids is None for side in sides):
-        return _unless_nan(_kl(sides[0].logprobs, sides[1].logprobs), *sides)
-    ours, theirs = _aligned.merge(*sides)
-    log_p = _clamp(theirs.most, ours.least, ours.most)
-    log_q = _clamp(log_p, theirs.least, theirs.most)
-    # With these sums no column is below 0, so each may be lowered on its own.
-    return _unless_nan(_kl(log_p, log_q) + (log_q.exp() - log_p.exp()).sum(-1), *sides)
+        return _propagate_nan(_kl(sides[0].logprobs, sides[1].logprobs), *sides)
+    ours, theirs = alignment.merge(*sides)
+    log_p = _clamp(theirs.high, ours.low, ours.high)
+    log_q = _clamp(log_p, theirs.low, theirs.high)
+    # The clamped values need not add up to 1. Adding q - p makes each column's term non-negative,
+    # so that moving p and q closer in any one column can only lower the sum.
+    return _propagate_nan(_kl(log_p, log_q) + (log_q.exp() - log_p.exp()).sum(-1), *sides)
 
 
 def distillation_loss(
@@ -45,7 +47,7 @@ def distillation_loss(
     reduction: str = "mean",
     ids: Ids | None = None,
 ) -> torch.Tensor:
-    """The student's divergence from the teacher, at the teacher's temperature.
+    """Returns the student's divergence from the teacher, at the teacher's temperature.
 
     From `dense` rows it is exact. From `sample` rows it is an unbiased estimate, as is its
     gradient, and so may come out below zero. From `top_k` or `gather` rows, all the other tokens
@@ -74,73 +76,69 @@ def distillation_loss(
         losses = distillation_loss(flat, rows, beta, reduction, ids)
         return losses.view(teacher.shape[:-1]) if reduction == "none" else losses
     size = min(student_logits.shape[-1], teacher.vocab_size)
-    student = _aligned.read(student_logits, teacher.temperature, size)
+    student = alignment.read(student_logits, teacher.temperature, size)
     teacher = teacher.to(student_logits.device)
     if ids is not None:
-        losses = _divergence(_aligned.read_gathered(teacher, ids, size), student, beta)
+        losses = _divergence(alignment.read_gathered(teacher, ids, size), student, beta)
     elif teacher.dense is None and teacher.sample_ids is not None and beta == 0:
         losses = _sampled_kl(teacher, student.logprobs)
+    elif has_only_gathered(teacher):
+        raise ValueError("The teacher's logits are gathered. Pass the ids of gather as ids.")
+    elif teacher.dense is None and teacher.top_ids is None and teacher.sample_ids is not None:
+        raise ValueError(
+            "Draws estimate only KL(teacher || student), which is beta=0. For another beta, "
+            "ask for top_k, gather, dense or hidden."
+        )
     else:
-        _check_has_rows(teacher)
-        losses = _divergence(_aligned.read(teacher, teacher.temperature, size), student, beta)
+        losses = _divergence(alignment.read(teacher, teacher.temperature, size), student, beta)
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-def _check_has_rows(teacher: Logits) -> None:
-    if teacher.dense is None and teacher.top_ids is None:
-        if teacher.gathered is not None:
-            raise ValueError("The teacher's logits are gathered. Pass the ids of gather as ids.")
-        if teacher.sample_ids is not None:
-            raise ValueError(
-                "Draws estimate only KL(teacher || student), which is beta=0. For another beta, "
-                "ask for top_k, gather, dense or hidden."
-            )
-
-
-def _divergence(teacher: Partial, student: Partial, beta: float) -> torch.Tensor:
+def _divergence(teacher: Distribution, student: Distribution, beta: float) -> torch.Tensor:
     log_p, log_q = teacher.logprobs, student.logprobs
     if teacher.ids is not None:
-        log_p, log_q = (side.best for side in _aligned.merge(teacher, student))
+        log_p, log_q = (side.estimate for side in alignment.merge(teacher, student))
     if beta in (0, 1):
-        return _unless_nan(_kl(log_q, log_p) if beta else _kl(log_p, log_q), teacher, student)
+        return _propagate_nan(_kl(log_q, log_p) if beta else _kl(log_p, log_q), teacher, student)
     neither = log_p.isneginf() & log_q.isneginf()
     mixture = torch.logaddexp(
         log_p.masked_fill(neither, 0) + math.log(beta), log_q + math.log1p(-beta)
     )
     losses = beta * _kl(log_p, mixture) + (1 - beta) * _kl(log_q, mixture)
-    return _unless_nan(losses, teacher, student)
+    return _propagate_nan(losses, teacher, student)
 
 
 def _sampled_kl(teacher: Logits, logprobs: torch.Tensor) -> torch.Tensor:
+    """Estimates KL(teacher || student) as the cross-entropy on the draws, minus the entropy."""
     draws, size = teacher.sample_ids.long(), logprobs.shape[-1]
     known = draws < size
     if size < teacher.vocab_size:
-        _aligned.check_padding((~known).float().mean(), teacher.vocab_size, size)
+        alignment.check_padding((~known).float().mean(), teacher.vocab_size, size)
     drawn = logprobs.gather(1, draws * known).masked_fill(~known, 0)
     return -drawn.sum(1) / known.sum(1).clamp(min=1) - teacher.arrays()["entropy"]
 
 
 def _shared_vocabulary(p: Source, q: Source) -> int:
-    """Heads for one tokenizer may be padded to different sizes."""
+    """Returns the smaller vocabulary size, as LM heads for one tokenizer differ in padding."""
     first, second = shape_of(p), shape_of(q)
     if first[:-1] != second[:-1]:
         raise ValueError(f"p has shape {first}, but q has {second}. Compare the same positions.")
     return min(first[-1], second[-1])
 
 
-def _clamp(values: torch.Tensor, least: torch.Tensor, most: torch.Tensor) -> torch.Tensor:
-    """Unlike torch's, it passes the gradient to bounds that are equal."""
-    return least.where(values <= least, most.where(values >= most, values))
+def _clamp(values: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    """Clamps like torch, but also passes the gradient to the bounds where they are equal."""
+    return low.where(values <= low, high.where(values >= high, values))
 
 
-def _unless_nan(divergences: torch.Tensor, p: Partial, q: Partial) -> torch.Tensor:
-    """A row that overflowed has no distribution, whichever of its columns were used."""
+def _propagate_nan(divergences: torch.Tensor, p: Distribution, q: Distribution) -> torch.Tensor:
+    """Gives NaN for each row that holds NaN or +inf, even in a column that was not used."""
     broken = [~(side.logprobs < math.inf).all(-1) for side in (p, q)]
     return divergences.masked_fill(broken[0] | broken[1], math.nan)
 
 
 def _kl(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
-    # A token that q forbids makes it infinite, even if p's probability for it underflows.
+    # A token that only q forbids makes the divergence infinite, even if its p underflows to 0.
     forbidden = log_q.isneginf() & ~log_p.isneginf()
     total = expectation(log_p, (log_p - log_q).masked_fill(forbidden, 0))
     return total.masked_fill(forbidden.any(-1), math.inf)

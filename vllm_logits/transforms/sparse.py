@@ -1,4 +1,4 @@
-"""Logits as term weights for retrieval."""
+"""Turns logits into sparse vectors of term weights, for retrieval."""
 
 import functools
 import math
@@ -9,15 +9,15 @@ import torch
 
 from vllm_logits.checks import check_count, refuse
 from vllm_logits.logits import Logits
-from vllm_logits.transforms._known import Ids, Known, Source, id_mask
+from vllm_logits.transforms.known import Ids, KnownLogits, Source
 
-_LEAST_LOGPROB = -12.0  # what a token counts as if no row makes it likelier
-# Both were chosen on a few dozen passages, with SmolLM2-135M.
+_MIN_LOGPROB = -12.0  # A token that is less likely, or outside the top k, counts as this.
+# These two weights of `sparse_vectors` were tuned on a few dozen passages, with SmolLM2-135M.
 _NATS_PER_UNIT, _SURPRISAL_WEIGHT = 3.0, 0.4
 
 
 class SparseVector(NamedTuple):
-    """Highest weight first, and lower id first among equals. Every weight is above zero."""
+    """Token ids and their positive weights, sorted by descending weight and then by id."""
 
     ids: torch.Tensor
     weights: torch.Tensor
@@ -29,41 +29,36 @@ def sparse_vector(
     top_n: int | None = None,
     scale: float | None = None,
 ) -> SparseVector:
-    """One text's vector: log(1 + relu(x)) of each token's highest logit over the rows.
+    """Returns one text's vector: log(1 + relu(x)) of each token's highest logit over the rows.
 
     Args:
         logits: A `[V]` or `[R, V]` tensor, or a result with `pooled`, `dense` or top-k rows.
-            All the rows are one text's, so give a batch's `pooled` a row at a time.
+            All rows count as one text, so pass a batch's `pooled` one row at a time.
         allowed_ids: Keep only these tokens.
         top_n: Keep at most this many.
         scale: Multiply by this and round to integers, as an impact index takes them.
     """
     _check_scale(scale)
-    has_pooled = isinstance(logits, Logits) and logits.pooled is not None
-    known = Known.of(
-        logits.arrays()["pooled"] if isinstance(logits, Logits) and has_pooled else logits
-    )
+    pooled = logits.pooled if isinstance(logits, Logits) else None
+    known = KnownLogits.of(logits if pooled is None else pooled)
     if known.values.ndim > 2 or not known.values.numel():
         refuse("logits", "of shape [V] or [R, V], for one text", list(known.values.shape))
-    rows = known.values.reshape(-1, known.values.shape[-1])
-    if known.ids is None:
-        pooled = rows.amax(0)
-    else:
-        pooled = rows.new_full((known.vocab_size,), -math.inf)
-        pooled = pooled.scatter_reduce(0, known.ids.flatten(), rows.flatten(), "amax")
+    pooled = known.max_over_rows(known.values, -math.inf)
     if allowed_ids is not None:
-        allowed = id_mask(allowed_ids, known.vocab_size, pooled.device, "allowed_ids")
-        pooled = pooled.masked_fill(~allowed, -math.inf)
+        pooled = pooled.masked_fill(~known.id_mask(allowed_ids, "allowed_ids"), -math.inf)
 
     ids = _best_ids(pooled, top_n)
-    # A token that a row leaves out is no higher than that row's last.
-    cut = pooled[ids[-1]] if len(ids) == top_n else 0
-    known.require(known.values[..., -1] <= cut, "sparse_vector")
+    if known.ids is not None:
+        # A row's omitted tokens rank after its last: lower, or equal with a higher id. The vector
+        # is exact if they all have no weight, or rank after the last token of a full vector.
+        last, last_ids = known.values[:, -1], known.ids[:, -1]
+        cut, cut_id = (pooled[ids[-1]], ids[-1]) if len(ids) == top_n else (0, 0)
+        known.require((last < cut) | ((last == cut) & (last_ids >= cut_id)), "sparse_vector")
     return _vector(ids, pooled[ids].log1p(), scale)
 
 
 def sparse_background(texts: Iterable[Logits]) -> torch.Tensor:
-    """`[V]`, how likely each token usually gets: the mean of its highest log-probabilities."""
+    """Returns `[V]`, each token's highest log-probability in a text, averaged over the texts."""
     if not (results := _results(texts)):
         refuse("texts", "one or more results", texts)
     return functools.reduce(torch.add, map(_highest_logprobs, results)) / len(results)
@@ -75,7 +70,7 @@ def sparse_vectors(
     top_n: int | None = 128,
     scale: float | None = None,
 ) -> list[SparseVector]:
-    """A vector for each text, from a language model that was not trained for retrieval.
+    """Returns a vector for each text, from a language model that was not trained for retrieval.
 
     Raw logits have no natural zero, and put the same common tokens first in every text. Here a
     token gets weight if the text makes it likelier than the background does, and if it is in the
@@ -98,10 +93,10 @@ def sparse_vectors(
         if background.shape != highest.shape:
             refuse("background", f"of shape {list(highest.shape)}", list(background.shape))
         weights = ((highest - background.to(highest)).relu() / _NATS_PER_UNIT).log1p()
-        is_own = rows.target_ids >= 0
-        surprisal = (-rows.target_logprobs[is_own]).nan_to_num(posinf=-_LEAST_LOGPROB)
+        has_target = rows.target_ids >= 0
+        surprisal = (-rows.target_logprobs[has_target]).nan_to_num(posinf=-_MIN_LOGPROB)
         own = torch.zeros_like(weights).scatter_reduce(
-            0, rows.target_ids[is_own], surprisal, "amax"
+            0, rows.target_ids[has_target], surprisal, "amax"
         )
         weights += _SURPRISAL_WEIGHT * own
         vectors.append(_vector(ids := _best_ids(weights, top_n), weights[ids], scale))
@@ -117,13 +112,10 @@ def _results(texts: Iterable[Logits]) -> list[Logits]:
 
 
 def _highest_logprobs(rows: Logits) -> torch.Tensor:
-    known = Known.of(rows)
+    known = KnownLogits.of(rows)
     if (logprobs := known.logprobs(rows.temperature).float()).isnan().any():
         raise ValueError("The logits hold NaN or infinity. Run the model in a wider dtype.")
-    least = logprobs.new_full((known.vocab_size,), _LEAST_LOGPROB)
-    if known.ids is None:
-        return least.maximum(logprobs.amax(0))
-    return least.scatter_reduce(0, known.ids.flatten(), logprobs.flatten(), "amax")
+    return known.max_over_rows(logprobs, _MIN_LOGPROB)
 
 
 def _check_scale(scale: float | None) -> None:

@@ -1,7 +1,6 @@
-"""What is known of each row: all of its logits, or its highest few and their normaliser."""
+"""Reads a tensor, a dense result or a top-k result into the one form that transforms use."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -9,14 +8,15 @@ import torch
 
 from vllm_logits.checks import check_temperature, refuse
 from vllm_logits.logits import Logits
+from vllm_logits.transforms.numerics import normalize, upcast
 
 Source = torch.Tensor | Logits
 Ids = torch.Tensor | Sequence[int]
 
 
 @dataclass(frozen=True)
-class Known:
-    """`values` are dense, or else the logits of `ids`, highest first."""
+class KnownLogits:
+    """`values` holds all `[..., V]` logits, or the `[R, K]` logits of `ids`, highest first."""
 
     values: torch.Tensor
     vocab_size: int
@@ -24,12 +24,12 @@ class Known:
     result: Logits | None = None
 
     @classmethod
-    def of(cls, source: Source) -> "Known":
+    def of(cls, source: Source) -> "KnownLogits":
         if not isinstance(source, Logits):
             vocab_size = shape_of(source)[-1]
-            return cls(widened(source), vocab_size)
+            return cls(upcast(source), vocab_size)
         if source.dense is not None:
-            return cls(widened(source.dense), source.vocab_size, None, source)
+            return cls(upcast(source.dense), source.vocab_size, None, source)
         if source.top_ids is None or source.top_logits is None:
             other = "rebuild hidden states with Head"
             if source.gathered is not None:
@@ -37,17 +37,15 @@ class Known:
             raise ValueError(
                 f"{source!r} has no logits to transform. Ask for dense or top_k, or {other}."
             )
-        return cls(widened(source.top_logits), source.vocab_size, source.top_ids.long(), source)
+        return cls(upcast(source.top_logits), source.vocab_size, source.top_ids.long(), source)
 
     def complete_rows(self) -> torch.Tensor:
-        """Where nothing is left out but tokens of no probability, as after a sampler's top-p."""
+        """Returns a mask of the top-k rows that omit only tokens of probability 0, or none."""
         return self.values[..., -1].isneginf() | (self.values.shape[-1] == self.vocab_size)
 
     def require(self, exact_rows: torch.Tensor | bool, task: str) -> None:
-        """Refuses unless each row is complete, or is one for which the caller needs no more."""
-        if self.ids is None:
-            return
-        if short := int((~(self.complete_rows() | exact_rows)).sum()):
+        """Refuses a top-k result if a row is neither complete nor marked in `exact_rows`."""
+        if self.ids is not None and (short := int((~(self.complete_rows() | exact_rows)).sum())):
             raise ValueError(
                 f"{task} reaches beyond the top {self.values.shape[-1]} logits in {short} of "
                 f"{len(self.values)} rows, so it would not be exact. Ask for a larger top_k, for "
@@ -55,14 +53,31 @@ class Known:
             )
 
     def logprobs(self, temperature: float) -> torch.Tensor:
-        """Under the softmax of the whole vocabulary. A row that is all -inf stays so."""
+        """Returns the log-probabilities of `values`, normalized over the whole vocabulary."""
         scaled = self.values / check_temperature("temperature", temperature)
         if self.ids is None or self.complete_rows().all():
-            return normalised(scaled)
+            return normalize(scaled)
         assert self.result is not None
         # Logits that were rounded up to 16 bits may add up to more than the logsumexp.
-        total = torch.maximum(normaliser(self.result, temperature), scaled.logsumexp(-1))
+        total = torch.maximum(row_logsumexp(self.result, temperature), scaled.logsumexp(-1))
         return scaled - total[:, None]
+
+    def max_over_rows(self, values: torch.Tensor, floor: float) -> torch.Tensor:
+        """Returns `[V]`, each token's highest entry among the rows' `values`, at least `floor`."""
+        if self.ids is None:
+            return values.reshape(-1, self.vocab_size).amax(0).clamp(min=floor)
+        highest = values.new_full((self.vocab_size,), floor)
+        return highest.scatter_reduce(0, self.ids.flatten(), values.flatten(), "amax")
+
+    def id_mask(self, ids: Ids, name: str) -> torch.Tensor:
+        """Returns a `[V]` mask that is true at these ids. `name` is the argument's, for errors."""
+        index = ids if isinstance(ids, torch.Tensor) else torch.tensor(list(ids))
+        if index.numel() and (index.is_floating_point() or index.dtype == torch.bool):
+            refuse(name, "token ids", ids)
+        if len(outside := index[(index < 0) | (index >= self.vocab_size)]):
+            refuse(name, f"token ids from 0 to {self.vocab_size - 1}", int(outside[0]))
+        chosen = self.values.new_zeros(self.vocab_size, dtype=torch.bool)
+        return chosen.index_fill_(0, index.flatten().to(chosen.device, torch.int64), True)
 
 
 def has_only_gathered(source: Source) -> TypeGuard[Logits]:
@@ -79,7 +94,8 @@ def shape_of(source: Source) -> list[int]:
     return list(source.shape)
 
 
-def normaliser(result: Logits, temperature: float) -> torch.Tensor:
+def row_logsumexp(result: Logits, temperature: float) -> torch.Tensor:
+    """Returns the `[R]` logsumexp that the engine computed, if that was at this temperature."""
     if result.logsumexp is None:
         raise ValueError(f"{result!r} has no statistics. Rebuild hidden states with Head.view.")
     if temperature != result.temperature:
@@ -89,38 +105,3 @@ def normaliser(result: Logits, temperature: float) -> torch.Tensor:
             f"ask for a view with temperature {temperature:g} or with dense."
         )
     return result.logsumexp
-
-
-def widened(values: torch.Tensor) -> torch.Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def normalised(logits: torch.Tensor) -> torch.Tensor:
-    return logits.log_softmax(-1).masked_fill(logits.isneginf(), -math.inf)
-
-
-def expectation(logprobs: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """A token of no probability adds nothing, even where its value is infinite."""
-    return (logprobs.exp() * values.masked_fill(logprobs.isneginf(), 0)).sum(-1)
-
-
-def id_mask(ids: Ids, vocab_size: int, device: torch.device, name: str) -> torch.Tensor:
-    """`[V]`, true at the given ids."""
-    index = ids if isinstance(ids, torch.Tensor) else torch.tensor(list(ids))
-    if index.numel() and (index.is_floating_point() or index.dtype == torch.bool):
-        refuse(name, "token ids", ids)
-    if len(outside := index[(index < 0) | (index >= vocab_size)]):
-        refuse(name, f"token ids from 0 to {vocab_size - 1}", int(outside[0]))
-    chosen = torch.zeros(vocab_size, dtype=torch.bool, device=device)
-    return chosen.index_fill_(0, index.flatten().to(device, torch.int64), True)
-
-
-def solve_temperature(
-    is_too_cold: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor
-) -> torch.Tensor:
-    """Bisects between 1e-6 and 1e6, for each entry of `like` at once."""
-    log_temperature, step = torch.zeros_like(like), math.log(1e6)
-    for _ in range(26 if like.dtype == torch.float32 else 48):
-        step /= 2
-        log_temperature += torch.where(is_too_cold(log_temperature.exp()), step, -step)
-    return log_temperature.exp()
