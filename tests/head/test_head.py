@@ -143,6 +143,31 @@ def test_a_head_that_changes_while_it_is_read_is_read_again(changes):
     assert torch.equal(Head.from_llm(engine).weight, WEIGHT * 2 ** len(changes))
 
 
+def test_workers_without_the_plugin_are_told_from_other_failures():
+    def failing_at(question, dies=False):
+        engine, answer = Engine([]), Engine([]).collective_rpc
+
+        def is_dead():
+            raise RuntimeError("The engine is dead.")
+
+        def collective_rpc(method, args):
+            if args[0] != question:
+                return answer(method, args)
+            if dies:
+                engine.llm_engine.is_sleeping = is_dead
+            raise RuntimeError("Whatever vLLM says.")
+
+        engine.collective_rpc = collective_rpc
+        return engine
+
+    with pytest.raises(ValueError, match="workers have not loaded vllm-logits"):
+        Head.from_llm(failing_at("describe"))
+    with pytest.raises(RuntimeError, match="engine is dead"):
+        Head.from_llm(failing_at("describe", dies=True))
+    with pytest.raises(RuntimeError, match="Whatever vLLM says"):
+        Head.from_llm(failing_at("rows"))
+
+
 def test_a_head_that_keeps_changing_is_told_from_one_that_cannot_be_reproduced():
     with pytest.raises(ValueError, match="weights changed each of the 3 times"):
         Head.from_llm(Engine(["apply"] * 9))

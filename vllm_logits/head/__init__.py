@@ -1,4 +1,4 @@
-"""Hidden states back to logits."""
+"""A model's LM head on its own, which turns stored hidden states back into logits."""
 
 from vllm_logits.head.head import Head
 

@@ -1,4 +1,7 @@
-"""Gets a head from an engine's workers. Only numbers, strings and bytes cross."""
+"""Downloads the LM head from an engine's workers, as plain numbers, strings and bytes.
+
+`plugin/worker/head_reader.py` answers the three questions: "describe", "rows" and "apply".
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,20 +10,23 @@ import torch
 
 from vllm_logits.checks import VALUE_DTYPES
 
-# Puts a question and its arguments to the workers, and gives the answers of those with a head.
-Ask = Callable[..., list[Any]]
+# This sends a question and its arguments to the workers, and returns the answers of those that
+# hold the head.
+WorkerCall = Callable[..., list[Any]]
 
 BLOCK_BYTES, PROBE_ROWS = 4 << 20, 4
-# Of a row's largest logit: a few roundings in that dtype, or TF32 in place of float32.
+# These tolerances are relative to a row's largest logit. They allow for a few roundings, or TF32.
 ROUNDING = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _WAY_OUT = "Ask for dense, top_k or sample rows instead of hidden states."
+_NO_PLUGIN = "The engine's workers have not loaded vllm-logits. Add vllm_logits to VLLM_PLUGINS."
 NOT_REPRODUCED = (
     "This model's head cannot be reproduced: its logits are more than a product, a bias, a soft "
     f"cap and a scale. {_WAY_OUT}"
 )
 
 
-def asking(llm: Any) -> Ask:
+def worker_call_of(llm: Any) -> WorkerCall:
+    """Returns the function that calls the workers of a `vllm.LLM`."""
     if not hasattr(llm, "llm_engine"):
         raise TypeError(
             f"Head.from_llm takes a vllm.LLM, not {type(llm).__name__}. For a server, use "
@@ -30,20 +36,22 @@ def asking(llm: Any) -> Ask:
     if llm.llm_engine.is_sleeping():
         raise ValueError("The engine is asleep, and its weights are away. Call wake_up first.")
 
-    def ask(*question: Any) -> list[Any]:
+    def ask(question: str, *arguments: Any) -> list[Any]:
         try:
-            answers = llm.collective_rpc("vllm_logits_head", args=question)
+            answers = llm.collective_rpc("vllm_logits_head", args=(question, *arguments))
         except Exception as error:
-            if "vllm_logits_head" in str(error):
-                raise ValueError("The engine's workers have not loaded vllm-logits.") from error
-            raise
+            # vLLM keeps only the text of a worker's error. Our workers never raise on "describe",
+            # so if that fails while the engine still answers another call, they lack the plugin.
+            if question != "describe" or llm.llm_engine.is_sleeping():
+                raise
+            raise ValueError(_NO_PLUGIN) from error
         return [answer for answer in answers if answer is not None]
 
     return ask
 
 
 def agreed(answers: list[dict[str, Any]]) -> dict[str, Any]:
-    """The head's id, shape, dtypes, soft cap and scale, from the answers to "describe"."""
+    """Returns the head's id, shape, dtypes, soft cap and scale, if all ranks report the same."""
     problems = [answer["problem"] for answer in answers if "problem" in answer]
     if not answers:
         problems.append("no rank has one")
@@ -58,8 +66,8 @@ def rows_per_block(row_bytes: int) -> int:
     return max(1, BLOCK_BYTES // row_bytes)
 
 
-def download(ask: Ask, facts: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The weight and the bias."""
+def download(ask: WorkerCall, facts: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns the `[V, H]` weight and the `[V]` bias, which it reads a block of rows at a time."""
     dtype, (vocab_size, width) = VALUE_DTYPES[facts["dtype"]], facts["shape"]
     weight = torch.zeros(vocab_size, width, dtype=dtype)
     bias = torch.zeros(vocab_size, dtype=dtype) if facts["has_bias"] else None
@@ -74,16 +82,16 @@ def download(ask: Ask, facts: dict[str, Any]) -> tuple[torch.Tensor, torch.Tenso
 
 
 def reproduces(
-    ask: Ask, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor
+    ask: WorkerCall, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor
 ) -> bool:
     """Returns whether `head` gives the engine's logits for a few random hidden states.
 
-    Rows of very different sizes show a norm or a cap that we have not accounted for.
+    Their norms differ widely, which exposes a normalization or a soft cap that `head` lacks.
     """
     hidden = torch.randn(PROBE_ROWS, weight.shape[1], generator=torch.Generator().manual_seed(0))
     typical = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).mean()
     hidden *= torch.tensor([0.3, 1, 4, 30])[:, None] / typical.clamp(min=1e-2)
-    hidden = hidden.bfloat16().half().float()  # exact in every dtype
+    hidden = hidden.bfloat16().half().float()  # These values are exact in every dtype.
     want = head(hidden).float()
     slack = ROUNDING[weight.dtype] * want.abs().amax(1, keepdim=True)
     answers = ask("apply", hidden.tolist())

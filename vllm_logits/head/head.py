@@ -1,4 +1,4 @@
-"""A model's output head, apart from the model."""
+"""`Head`, a copy of a model's LM head that works without the model."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ from vllm_logits.request.columns import Column, HeadShape
 from vllm_logits.request.options import parse_view
 
 _FORMAT = Format("vllm-logits/head", 1, "Head.save")
-_TRIES = 3  # to read a head whose weights change meanwhile
+_TRIES = 3  # A download starts again if the weights are updated while it runs.
 
 
 class Head:
@@ -25,7 +25,7 @@ class Head:
     weight's device.
 
     Attributes:
-        id: Names the head by its values. Hidden states carry it as `Logits.head_id`.
+        id: A fingerprint of the head's values. Hidden states carry it as `Logits.head_id`.
     """
 
     def __init__(
@@ -46,15 +46,15 @@ class Head:
 
     @staticmethod
     def from_llm(llm: Any) -> "Head":
-        """The head of a running `vllm.LLM`, checked against the engine's own logits.
+        """Returns the head of a running `vllm.LLM`, checked against the engine's own logits.
 
         The same object comes back until the engine's weights change.
         """
-        return fetched(fetch.asking(llm), llm)
+        return fetched(fetch.worker_call_of(llm), llm)
 
     def __call__(self, hidden: torch.Tensor | Logits) -> torch.Tensor:
-        """Dense logits, `[..., V]`, from `[..., H]` hidden states or a result that has them."""
-        states = self._own(hidden).to(self.weight)
+        """Returns `[..., V]` logits from `[..., H]` hidden states, or a result that has them."""
+        states = self._hidden_of(hidden).to(self.weight)
         logits = torch.nn.functional.linear(states, self.weight, self.bias)
         if self.soft_cap is not None:
             logits = (logits / self.soft_cap).tanh() * self.soft_cap
@@ -62,27 +62,26 @@ class Head:
 
     @torch.no_grad()
     def view(self, result: Logits, **options: Any) -> Logits:
-        """What the engine would return for these `View` options, a chunk of rows at a time.
+        """Computes what the engine would return for these `View` options, a chunk at a time.
 
         The temperature is the result's own, unless it is given.
         """
         if not isinstance(result, Logits):
             refuse("result", "a Logits with hidden states", type(result))
         view = parse_view({"temperature": result.temperature} | options, "view")
-        shape = HeadShape(
-            Column.of(self._own(result)), Column(self.weight.dtype, (self.vocab_size,))
-        )
+        hidden = Column.of(self._hidden_of(result))
+        shape = HeadShape(hidden, Column(self.weight.dtype, (self.vocab_size,)))
         return rebuild.apply(view, result, self, shape, self.weight.device, self.id)
 
     def to(self, *args: Any, **kwargs: Any) -> "Head":
-        """The same head on another device or in another dtype, as `torch.Tensor.to` takes them."""
+        """Returns the head on another device or in another dtype, like `torch.Tensor.to`."""
         moved = copy.copy(self)
         moved.weight = self.weight.to(*args, **kwargs)
         moved.bias = None if self.bias is None else self.bias.to(*args, **kwargs)
         return moved
 
     def save(self, path: FilePath) -> None:
-        """Write one safetensors file. It appears whole or not at all."""
+        """Writes one safetensors file atomically."""
         tensors = {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
         facts = {name: json.dumps(getattr(self, name)) for name in ("soft_cap", "scale")}
         checksum = str(fingerprint.checksum(self.weight, self.bias))
@@ -95,7 +94,7 @@ class Head:
             head = cls(tensors["weight"], tensors.get("bias"), **facts)
             if fingerprint.checksum(head.weight, head.bias) != int(metadata["checksum"]):
                 raise ValueError("it is damaged (its values do not match their checksum).")
-            head.id = metadata["head_id"]  # which outlives a change of dtype
+            head.id = metadata["head_id"]  # The id is that of the weights before any `to(dtype)`.
             return head
 
     def __repr__(self) -> str:
@@ -105,7 +104,8 @@ class Head:
             f"bias={self.bias is not None}, soft_cap={self.soft_cap}, scale={self.scale:g})"
         )
 
-    def _own(self, given: torch.Tensor | Logits) -> torch.Tensor:
+    def _hidden_of(self, given: torch.Tensor | Logits) -> torch.Tensor:
+        """Returns the hidden states, after checking that they belong to this head."""
         hidden = given.hidden if isinstance(given, Logits) else given
         if hidden is None:
             raise ValueError(f'{given!r} has no hidden states. Ask for them with "hidden": true.')
@@ -119,21 +119,21 @@ class Head:
         return hidden
 
 
-def fetched(ask: fetch.Ask, holder: Any) -> Head:
-    """An engine's head, which stays with `holder` until the engine's weights change."""
+def fetched(ask: fetch.WorkerCall, holder: Any) -> Head:
+    """Downloads and checks an engine's head. It is cached on `holder` until the weights change."""
     facts = fetch.agreed(ask("describe"))
     head = getattr(holder, "_logits_head", None)
     if head is not None and head.id == facts["id"]:
         return head
     for _ in range(_TRIES):
-        holder._logits_head = head = None  # the old weights can go before the new ones come
+        holder._logits_head = head = None  # This frees the old weights before the download.
         head = Head(*fetch.download(ask, facts), facts["soft_cap"], facts["scale"])
         if head.id == facts["id"]:
             head = head.to(VALUE_DTYPES[facts["head_dtype"]])
             if fetch.reproduces(ask, head, head.weight):
                 holder._logits_head = head
                 return head
-        # The head itself is at fault only if the engine had these very weights all along.
+        # A mismatch may be due to an update of the weights. Without one, a retry is useless.
         earlier, facts = facts, fetch.agreed(ask("describe"))
         if head.id == earlier["id"] == facts["id"]:
             raise ValueError(fetch.NOT_REPRODUCED)

@@ -1,4 +1,4 @@
-"""`Head.view`: runs the engine's own chunk loop over stored hidden states."""
+"""Implements `Head.view`, by running the engine's own chunk loop over stored hidden states."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -28,7 +28,7 @@ def apply(
     device: torch.device,
     head_id: str | None,
 ) -> Logits:
-    """The view of `head(states.hidden)`, computed on `device`, as CPU tensors."""
+    """Computes the view of `head(states.hidden)` on `device`, and returns it as CPU tensors."""
     if view.start:
         raise OptionError("view.start", "does not apply here. Slice the result instead.")
     if view.next_ids is not None:
@@ -46,7 +46,7 @@ def apply(
     arrays: dict[str, Any] = {}
     for name, column in columns(spec.wanted, results.head if results else shape).items():
         rows = segment.rows_of(name)
-        if results is None:  # there are no rows, so only `pooled` has a value
+        if results is None:  # There are no rows, so only `pooled` has a value.
             arrays[name] = torch.empty((rows, *column.shape), dtype=column.dtype)
             continue
         raw = results.buffer[results.offsets[0][name] :][: rows * column.row_bytes]
@@ -65,7 +65,7 @@ def apply(
 
 
 class _StoredRows:
-    """A `RowSource` of some rows of a result."""
+    """Feeds the chosen rows of a result to the chunk loop, as its `RowSource`."""
 
     is_collective = False
 
@@ -75,7 +75,8 @@ class _StoredRows:
         self.device, self.hidden_column = device, Column.of(states.hidden)
         self._project, self._chosen, self._hidden = project, torch.from_numpy(chosen), states.hidden
         self._positions, self._targets = states.positions, states.target_ids
-        if (self._positions.diff() <= 0).any():  # several texts, which must not share their draws
+        # Positions seed the draws. They repeat if texts were joined, whose draws must differ.
+        if (self._positions.diff() <= 0).any():
             self._positions = states.start + torch.arange(len(states))
         if self._targets is None:
             self._targets = torch.full((len(states),), NO_TARGET)
@@ -95,7 +96,7 @@ class _StoredRows:
 
 
 def _rows_in(spans: Any, positions: NDArray[np.int64]) -> NDArray[np.intp]:
-    """The rows whose positions the spans hold. Every such position must have a row."""
+    """Returns the indexes of the rows inside the spans. Each position there must have a row."""
     present = np.unique(positions)
     for first, stop in spans:
         if (
