@@ -29,7 +29,7 @@ def test_paged_attention_equals_one_query_at_a_time(window, features):
         at = torch.arange(len(key))
         attention.store(cache, key, value, blocks[at // BLOCK] * BLOCK + at % BLOCK)
     query = torch.randn(queries.sum(), HEADS, SIZE)
-    got, scoring = torch.empty_like(query), attention.Scoring(0.3, **features)
+    got, scoring = torch.empty_like(query), attention.ScoreOptions(0.3, **features)
     for tiles in attention.plan(np.r_[0, queries.cumsum()], lengths, table.numpy(), BLOCK, window):
         attention.attend(query, cache, tiles, scoring, got)
 

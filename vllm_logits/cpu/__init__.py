@@ -6,6 +6,7 @@ only what the wheel lacks: attention, and a way to run its Triton kernels.
 
 import importlib.util
 import os
+from typing import NoReturn
 
 from vllm_logits.cpu import process
 
@@ -13,7 +14,7 @@ _VLLM_CPU_KERNELS = ("vllm._C", "vllm._C_AVX512", "vllm._C_AVX2")
 
 
 def select_platform() -> str | None:
-    """vLLM's platform entry point: the fallback's class name, if the user chose it."""
+    """Returns the fallback's class name if the user chose it. vLLM calls this entry point."""
     device = os.environ.get("LOGITS_DEVICE", "").strip().lower()
     if device in ("", "auto"):
         return None
@@ -21,15 +22,16 @@ def select_platform() -> str | None:
         raise ValueError(
             f"LOGITS_DEVICE is {device!r}. Set it to 'cpu' to run without a GPU, or unset it."
         )
-    if _vllm_is_built_for_cpu():
-        return None
+    from vllm.platforms import cpu_platform_plugin
+
+    if cpu_platform_plugin() is not None and any(map(importlib.util.find_spec, _VLLM_CPU_KERNELS)):
+        return None  # This is one of vLLM's own CPU builds, which needs no fallback.
     process.prepare()
     return "vllm_logits.cpu.platform.FallbackPlatform"
 
 
-def _vllm_is_built_for_cpu() -> bool:
-    from vllm.platforms import cpu_platform_plugin
-
-    return cpu_platform_plugin() is not None and any(
-        importlib.util.find_spec(name) for name in _VLLM_CPU_KERNELS
+def unsupported(feature: str, remedy: str = "Use a GPU") -> NoReturn:
+    raise ValueError(
+        f"The CPU fallback (LOGITS_DEVICE=cpu) does not support {feature}. "
+        f"{remedy}, or one of vLLM's own CPU builds."
     )

@@ -7,38 +7,39 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-_TILE_QUERIES = 256  # bounds the score matrix of a long prefill
-_BATCH_KEYS = 1 << 14  # bounds the keys gathered for several requests at once
+_TILE_QUERIES = 256  # A tile has at most this many queries, which bounds the score matrix.
+_BATCH_KEYS = 1 << 14  # Tiles are batched up to this many keys, which bounds the copy of them.
 
 Ints = NDArray[np.integer]
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """B runs of Q consecutive queries, each with the L keys that it may see."""
+    """A batch of B tiles. A tile is Q consecutive queries of one request, and their L keys."""
 
-    rows: torch.Tensor  # [B, Q]: where the queries are in the batch
-    blocks: torch.Tensor  # [B, L]: where the keys are in the cache
-    offsets: torch.Tensor  # [B, L]
-    distance: torch.Tensor  # [B, 1, Q, L]: a key's position minus the query's
-    visible: torch.Tensor  # [B, 1, Q, L]
+    rows: Tensor  # [B, Q]: each query's row in the step's batch
+    blocks: Tensor  # [B, L]: each key's block in the KV cache
+    offsets: Tensor  # [B, L]: each key's offset in its block
+    distance: Tensor  # [B, 1, Q, L]: a key's position minus the query's
+    visible: Tensor  # [B, 1, Q, L]: the causal and sliding-window mask
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """How one layer turns a query and a key into a weight."""
+class ScoreOptions:
+    """The settings with which one layer computes attention scores."""
 
     scale: float
     soft_cap: float | None = None
-    alibi_slopes: torch.Tensor | None = None  # [heads]
-    sinks: torch.Tensor | None = None  # [heads]: the score of a key that has no value
+    alibi_slopes: Tensor | None = None  # [heads]
+    sinks: Tensor | None = None  # [heads]: an extra score in the softmax, with no value
 
 
 def plan(
     query_starts: Ints, seq_lens: Ints, block_table: Ints, block_size: int, window: int | None
 ) -> list[Tiles]:
-    """Cut a batch into tiles, and stack those of like size, such as the requests of a decode."""
+    """Cuts a step into tiles, and batches those of similar size, such as all decoding requests."""
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
     for request, seq_len in enumerate(seq_lens.tolist()):
         begin, end = query_starts[request : request + 2].tolist()
@@ -57,7 +58,7 @@ def plan(
             positions = positions + np.arange(queries)
             keys = first_keys + np.arange((positions[:, -1:] - first_keys).max() + 1)
             distance = (keys[:, None, None, :] - positions[:, None, :, None]).astype(np.int32)
-            # A shorter tile repeats its last key: a slot never written may hold NaN.
+            # A shorter tile is padded with its last key, since an unwritten slot may hold NaN.
             keys = np.minimum(keys, positions[:, -1:])
             arrays = (
                 rows + np.arange(queries),
@@ -70,18 +71,16 @@ def plan(
     return planned
 
 
-def store(cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> None:
-    """Write into a `[blocks, kv heads, block size, 2 * head size]` cache; slot -1 is padding."""
+def store(cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    """Writes to a `[blocks, kv heads, block size, 2 * head size]` cache. Slot -1 is padding."""
     entries = torch.cat([key, value], dim=-1)[: len(slots)]
     if slots.min() < 0:
         entries, slots = entries[slots >= 0], slots[slots >= 0]
     cache[slots // cache.shape[2], :, slots % cache.shape[2]] = entries
 
 
-def attend(
-    query: torch.Tensor, cache: torch.Tensor, tiles: Tiles, scoring: Scoring, out: torch.Tensor
-) -> None:
-    """Fill the tiles' rows of `out`. It and `query` are `[tokens, heads, head size]`."""
+def attend(query: Tensor, cache: Tensor, tiles: Tiles, scoring: ScoreOptions, out: Tensor) -> None:
+    """Fills the tiles' rows of `out`. Both `out` and `query` are `[tokens, heads, head size]`."""
     q = query[tiles.rows].transpose(1, 2).float()
     k, v = cache[tiles.blocks, :, tiles.offsets].transpose(1, 2).float().chunk(2, dim=-1)
     if scoring.soft_cap or scoring.alibi_slopes is not None or scoring.sinks is not None:
@@ -94,8 +93,9 @@ def attend(
 
 
 def _attend_by_scores(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: Tiles, scoring: Scoring
-) -> torch.Tensor:
+    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, scoring: ScoreOptions
+) -> Tensor:
+    """Computes attention explicitly, for the features that torch's fused function lacks."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * scoring.scale
     if scoring.soft_cap:

@@ -1,12 +1,13 @@
-"""Offers our torch attention to vLLM. vLLM refuses any feature that is not declared here."""
+"""Presents our torch attention as a vLLM backend. vLLM refuses features not declared here."""
 
+import functools
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
-from vllm_logits.cpu import attention
-from vllm_logits.cpu.errors import refuse
+from vllm_logits.cpu import attention, unsupported
 
 
 class TorchBackend(AttentionBackend):
@@ -23,8 +24,8 @@ class TorchBackend(AttentionBackend):
         return TorchAttention
 
     @staticmethod
-    def get_builder_cls() -> type["BatchBuilder"]:
-        return BatchBuilder
+    def get_builder_cls() -> type["TorchMetadataBuilder"]:
+        return TorchMetadataBuilder
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -35,33 +36,25 @@ class TorchBackend(AttentionBackend):
         return True
 
 
-class Batch:
-    """One step's requests. Layers with the same window share a plan."""
+class TorchMetadata:
+    """Describes one step. Layers with the same block size and window share a `plan` of tiles."""
 
     def __init__(self, common: Any) -> None:
-        self._query_starts = common.query_start_loc.numpy()
-        self._seq_lens = common.seq_lens.numpy()[: common.num_reqs]
-        self._block_table = common.block_table_tensor.numpy()
-        self._plans: dict[int | None, list[attention.Tiles]] = {}
-
-    def plan(self, block_size: int, window: int | None) -> list[attention.Tiles]:
-        if window not in self._plans:
-            self._plans[window] = attention.plan(
-                self._query_starts, self._seq_lens, self._block_table, block_size, window
-            )
-        return self._plans[window]
+        starts, seq_lens = common.query_start_loc.numpy(), common.seq_lens.numpy()
+        batch = starts, seq_lens[: common.num_reqs], common.block_table_tensor.numpy()
+        self.plan = functools.cache(functools.partial(attention.plan, *batch))
 
 
-class BatchBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the parent
+class TorchMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # The parent's is abstract.
         super().__init__(*args, **kwargs)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
-    ) -> Batch:
+    ) -> TorchMetadata:
         if common_attn_metadata.causal is not True:
-            refuse("attention that is not causal")
-        return Batch(common_attn_metadata)
+            unsupported("attention that is not causal")
+        return TorchMetadata(common_attn_metadata)
 
 
 class TorchAttention(AttentionImpl):
@@ -77,39 +70,34 @@ class TorchAttention(AttentionImpl):
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
-        sinks: torch.Tensor | None = None,
+        sinks: Tensor | None = None,
         **options: Any,
     ) -> None:
         if unknown := [name for name, value in options.items() if value is not None]:
-            refuse(f"the attention option {', '.join(unknown)}")
+            unsupported(f"the attention option {', '.join(unknown)}")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
         self._window = sliding_window
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
-        self._scoring = attention.Scoring(float(scale), logits_soft_cap, slopes, sinks)
+        self._scoring = attention.ScoreOptions(float(scale), logits_soft_cap, slopes, sinks)
 
     def do_kv_cache_update(
-        self,
-        layer: Any,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        slot_mapping: torch.Tensor,
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         attention.store(kv_cache, key, value, slot_mapping)
 
     def forward(
         self,
         layer: Any,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        attn_metadata: Batch | None,
-        output: torch.Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: TorchMetadata | None,
+        output: Tensor,
         **fused_quantisation: None,
-    ) -> torch.Tensor:
-        if attn_metadata is None:  # a profiling run, which has no cache
+    ) -> Tensor:
+        if attn_metadata is None:  # This is a profiling run, which has no KV cache.
             return output.zero_()
         for tiles in attn_metadata.plan(kv_cache.shape[2], self._window):
             attention.attend(query, kv_cache, tiles, self._scoring, output)

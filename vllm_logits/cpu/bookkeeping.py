@@ -1,7 +1,8 @@
-"""numpy forms of the kernels that lay out each step's batch.
+"""NumPy versions of vLLM's Triton kernels that prepare each step's batch and record its results.
 
-Triton's interpreter takes milliseconds for each request in each of these. Each function takes
-the arguments of the one that it stands in for. `idx_mapping` gives each request's state slot.
+Triton's interpreter takes milliseconds per request in each of those. Every function here takes the
+arguments of the one that it replaces, which `stand_ins.py` names. `idx_mapping` maps a request's
+place in the batch to its slot, which is its row in the model runner's per-request tensors.
 """
 
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ def prefill_inputs(
     prefill_len: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
+    """Copies each prefilling request's next chunk into `input_ids`, and notes what follows it."""
     for _, slot, begin, end in _requests(idx_mapping, query_start_loc):
         done, total = num_computed_tokens.numpy()[slot], prefill_len.numpy()[slot]
         if done < total:
@@ -38,7 +40,7 @@ def next_tokens(
     num_computed_tokens: Tensor,
     all_token_ids: Tensor,
 ) -> Tensor:
-    """The token after each of the batch's. A full sequence has none after its last."""
+    """Returns the token that follows each token of the batch, or 0 past the maximum length."""
     following = torch.zeros(num_tokens, dtype=torch.int64)
     for _, slot, begin, end in _requests(idx_mapping, query_start_loc):
         tokens = all_token_ids.numpy()[slot, num_computed_tokens.numpy()[slot] + 1 :][: end - begin]
@@ -72,7 +74,7 @@ def decode_inputs(
     num_logits: int,
     num_new_sampled_tokens: int = 1,
 ) -> Tensor:
-    """Also returns the batch rows that will be sampled from: each request's last few."""
+    """Writes the last sampled and the draft tokens to `input_ids`. Returns the rows to sample."""
     rows = np.empty(num_logits, np.int64)
     inputs, bounds = input_ids.numpy(), cu_num_logits.tolist()
     past_prefill = (seq_lens[: len(idx_mapping)] - prefill_len[idx_mapping]).tolist()
@@ -94,7 +96,7 @@ def sampled_and_rejected(
     prefill_len: Tensor,
     single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    if single_token:  # `num_sampled` then comes uninitialised.
+    if single_token:  # vLLM passes `num_sampled` uninitialized in this case.
         num_sampled.fill_(1)
     count = len(idx_mapping)
     samples = seq_lens[:count] >= prefill_len[idx_mapping]
@@ -117,6 +119,7 @@ def record_step(
     draft_tokens: Tensor | None = None,
     draft_tokens_out: Tensor | None = None,
 ) -> None:
+    """Appends the sampled tokens to each request's state, and advances its counters."""
     if query_start_loc is None:
         query_start_loc = torch.zeros(len(idx_mapping) + 1, dtype=torch.int32)
     lengths, kept, rejected = total_len.numpy(), num_sampled.tolist(), num_rejected.tolist()
@@ -144,7 +147,7 @@ def gather_block_tables(
     num_computed_tokens: Tensor | None = None,
     **into: Any,
 ) -> Any:
-    """Blocks that have left a sliding window stay listed, since our attention never reads them."""
+    """Copies the batch's block tables. Blocks past a sliding window stay, as we never read them."""
     if into:
         return NotImplemented
     tables = tuple(table[:num_reqs_padded].zero_() for table in self.input_block_tables)
@@ -164,7 +167,7 @@ def slot_mappings(
     num_tokens_padded: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Where in each cache group each token's key goes; -1 for padding."""
+    """Returns `[cache groups, tokens]`, each token's slot in the KV cache, or -1 for padding."""
     out = (self.slot_mappings if out is None else out).fill_(-1)
     owners = np.repeat(idx_mapping.numpy(), np.diff(query_start_loc[: len(idx_mapping) + 1]))
     [rows] = np.nonzero(owners >= 0)
@@ -185,7 +188,7 @@ def staged_writes(
     groups: Tensor | None,
     **launch: int,
 ) -> Any:
-    if groups is not None:  # `target` then holds raw addresses
+    if groups is not None:  # With groups, `target` holds raw addresses, which only Triton reads.
         return NotImplemented
     flat, begin = target.view(-1).numpy(), 0
     for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
@@ -196,6 +199,6 @@ def staged_writes(
 
 
 def _requests(idx_mapping: Tensor, query_start_loc: Tensor) -> Iterator[tuple[int, int, int, int]]:
-    """Each request's place in the batch, its state slot, and the bounds of its rows."""
+    """Yields each request's place in the batch, its slot, and the start and stop of its rows."""
     bounds = query_start_loc.tolist()
     return ((i, slot, bounds[i], bounds[i + 1]) for i, slot in enumerate(idx_mapping.tolist()))

@@ -1,4 +1,4 @@
-"""The linear attention of Qwen3.5 (a gated delta rule), in plain torch, a token at a time.
+"""Computes Qwen3.5's linear attention (a gated delta rule) in plain torch, a token at a time.
 
 vLLM keeps two states for each request: the last inputs of a short convolution, and a matrix for
 each head that maps keys to values.
@@ -9,41 +9,38 @@ from types import ModuleType
 from typing import Any, get_type_hints
 
 import torch
+from torch import Tensor
 from torch.nn.functional import conv1d, silu, softplus
 
 
 def install(module: ModuleType) -> None:
-    """Before vLLM registers its own function, which needs compiled operators and bfloat16."""
+    """Replaces vLLM's CPU function, which needs compiled kernels, before vLLM registers it."""
 
     def core(mixed_qkv: Any, b: Any, a: Any, core_attn_out: Any, layer_name: Any) -> None:
         context = module.get_forward_context()
         layer = context.no_compile_layers[module._resolve_layer_name(layer_name)]
-        if context.attn_metadata is not None:  # else a profiling run, which has no cache
-            batch, is_wide = context.attn_metadata[layer.prefix], module.is_conv_state_dim_first()
-            _step(layer, batch, is_wide, mixed_qkv, b, a, core_attn_out)
+        if context.attn_metadata is not None:  # A profiling run has no metadata and no cache.
+            recents, matrices = layer.kv_cache
+            recents = recents if module.is_conv_state_dim_first() else recents.transpose(1, 2)
+            batch = context.attn_metadata[layer.prefix]
+            _step(layer, batch, (recents, matrices), mixed_qkv, b, a, core_attn_out)
 
-    # torch reads the operator's schema from these.
+    # torch infers the custom operator's schema from the annotations.
     core.__annotations__ = get_type_hints(module.cpu_gdn_attention_core) | {"return": None}
     vars(module)["cpu_gdn_attention_core"] = core
 
 
 def _step(
-    layer: Any,
-    batch: Any,
-    has_channels_first: bool,
-    inputs: torch.Tensor,
-    b: torch.Tensor,
-    a: torch.Tensor,
-    out: torch.Tensor,
+    layer: Any, batch: Any, states: Any, inputs: Tensor, b: Tensor, a: Tensor, out: Tensor
 ) -> None:
-    recents, matrices = layer.kv_cache
-    recents = recents if has_channels_first else recents.transpose(1, 2)
+    """Fills `out` and updates `states`: `[slots, channels, inputs]`, `[slots, heads, V, K]`."""
+    recents, matrices = states
     decays = (-layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)).exp()
     strengths = b.float().sigmoid()
     count = batch.num_decodes + batch.num_prefills
     bounds = itertools.pairwise(batch.non_spec_query_start_loc[: count + 1].tolist())
 
-    def advance(recent: torch.Tensor, matrix: torch.Tensor, rows: slice) -> None:
+    def advance(recent: Tensor, matrix: Tensor, rows: slice) -> None:
         history = torch.cat([recent.to(inputs.dtype), inputs[rows].T], dim=1)
         recent.copy_(history[:, -recent.shape[1] :])
         mixed = conv1d(history, layer.conv1d.weight, layer.conv1d.bias, groups=len(history))
@@ -56,7 +53,7 @@ def _step(
         if request >= batch.num_decodes and not batch.has_initial_state[request]:
             recent.zero_()
             matrix.zero_()
-        # vLLM may want the states from within a prefill, for its prefix cache. Slot 0 is unused.
+        # For prefix caching, vLLM may want the states from inside a prefill. Slot 0 means nowhere.
         checkpoint = getattr(batch, "checkpoint", None)
         if checkpoint is not None and (offset := checkpoint.offsets[request]):
             advance(recent, matrix, slice(begin, begin := begin + offset))
@@ -66,8 +63,8 @@ def _step(
             advance(recent, matrix, slice(begin, end))
 
 
-def _heads(layer: Any, mixed: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
-    """Queries, keys and values, each `[tokens, count, width]`."""
+def _heads(layer: Any, mixed: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Returns L2-normalized queries and keys, and values, each `[tokens, count, head size]`."""
     queries, keys, values = (x[0] for x in layer.rearrange_mixed_qkv(mixed.contiguous()))
     queries, keys = (
         (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
@@ -78,8 +75,8 @@ def _heads(layer: Any, mixed: torch.Tensor, count: int) -> tuple[torch.Tensor, .
     return queries * queries.shape[2] ** -0.5, keys, values
 
 
-def _recur(stored: torch.Tensor, *by_token: torch.Tensor) -> torch.Tensor:
-    """Each token fades the `[heads, values, keys]` matrix, and corrects it at its own key."""
+def _recur(stored: Tensor, *by_token: Tensor) -> Tensor:
+    """Runs the recurrence: each token decays the state matrix, and corrects it at its own key."""
     matrix, results = stored.float(), []
     for query, key, value, decay, strength in zip(*by_token, strict=True):
         matrix = matrix * decay[:, None, None]

@@ -1,36 +1,36 @@
-"""Mixtures of experts in plain torch. vLLM's own code routes the tokens."""
+"""Computes mixture-of-experts layers in plain torch, after vLLM has routed the tokens."""
 
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from vllm_logits.cpu.errors import refuse
+from vllm_logits.cpu import unsupported
 
-# gpt-oss's activation.
-_LIMIT, _SHARPNESS = 7.0, 1.702
+_LIMIT, _SHARPNESS = 7.0, 1.702  # These are the constants of gpt-oss's activation, "swigluoai".
 
 
 def install(module: ModuleType) -> None:
-    """Takes the place of the compiled operators that vLLM's CPU experts call."""
+    """Replaces the compiled operators that vLLM's CPU experts call."""
     vars(module).update(cpu_prepack_moe_weight=lambda weight, isa: weight, cpu_fused_moe=_mix)
 
 
 def _mix(
-    out: torch.Tensor,
-    states: torch.Tensor,
-    up: torch.Tensor,
-    down: torch.Tensor,
-    up_bias: torch.Tensor | None,
-    down_bias: torch.Tensor | None,
-    weights: torch.Tensor,
-    chosen: torch.Tensor,
+    out: Tensor,
+    states: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    weights: Tensor,
+    chosen: Tensor,
     activation: str,
     isa: Any,
     is_weighted: bool = False,
 ) -> None:
-    """`chosen` and `weights` are `[tokens, k]`. `out` may be `states` itself."""
+    """Mixes the experts, given `[tokens, k]` `chosen` and `weights`. `out` may be `states`."""
     total = torch.zeros_like(states)
     for expert in chosen.unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
@@ -43,12 +43,12 @@ def _mix(
     out.copy_(total)
 
 
-def _gated(inner: torch.Tensor, activation: str) -> torch.Tensor:
-    if activation == "swigluoai":  # whose gates and values alternate
+def _gated(inner: Tensor, activation: str) -> Tensor:
+    if activation == "swigluoai":  # Its gates and values are interleaved.
         gate, value = inner[:, 0::2].clamp(max=_LIMIT), inner[:, 1::2].clamp(-_LIMIT, _LIMIT)
         return gate * (gate * _SHARPNESS).sigmoid() * (value + 1)
     if activation not in ("silu", "gelu", "gelu_tanh"):
-        refuse(f"experts with the activation {activation}")
+        unsupported(f"experts with the activation {activation}")
     gate, value = inner.chunk(2, dim=1)
     if activation == "silu":
         return silu(gate) * value

@@ -1,4 +1,4 @@
-"""Operators that vLLM looks up in its compiled CPU library, which the official wheel lacks."""
+"""Declares operators that vLLM looks up in its compiled CPU library, which the wheel lacks."""
 
 import functools
 
@@ -18,13 +18,13 @@ _NEVER_CALLED = (
 )
 
 
-@functools.cache  # also keeps the library, and so the operators, alive
+@functools.cache  # The cache also holds the library, without which torch drops the operators.
 def declare() -> torch.library.Library:
     library = torch.library.Library("_C", "FRAGMENT")
     for name in _NEVER_CALLED:
         if not hasattr(torch.ops._C, name):
             library.define(f"{name}(Tensor! out, Tensor input) -> ()")
-    # This one binds memory to a NUMA node, which the fallback leaves to the system.
+    # vLLM calls this to bind memory to a NUMA node, which the fallback leaves to the system.
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
     return library

@@ -1,12 +1,11 @@
-"""The fallback as vLLM sees it: its defaults, and the features that it refuses."""
+"""The fallback's vLLM platform class, with its defaults and the features that it refuses."""
 
 from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_logits.cpu import operators
-from vllm_logits.cpu.errors import refuse
+from vllm_logits.cpu import operators, unsupported
 
 
 class FallbackPlatform(CpuPlatform):
@@ -27,7 +26,7 @@ class FallbackPlatform(CpuPlatform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        refuse(f"quantised models ({quant})", "Use the unquantised model, a GPU")
+        unsupported(f"quantised models ({quant})", "Use the unquantised model, a GPU")
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -36,35 +35,37 @@ class FallbackPlatform(CpuPlatform):
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE
-        compilation.custom_ops = ["none"]  # every layer runs its plain torch form
+        compilation.custom_ops = ["none"]  # Every layer then runs its plain torch form.
         vllm_config.kernel_config.enable_jit_warmup = False
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         # The parent's version tunes for compiled CPU kernels, and turns off async scheduling.
-        # Without it, the engine keeps the defaults that it has on a GPU.
+        # It is not called, so that the engine keeps the defaults that it has on a GPU.
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_logits.cpu.worker.FallbackWorker"
         if parallel.enable_dbo:
-            refuse("dual-batch overlap", "Turn it off, use a GPU")
+            unsupported("dual-batch overlap", "Turn it off, use a GPU")
         if (model := vllm_config.model_config) is None:
             return
         if (cache_dtype := vllm_config.cache_config.cache_dtype) != "auto":
-            refuse(f"a KV cache of type {cache_dtype}", "Leave kv_cache_dtype unset, use a GPU")
+            unsupported(
+                f"a KV cache of type {cache_dtype}", "Leave kv_cache_dtype unset, use a GPU"
+            )
         if model.use_mla:
-            refuse("latent attention (MLA)")
-        # vLLM's flags miss such layers in a model that it runs through transformers.
+            unsupported("latent attention (MLA)")
+        # vLLM's flags miss recurrent layers in a model that it runs through transformers.
         layers = set(getattr(model.hf_text_config, "layer_types", None) or ())
         if model.is_hybrid or model.has_inner_state or layers & {"linear_attention", "conv"}:
             if not model.hf_text_config.model_type.startswith("qwen3_5"):
-                refuse("state-space or linear-attention layers, but for those of Qwen3.5")
+                unsupported("state-space or linear-attention layers, but for those of Qwen3.5")
             if vllm_config.speculative_config is not None:
-                refuse("speculation with linear attention", "Turn it off, use a GPU")
+                unsupported("speculation with linear attention", "Turn it off, use a GPU")
         if model.is_moe and parallel.enable_expert_parallel:
-            refuse("expert parallelism", "Turn it off, use a GPU")
+            unsupported("expert parallelism", "Turn it off, use a GPU")
         if model.is_encoder_decoder:
-            refuse("encoder-decoder models")
+            unsupported("encoder-decoder models")
 
     @classmethod
     def get_attn_backend_cls(
@@ -74,5 +75,5 @@ class FallbackPlatform(CpuPlatform):
 
         needs = attn_selector_config._asdict()
         if lacking := TorchBackend.validate_configuration(device_capability=None, **needs):
-            refuse(f"this model's attention ({'; '.join(lacking)})")
+            unsupported(f"this model's attention ({'; '.join(lacking)})")
         return "vllm_logits.cpu.backend.TorchBackend"

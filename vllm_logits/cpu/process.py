@@ -1,5 +1,6 @@
 """Process-wide settings that must be in place before vLLM defines a kernel or starts a worker."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -21,7 +22,7 @@ def prepare() -> None:
 
 
 def _interpret_earlier_triton_functions() -> None:
-    """Triton built its own helpers, such as `tl.max`, for a GPU if it was imported before now."""
+    """Interprets helpers such as `tl.max`, which an earlier import of Triton set up for a GPU."""
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
@@ -34,12 +35,9 @@ def _interpret_earlier_triton_functions() -> None:
 
 
 def _stop_openmp_threads() -> None:
-    """vLLM forks its engine. The child would wait for ever on torch's threads, which it lacks.
+    """Stops torch's OpenMP threads before vLLM forks its engine, or the child would wait for them.
 
     Both processes start new threads when they next need them.
     """
-    try:
-        openmp = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return
-    openmp.omp_pause_resource_all(_OMP_PAUSE_HARD)
+    with contextlib.suppress(OSError):  # The library is not loaded, so it has no threads.
+        ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)

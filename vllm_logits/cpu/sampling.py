@@ -1,7 +1,7 @@
-"""Torch forms of vLLM's kernels that sweep the vocabulary.
+"""Torch versions of vLLM's Triton kernels that read or write whole rows of logits.
 
-Triton's interpreter takes up to half a second a step over these, and compares bfloat16 values
-by their bits. Each function takes the arguments of the one that it stands in for.
+Triton's interpreter takes up to half a second a step over those, and compares bfloat16 values by
+their bits. Each function takes the arguments of the one that it replaces (see `stand_ins.py`).
 """
 
 import math
@@ -10,47 +10,46 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-_DRAFT_STREAM = 1 << 30  # vLLM keeps a drafter's noise this many positions from the target's
+_DRAFT_STREAM = 1 << 30  # vLLM adds this to a draft model's positions, to give it other noise.
 
 
-def temperature(
-    logits: torch.Tensor, expanded_idx_mapping: torch.Tensor, temperature: torch.Tensor
-) -> None:
+def temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
     by_row = temperature[expanded_idx_mapping, None]
     logits /= by_row.masked_fill(by_row == 0, 1)
 
 
-def min_p(logits: torch.Tensor, expanded_idx_mapping: torch.Tensor, min_p: torch.Tensor) -> None:
+def min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
     floor = logits.amax(1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
     logits.masked_fill_(logits < floor, -math.inf)
 
 
 def top_k_top_p(
-    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None, *hint: Any, **hints: Any
-) -> torch.Tensor:
+    logits: Tensor, k: Tensor | None, p: Tensor | None, *hint: Any, **hints: Any
+) -> Tensor:
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     if k is None and p is None:
         return logits
-    # Row by row: with p = 1, that function would still mask whatever underflows in its softmax.
+    # Rows go one by one, since with p = 1 vLLM's function would still mask tokens that underflow.
     for r, row in enumerate(logits[:, None]):
         own_k = None if k is None or k[r] >= row.shape[1] else k[r : r + 1]
         own_p = None if p is None or p[r] >= 1 else p[r : r + 1]
-        apply_top_k_top_p_pytorch(row, own_k, own_p, allow_cpu_sync=True)  # in place
+        apply_top_k_top_p_pytorch(row, own_k, own_p, allow_cpu_sync=True)  # It works in place.
     return logits
 
 
 def penalties(
-    logits: torch.Tensor,
-    expanded_idx_mapping: torch.Tensor,
-    token_ids: torch.Tensor,
-    expanded_local_pos: torch.Tensor,
-    repetition_penalty: torch.Tensor,
-    frequency_penalty: torch.Tensor,
-    presence_penalty: torch.Tensor,
-    prompt_bin_mask: torch.Tensor,
-    output_bin_counts: torch.Tensor,
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    token_ids: Tensor,
+    expanded_local_pos: Tensor,
+    repetition_penalty: Tensor,
+    frequency_penalty: Tensor,
+    presence_penalty: Tensor,
+    prompt_bin_mask: Tensor,
+    output_bin_counts: Tensor,
 ) -> None:
     for r, slot in enumerate(expanded_idx_mapping.tolist()):
         row, counts = logits[r], output_bin_counts[slot].clone()
@@ -65,11 +64,11 @@ def penalties(
 
 
 def grammar_mask(
-    logits: torch.Tensor,
+    logits: Tensor,
     row_stride: int,
-    owners: torch.Tensor,
-    cu_num_logits: torch.Tensor,
-    bitmasks: torch.Tensor,
+    owners: Tensor,
+    cu_num_logits: Tensor,
+    bitmasks: Tensor,
     bitmask_stride: int,
     vocab_size: int,
     MASK_STRIDE: int,
@@ -81,36 +80,31 @@ def grammar_mask(
             logits[int(row)].masked_fill_(~_bits(bitmask, vocab_size), -math.inf)
 
 
-def token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
+def token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return logits.log_softmax(1, dtype=torch.float32).gather(1, token_ids.long())
 
 
 def ranks(
-    out: torch.Tensor,
-    logits: torch.Tensor,
-    row_stride: int,
-    token_ids: torch.Tensor,
-    *_: int,
-    **launch: int,
+    out: Tensor, logits: Tensor, row_stride: int, token_ids: Tensor, *_: int, **launch: int
 ) -> None:
     out.copy_((logits >= logits.gather(1, token_ids.long()[:, None])).sum(1, dtype=torch.int32))
 
 
-def count_nans(logits: torch.Tensor) -> torch.Tensor:
+def count_nans(logits: Tensor) -> Tensor:
     return logits.isnan().sum(1, dtype=torch.int32)
 
 
 def gumbel(
-    logits: torch.Tensor,
-    expanded_idx_mapping: torch.Tensor,
-    temperature: torch.Tensor,
-    seed: torch.Tensor,
-    pos: torch.Tensor,
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    pos: Tensor,
     apply_temperature: bool,
     is_drafting: bool,
     **options: Any,
-) -> torch.Tensor:
-    """Draws with the same noise as vLLM's kernel, so a seed gives the tokens of that kernel."""
+) -> Tensor:
+    """Samples with the Gumbel noise of vLLM's kernel, so that a seed gives the same tokens."""
     if any(value is not None and value is not False for value in options.values()):
         return NotImplemented
     sampled = logits.argmax(1)
@@ -127,7 +121,7 @@ def gumbel(
 
 
 def _murmur3(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.uint32]:
-    """MurmurHash3 (32 bits) of 16 bytes: the 64-bit seed, the position and each id."""
+    """Returns, for each id, the 32-bit MurmurHash3 of the 64-bit seed, the position and the id."""
     prefix = np.array([seed, seed >> 32, position], np.int64).astype(np.uint32)
     state = np.zeros(1, np.uint32)
     for word in (*prefix[:, None], ids.astype(np.uint32)):
@@ -142,6 +136,6 @@ def _rotate(words: Any, bits: int) -> Any:
     return words << bits | words >> (32 - bits)
 
 
-def _bits(words: torch.Tensor, count: int) -> torch.Tensor:
+def _bits(words: Tensor, count: int) -> Tensor:
     unpacked = np.unpackbits(words.numpy().view(np.uint8), count=count, bitorder="little")
     return torch.from_numpy(unpacked.view(np.bool_))

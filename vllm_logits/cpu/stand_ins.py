@@ -1,4 +1,4 @@
-"""The list of vLLM's kernels that we replace. The rest run under Triton's interpreter."""
+"""Replaces vLLM's slowest kernels by our stand-ins. The rest run under Triton's interpreter."""
 
 import functools
 import pkgutil
@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_logits.cpu import bookkeeping, delta_rule, experts, lora, sampling
+from torch import Tensor
+
+from vllm_logits.cpu import bookkeeping, delta_rule, experts, sampling
 from vllm_logits.plugin.compat.patching import when_imported, wrap
 
 _GPU, _LAYERS = "vllm.v1.worker.gpu", "vllm.model_executor.layers"
@@ -35,7 +37,10 @@ _FASTER: dict[str, Callable[..., Any]] = {
 
 @dataclass
 class StandIn:
-    """Runs `faster`, or the original where that returns NotImplemented for a rare argument."""
+    """Runs `faster`, or the original if `faster` returns NotImplemented for a rare argument.
+
+    It can be called as a function, as a Triton kernel (`kernel[grid](...)`) or as a method.
+    """
 
     faster: Callable[..., Any]
     original: Any
@@ -57,7 +62,7 @@ class StandIn:
 
 
 def _only_matrices(prepare: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
-    """With AVX-512, vLLM would pack a convolution's weights for a kernel that the wheel lacks."""
+    """Skips convolutions, whose weights vLLM would pack for an AVX-512 kernel that is missing."""
     if layer.weight.ndim == 2:
         prepare(layer, *args, **kwargs)
 
@@ -68,12 +73,30 @@ def _avoid_compiled_products(utils: Any) -> None:
     wrap(utils, "dispatch_cpu_unquantized_gemm", _only_matrices)
 
 
-# These modules call compiled operators that the wheel lacks.
+def _expand_lora(
+    expand: Callable[..., None],
+    inputs: Tensor,
+    weights: Tensor,
+    output: Tensor,
+    adapters: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Zeroes the rows with no adapter (-1), to which some releases would apply the last adapter."""
+    expand(inputs.masked_fill(adapters[:, None] < 0, 0), weights, output, adapters, *args, **kwargs)
+
+
+def _fix_lora(operators: Any) -> None:
+    for name in ("bgmv_expand", "bgmv_expand_slice"):
+        wrap(operators, name, _expand_lora)
+
+
+# These modules are patched on import, mostly because they call operators that the wheel lacks.
 _ADAPTED: dict[str, Callable[[Any], None]] = {
     f"{_LAYERS}.utils": _avoid_compiled_products,
     f"{_LAYERS}.fused_moe.experts.cpu_moe": experts.install,
     f"{_LAYERS}.mamba.ops.cpu.gdn_attention": delta_rule.install,
-    "vllm.lora.ops.torch_ops.lora_ops": lora.install,
+    "vllm.lora.ops.torch_ops.lora_ops": _fix_lora,
 }
 
 
@@ -84,7 +107,7 @@ def replaced() -> list[str]:
 
 @functools.cache
 def install() -> dict[str, StandIn]:
-    # This replaces torch's streams and events, which the modules below bind when imported.
+    # This import replaces torch's streams and events, so it must precede vLLM's GPU modules.
     import vllm.v1.worker.cpu.shm  # noqa: F401
 
     for module, adapt in _ADAPTED.items():

@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with a modest KV cache."""
+"""vLLM's CPU worker, with a KV cache that is small enough to leave memory for results."""
 
 import logging
 import os
@@ -31,7 +31,8 @@ class FallbackWorker(CPUWorker):
 
     def init_device(self) -> None:
         # The parent advises preloading libraries that help only vLLM's compiled CPU kernels.
-        logging.getLogger(CPUWorker.__module__).addFilter(_is_relevant)
+        logger = logging.getLogger(CPUWorker.__module__)
+        logger.addFilter(lambda record: "LD_PRELOAD" not in record.getMessage())
         super().init_device()
 
     def determine_available_memory(self) -> int:
@@ -51,7 +52,3 @@ class FallbackWorker(CPUWorker):
         full_batch = longest_sequence * self.scheduler_config.max_num_seqs
         wanted = max(longest_sequence * 3 // 2, min(_GIB, full_batch))
         return min(wanted, available_bytes() // 2)
-
-
-def _is_relevant(record: logging.LogRecord) -> bool:
-    return "LD_PRELOAD" not in record.getMessage()

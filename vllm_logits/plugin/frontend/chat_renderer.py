@@ -99,6 +99,8 @@ class ChatRenderer:
 
     def __init__(self, renderer: Any, new_route: Callable[[], Any]) -> None:
         self._renderer, self._new_route = renderer, new_route
+        self._tokenizer = renderer.tokenizer
+        self._is_mistral = getattr(self._tokenizer, "IS_MISTRAL_TOKENIZER", False)
         self._is_gpt_oss = renderer.model_config.hf_config.model_type == "gpt_oss"
         self._template = functools.lru_cache(maxsize=8)(self._resolve_template)
         self._accepts = functools.lru_cache(maxsize=8)(self._try_format)
@@ -204,14 +206,6 @@ class ChatRenderer:
                 "another template, with --chat-template FILE."
             ) from error
         return list(rendered[1][0]["prompt_token_ids"])
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        return self._renderer.get_tokenizer()
-
-    @property
-    def _is_mistral(self) -> bool:
-        return getattr(self._tokenizer, "IS_MISTRAL_TOKENIZER", False)
 
     @functools.cached_property
     def _route(self) -> Any:
