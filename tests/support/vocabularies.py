@@ -5,11 +5,15 @@ openai_harmony. They are read from the installed packages.
 """
 
 import base64
+import contextlib
+import copy
 import functools
+import gc
 import importlib.util
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -84,6 +88,21 @@ def harmony_encoding():
     return load_harmony_encoding("HarmonyGptOss")
 
 
+@contextlib.contextmanager
+def _loading_quickly():
+    """Spares a large vocabulary its deep copies and garbage collections, which take seconds each.
+
+    transformers and vLLM then share one Rust tokenizer, so only one thread at a time may use it.
+    """
+    gc.disable()
+    try:
+        with mock.patch.dict(copy._deepcopy_dispatch, {Tokenizer: lambda core, memo: core}):
+            yield
+    finally:
+        gc.enable()
+
+
+@_loading_quickly()
 def harmony(folder):
     """gpt-oss's vocabulary, as transformers converts it."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -125,6 +144,6 @@ def save_model(folder, tokenizer, family="llama", stops=(), has_weights=False, *
 
 
 def encoder_of(model, **options):
-    return chat_renderer.encoder_of_model(
-        engine.engine_args(model, [], **options).create_model_config()
-    )
+    config = engine.engine_args(model, [], **options).create_model_config()
+    with _loading_quickly() if config.get_vocab_size() > 100_000 else contextlib.nullcontext():
+        return chat_renderer.encoder_of_model(config)
