@@ -260,6 +260,11 @@ def test_sparse_vectors(logits, allowed, top_n, k):
         close(vector.weights, weights)
 
 
+def test_a_tie_that_rounding_makes_does_not_refuse_a_vector_within_the_top_k():
+    top = result(torch.tensor([[0, 3, 3.001, 1]]), torch.tensor([0]), top_k=2, dtype="bfloat16")
+    assert T.sparse_vector(top, top_n=2).ids.tolist() == [1, 2]
+
+
 def test_a_row_with_nothing_allowed_has_no_probability_and_no_draws():
     logits = torch.full((1, V), -math.inf, device=DEVICE)
     for logprobs in (

@@ -52,7 +52,7 @@ class Marking:
         """Returns the message with markers before and after all that the assistant wrote.
 
         Another role's text gets one marker, which limits the search for the turns beside it. An
-        empty answer gets one too, as do tool calls that the template drops (`is_dropped`).
+        empty answer gets one too, if it has no tool calls or the whole message `is_dropped`.
         """
         if message["role"] != "assistant":
             texts = [_WORD.sub(self.add(index, "text") + r"\g<0>", x, 1) for x in texts_of(message)]
@@ -126,7 +126,7 @@ class Marking:
         return marked
 
     def _call(self, call: Message, index: int) -> Message:
-        """Marks a call's name, and the end of each argument that could spell an end of turn."""
+        """Marks a call's name, and the end of each argument whose text could end the turn."""
 
         def ended(string: re.Match[str]) -> str:
             is_word = re.fullmatch(r"\w*", string[1])
@@ -194,7 +194,7 @@ def opens_reasoning(prompt: bytes) -> bool:
 
 
 def missing_closer(content: str) -> str:
-    """Returns the closing tag if the content opens reasoning and never closes it, or else ""."""
+    """Returns the closing tag if the content opens reasoning and never closes it."""
     opener = re.match(rf"\s*({_OPENING_TAGS})", content)
     return _CLOSER_OF[opener[1]] if opener and not CLOSES_REASONING.search(content) else ""
 

@@ -38,7 +38,6 @@ def sparse_vector(
         top_n: Keep at most this many.
         scale: Multiply by this and round to integers, as an impact index takes them.
     """
-    _check_scale(scale)
     pooled = logits.pooled if isinstance(logits, Logits) else None
     known = KnownLogits.of(logits if pooled is None else pooled)
     if known.values.ndim > 2 or not known.values.numel():
@@ -51,7 +50,8 @@ def sparse_vector(
     if known.ids is not None:
         # A row's omitted tokens rank after its last: lower, or equal with a higher id. The vector
         # is exact if they all have no weight, or rank after the last token of a full vector.
-        last, last_ids = known.values[:, -1], known.ids[:, -1]
+        last = known.values[:, -1]
+        last_ids = (known.ids * (known.values == last[:, None])).amax(-1)  # Rounding adds ties.
         cut, cut_id = (pooled[ids[-1]], ids[-1]) if len(ids) == top_n else (0, 0)
         known.require((last < cut) | ((last == cut) & (last_ids >= cut_id)), "sparse_vector")
     return _vector(ids, pooled[ids].log1p(), scale)
@@ -83,7 +83,6 @@ def sparse_vectors(
         top_n: Keep at most this many tokens of each.
         scale: Multiply by this and round to integers, as an impact index takes them.
     """
-    _check_scale(scale)
     results, vectors = _results(texts), []
     if background is None and len(results) < 2:
         raise ValueError("One text cannot be its own background. Pass background.")
@@ -118,11 +117,6 @@ def _highest_logprobs(rows: Logits) -> torch.Tensor:
     return known.max_over_rows(logprobs, _MIN_LOGPROB)
 
 
-def _check_scale(scale: float | None) -> None:
-    if scale is not None and not 0 < scale < math.inf:
-        refuse("scale", "a number above 0, such as 100", scale)
-
-
 def _best_ids(values: torch.Tensor, top_n: int | None) -> torch.Tensor:
     [ids] = (values > 0).nonzero(as_tuple=True)
     ids = ids[values[ids].argsort(descending=True, stable=True)]
@@ -132,5 +126,7 @@ def _best_ids(values: torch.Tensor, top_n: int | None) -> torch.Tensor:
 def _vector(ids: torch.Tensor, weights: torch.Tensor, scale: float | None) -> SparseVector:
     if scale is None:
         return SparseVector(ids, weights)
+    if not 0 < scale < math.inf:
+        refuse("scale", "a number above 0, such as 100", scale)
     weights = (weights * scale).round().long()
     return SparseVector(ids[weights > 0], weights[weights > 0])

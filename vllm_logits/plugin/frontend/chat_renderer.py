@@ -42,13 +42,8 @@ def encoder_of(
     renderer: Any, chat_template: str | None = None, trusts_requests: bool = True
 ) -> Encoder:
     """Builds an encoder on an engine's renderer. `trusts_requests` allows an input's template."""
-    new_route = functools.partial(
-        versions.new_chat_route,
-        renderer,
-        chat_template=chat_template,
-        trust_request_chat_template=trusts_requests,
-    )
-    return _encoder(renderer, new_route, chat_template)
+    settings = {"chat_template": chat_template, "trust_request_chat_template": trusts_requests}
+    return _encoder(renderer, lambda: versions.new_chat_route(renderer, **settings), chat_template)
 
 
 def encoder_of_server(route: Any) -> Encoder:
