@@ -39,7 +39,7 @@ UNTRUSTED_ADVICE = (
 
 @dataclass
 class _Unsent:
-    """Holds what one choice has generated since its last payload. `start` tokens preceded that."""
+    """Holds a choice's tokens and rows that are yet to be sent. `start` counts those sent."""
 
     start: int = 0
     token_ids: list[int] = field(default_factory=list)
@@ -139,6 +139,7 @@ class DynamoInterceptor:
                 unsent.rows[name].append(rows)
 
     def _take(self, index: int) -> dict[str, Any]:
+        """Returns this choice's unsent tokens and rows, and counts them as sent."""
         unsent = self._choices[index]
         self._choices[index] = _Unsent(unsent.start + len(unsent.token_ids))
         rows = {name: Logits.concat(pieces) for name, pieces in unsent.rows.items()}
@@ -206,5 +207,6 @@ def _read_options(given: Any) -> tuple[LogitsParams, bool]:
 
 
 def _only(spec: Spec, of_prompt: bool) -> Spec:
+    """Returns the spec with only its prompt parts, or with only its generated parts."""
     parts = {name: x for name, x in spec.parts.items() if (x.source == "prompt") == of_prompt}
     return replace(spec, parts=parts)

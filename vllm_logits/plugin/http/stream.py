@@ -17,6 +17,7 @@ from typing import Any
 
 import orjson
 
+from vllm_logits.logits import aggregates
 from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.frontend.admit import prompt_length
 from vllm_logits.plugin.http.interceptor import LogitsInterceptor
@@ -126,7 +127,7 @@ class _Stream:
         # vLLM's generators keep `output` alive, so the rows are taken off it.
         rows, output.prompt_logits = output.prompt_logits, None
         at_once = max(1, _PROMPT_CHUNK_BYTES * len(rows) // max(1, size_of(rows)))
-        if rows.pooled is not None:  # Slicing the rows would lose the pooled array.
+        if aggregates(rows):  # A slice would lose these arrays over all rows, such as `pooled`.
             at_once = max(1, len(rows))
         copies = self._n if self._options.lists_prompts else 1
         for first in range(0, len(rows), at_once):
@@ -142,6 +143,7 @@ class _Stream:
                 await self._send(chunk)
 
     async def _send_generated(self, first_choice: int, completions: list[Any]) -> None:
+        """Sends the frames that vLLM has made of one output, with that output's rows added."""
         chunks = [orjson.loads(frame.removeprefix("data: ")) for frame in self._held]
         self._held.clear()
         if self._moved_ids:
@@ -163,6 +165,7 @@ class _Stream:
             await self._send(chunk)
 
     def _drop_moved_ids(self, chunks: list[dict[str, Any]]) -> None:
+        """Removes from vLLM's chunks the prompt ids that our chunk of prompt rows has sent."""
         for chunk in chunks:
             for holder in chunk["choices"] if self._options.lists_prompts else [chunk]:
                 index = holder.get("index", 0)

@@ -4,6 +4,7 @@ The LM head can be worked out from dense rows or hidden states. So an untrusted 
 few ids of each row, unless the operator has set `allowed_views`.
 """
 
+from vllm_logits.arrays import WIDE_OPTIONS
 from vllm_logits.checks import OptionError
 from vllm_logits.request.options import View
 from vllm_logits.request.settings import IDS_WITHOUT_DENSE, Settings, ids_in_a_row
@@ -20,7 +21,7 @@ def check_untrusted(view: View, settings: Settings, advice: str = _ADVICE) -> No
     if settings.has_chosen_views:
         return
     whom = "a caller that has no API key and is not on the server's machine"
-    for option in ("dense", "max_pool", "hidden"):
+    for option in WIDE_OPTIONS:
         if getattr(view, option):
             raise OptionError(option, f"would disclose the model to {whom}. {advice}")
     widths = ids_in_a_row(view)

@@ -7,6 +7,7 @@ import math
 from http import HTTPStatus
 from typing import Any
 
+from vllm_logits.arrays import AGGREGATES
 from vllm_logits.memory import format_bytes, return_freed_memory
 from vllm_logits.plugin.frontend import admit
 from vllm_logits.plugin.serving.metrics import metrics
@@ -15,7 +16,7 @@ from vllm_logits.request import cost
 from vllm_logits.request.columns import columns
 from vllm_logits.request.settings import Settings
 
-MAX_BODY_BYTES = 8 << 20  # This limits a request to one of our own routes.
+MAX_BODY_BYTES = 8 << 20  # Our own routes refuse a request whose body is longer than this.
 _CHUNK_OVERHEAD = 700  # A stream repeats this many bytes of names and shapes for each token.
 _TRIM_AFTER_BYTES, _IDLE_SECONDS, _CLOSING_SECONDS = 32 << 20, 1.0, 0.1
 
@@ -86,9 +87,10 @@ def wire_size(specs: cost.Asked, encoding: str, prompt_copies: int) -> tuple[lis
     for spec, n in specs:
         for part in spec.parts.values():
             if part.source != "prompt" and spec.destination == "stream":
-                # Each token's chunk also has a whole `pooled` array, if the view has one.
-                pooled = columns(part.view.wanted, part.head).get("pooled")
-                extra = wire.most_bytes(pooled.dtype, pooled.shape[0], encoding) if pooled else 0
+                # Each token's chunk also has a whole copy of any aggregate, such as `pooled`.
+                own = columns(part.view.wanted, part.head)
+                whole = (column for name, column in own.items() if name in AGGREGATES)
+                extra = sum(wire.most_bytes(x.dtype, math.prod(x.shape), encoding) for x in whole)
                 size += n * part.view.num_rows * (_CHUNK_OVERHEAD + extra)
     return arrays, size
 
