@@ -1,58 +1,75 @@
-"""Modes that give no right rows are refused, and whatever bypasses the plugin is announced."""
+"""Modes that would give wrong rows are refused, and modes that bypass the plugin are logged."""
 
 import copy
+import io
+import logging
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import vllm
-from support.engines import VLLM, asking, engine, generate
+from support.engines import VLLM, asking, engine, generate, in_own_process
 from support.models import tokens
 
+from vllm_logits.plugin.errors import logger
 from vllm_logits.plugin.frontend.admit import SpecMaker
+from vllm_logits.plugin.install import install
+
+OUTPUT = {"output": {"dense": True}}
 
 
-def test_fast_prefill_refuses_prompt_rows_alone(models, oracle):
-    with engine(models["llama"], kv_sharing_fast_prefill=True) as llm:
-        with pytest.raises(
-            ValueError, match="prompt is not available with kv_sharing_fast_prefill"
-        ):
-            generate(llm, [tokens(20)], asking({"prompt": {}}))
-        [output] = generate(llm, [tokens(20)], asking({"output": {"dense": True}}))
-    oracle.check(output, {"output": {"dense": True}})
+@pytest.fixture(scope="module")
+def fast_and_tracing(models):
+    """One engine has two unrelated modes, since each engine takes seconds to start."""
+    with engine(models["llama"], kv_sharing_fast_prefill=True, enable_trace_replay=True) as llm:
+        yield llm
 
 
-def test_a_watermark_or_a_trace_refuses_processed_rows_alone(models, oracle):
-    ask = {"output": {"dense": True}}
-    with engine(models["llama"], enable_trace_replay=True) as llm:
-        with pytest.raises(ValueError, match="processed is not available with trace_decode"):
-            generate(llm, [tokens(5)], asking({"processed": {}}, trace_decode_token_ids=[9, 8]))
-        [traced] = generate(llm, [tokens(5)], asking(ask, trace_decode_token_ids=[9, 8]))
-    with engine(models["llama"], watermark_config={"key": 1}) as llm:
-        with pytest.raises(ValueError, match="processed is not available with a watermark"):
-            generate(llm, [tokens(5)], asking({"processed": {}}, temperature=1))
-        [marked] = generate(llm, [tokens(5)], asking(ask, temperature=1))
-    assert traced.outputs[0].token_ids == [9, 8]
-    for output in (traced, marked):
-        oracle.check(output, ask)
-
-
-def test_a_kv_connector_turns_off_cache_reads_for_prompt_rows(models, oracle, tmp_path):
+@pytest.fixture(scope="module")
+def marked_and_connected(models, tmp_path_factory):
+    """An engine with a watermark and a KV connector."""
+    storage = {"shared_storage_path": str(tmp_path_factory.mktemp("kv"))}
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
-    ask = {"prompt": {"dense": True, "start": 33}}
-    with engine(models["llama"], kv_transfer_config=connector, max_num_batched_tokens=64) as llm:
-        outputs = [generate(llm, [tokens(40)], asking(each))[0] for each in (None, None, ask)]
+    connector["kv_connector_extra_config"] = storage
+    options = {"watermark_config": {"key": 1}, "kv_transfer_config": connector}
+    with engine(models["llama"], max_num_batched_tokens=64, **options) as llm:
+        yield llm
+
+
+def test_fast_prefill_refuses_prompt_rows_alone(fast_and_tracing, oracle):
+    with pytest.raises(ValueError, match="prompt is not available with kv_sharing_fast_prefill"):
+        generate(fast_and_tracing, [tokens(20)], asking({"prompt": {}}))
+    [output] = generate(fast_and_tracing, [tokens(20)], asking(OUTPUT))
+    oracle.check(output, OUTPUT)
+
+
+def test_a_trace_refuses_processed_rows_alone(fast_and_tracing, oracle):
+    trace = {"trace_decode_token_ids": [9, 8]}
+    with pytest.raises(ValueError, match="processed is not available with trace_decode"):
+        generate(fast_and_tracing, [tokens(5)], asking({"processed": {}}, **trace))
+    [output] = generate(fast_and_tracing, [tokens(5)], asking(OUTPUT, **trace))
+    assert output.outputs[0].token_ids == [9, 8]
+    oracle.check(output, OUTPUT)
+
+
+def test_a_watermark_refuses_processed_rows_alone(marked_and_connected, oracle):
+    with pytest.raises(ValueError, match="processed is not available with a watermark"):
+        generate(marked_and_connected, [tokens(5)], asking({"processed": {}}, temperature=1))
+    [output] = generate(marked_and_connected, [tokens(5)], asking(OUTPUT, temperature=1))
+    oracle.check(output, OUTPUT)
+
+
+def test_a_kv_connector_turns_off_cache_reads_for_prompt_rows(marked_and_connected, oracle):
+    llm, ask = marked_and_connected, {"prompt": {"dense": True, "start": 33}}
+    outputs = [generate(llm, [tokens(40)], asking(each))[0] for each in (None, None, ask)]
     assert [output.num_cached_tokens for output in outputs] == [0, 32, 0]
     oracle.check(outputs[2], ask)
 
 
 def deepseek_v41():
-    """vLLM's own configuration, with the key by which its own model decides what to skip."""
+    """Returns vLLM's configuration class, with the key that makes this model skip layers."""
     from vllm.transformers_utils.config import get_hf_text_config
     from vllm.transformers_utils.configs.deepseek_v41 import DeepseekV41Config
 
@@ -73,11 +90,11 @@ def deepseek_v41():
     ],
 )
 def test_modes_that_no_tiny_model_has(llm, path, value, part, cause):
-    """On a real engine's configuration, with one value changed."""
+    """Each case changes one value in a real engine's configuration."""
 
     def changed(owner, names):
         name, *rest = names
-        old = getattr(owner, name)  # which vLLM must really have
+        old = getattr(owner, name)  # This fails if vLLM has no such attribute.
         new = changed(old, rest) if rest else value() if callable(value) else value
         twin = copy.copy(owner)
         twin.__class__ = type("Changed", (type(owner),), {name: property(lambda self: new)})
@@ -113,14 +130,14 @@ def test_allowed_views_hold_offline_and_cannot_be_sidestepped(models):
         )
 
 
+@in_own_process
 def test_the_rust_front_end_is_announced_as_vllm_loads_its_plugins():
-    env, warning = {"VLLM_USE_RUST_FRONTEND": "1"}, "The Rust front end bypasses vllm-logits"
-    code = "from vllm.plugins import load_general_plugins; load_general_plugins()"
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert (done.stdout + done.stderr).count(warning) == 1
+    from vllm import envs, plugins
+
+    os.environ["VLLM_USE_RUST_FRONTEND"] = "1"
+    envs.disable_envs_cache()
+    plugins.plugins_loaded = False
+    install.cache_clear()
+    logger.addHandler(logging.StreamHandler(log := io.StringIO()))
+    plugins.load_general_plugins()
+    assert log.getvalue().count("The Rust front end bypasses vllm-logits") == 1

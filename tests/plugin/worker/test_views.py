@@ -1,4 +1,4 @@
-"""`max_pool`, `sample` and `hidden`."""
+"""The views `max_pool`, `sample` and `hidden`, on a real engine."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ HIDDEN = {"prompt": {"hidden": True}}
 
 @pytest.fixture(scope="module")
 def unchunked(models):
-    """A step here spans several of the worker's chunks."""
+    """An engine without chunked prefill, so that one step fills several chunks of rows."""
     with engine(models["llama"], max_num_batched_tokens=2048) as llm:
         yield llm
 
@@ -49,7 +49,7 @@ def test_sample_frequencies_converge_to_the_softmax(llm, oracle, temperature):
             [ids.bincount(minlength=VOCAB) for ids in output.prompt_logits.sample_ids]
         )
         errors.append((counts / count - want).abs().sum(1).mean())
-    assert errors[1] < errors[0] / 7  # the square root of 100, within noise
+    assert errors[1] < errors[0] / 7  # 100 times the draws give about a tenth of the error.
     assert ((counts - count * want).abs() < 5 * (count * want).sqrt() + 3).all()
 
 
@@ -107,11 +107,12 @@ def test_the_head_rebuilds_any_view_as_the_engine_gives_it(llm):
     assert_same(head.view(states.outputs[0].logits, **view), direct.outputs[0].logits, atol=1e-4)
 
 
-def test_the_head_is_cached_until_the_weights_change(models):
+def test_the_head_is_cached_until_the_weights_change(unchunked):
     def states():
         return generate(llm, [tokens(5)], asking({"prompt": {"hidden": True, "dense": True}}))[0]
 
-    with engine(models["llama"]) as llm:
+    llm = unchunked
+    try:
         old_head, old = Head.from_llm(llm), states().prompt_logits
         assert Head.from_llm(llm) is old_head
         llm.collective_rpc("load_head", args=(1.5,))
@@ -121,8 +122,9 @@ def test_the_head_is_cached_until_the_weights_change(models):
         for head, foreign in ((old_head, new), (new_head, old), (new_head, old.hidden)):
             with pytest.raises(ValueError, match="from another model, or other weights"):
                 head(foreign)
+    finally:
         llm.collective_rpc("reload_weights")
-        assert states().prompt_logits.head_id == Head.from_llm(llm).id == old_head.id
+    assert states().prompt_logits.head_id == Head.from_llm(llm).id == old_head.id
 
 
 def test_a_head_with_a_norm_inside_is_refused_and_its_logits_still_work(models):
