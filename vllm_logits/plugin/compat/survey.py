@@ -49,7 +49,7 @@ def is_edited(seams: Iterable[Seam], package: Path) -> bool:
 
 
 def refusal_text(product: str, supported: str, installed: str, lacking: list[str]) -> str:
-    """Returns the refusal for an unsupported `product`. `installed` reads like "this Dynamo"."""
+    """Returns the refusal for an unsupported `product`, "vLLM" or "Dynamo"."""
     return (
         f"vllm-logits supports {product} {supported}, but {installed} lacks "
         f"{', '.join(lacking[:5])}. Only requests that do not ask for logits will work. "

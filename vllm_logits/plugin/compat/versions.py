@@ -71,7 +71,7 @@ _CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
             Seam(*_REQUEST, {"get_prefix_cache_hit_limit": "core.cache_limit:limit_request"})
         ],
     },
-    # The runner began to get its raw logits through a `ModelState`.
+    # From 0.34, the runner gets its raw logits through a `ModelState`.
     {
         OLDEST: [],
         (0, 34): [
@@ -79,7 +79,7 @@ _CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
             Seam(*RUNNER, uses="model_state"),
         ],
     },
-    # All weight updates began to end in one method.
+    # From 0.35, all of vLLM's weight updates end in one method.
     {
         OLDEST: [
             Seam(*RUNNER, {_RELOAD: _NEW_WEIGHTS}),
@@ -87,7 +87,7 @@ _CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
         ],
         (0, 35): [Seam(*RUNNER, {"on_target_weights_replaced ...": _NEW_WEIGHTS})],
     },
-    # An output gained a field that fails its request.
+    # From 0.33, an output has a field that fails its request.
     {
         OLDEST: [Seam(*ASYNC_LLM, {_GENERATE: "compat.versions:keep_error"})],
         (0, 33): [
@@ -95,7 +95,7 @@ _CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
             Seam("vllm.outputs", "RequestError"),
         ],
     },
-    # The remaining changes go with the functions at the end of this file.
+    # The functions at the end of this file explain most of the remaining changes.
     {
         OLDEST: [
             Seam(*_RENDERER, uses="mm_processor_cache"),

@@ -66,7 +66,7 @@ def admit_call(
 def admit_request(
     run: Original, processor: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kw: Any
 ) -> Any:
-    """Stores the spec in the request. All requests pass `process_inputs`, which copies params."""
+    """Stores the spec in the request. vLLM builds every request in `process_inputs`."""
     if (is_unclaimed := unclaimed_field.get()) is not None and is_unclaimed():
         with refusing(processor.renderer, [prompt]):
             raise OptionError("logits", ONLY_OUR_ROUTES)
@@ -162,7 +162,7 @@ def check_host_memory(asked: cost.Asked, config: Any) -> None:
 
 
 def child_params(get_child_info: Original, parent: Any, index: int) -> Any:
-    """Gives each choice its own spec. With n > 1, vLLM makes a request of each from one params."""
+    """Gives each choice its own spec. With n > 1, vLLM runs each choice as a request."""
     request_id, params = get_child_info(parent, index)
     if index and (spec := Spec.read(params)):
         params = copy.copy(params)

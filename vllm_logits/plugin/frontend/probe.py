@@ -94,7 +94,7 @@ def _logprob_mismatch(output: Any, rounding: float) -> str | None:
 
 
 def _follows_sampling(processed: Any, raw: Any, rounding: float) -> bool:
-    """Returns whether each row is raw / temperature, on a top k that has the sampled token."""
+    """Checks that each row is the raw row's top k, scaled by temperature, with the token in it."""
     for row, own in zip(processed.dense, raw.dense.float(), strict=True):
         kept = row[is_kept := row != -torch.inf]
         if not len(kept) or (kept > kept.min()).sum() >= _TOP:

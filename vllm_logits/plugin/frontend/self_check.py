@@ -131,7 +131,7 @@ def _requests(engine: Any) -> list[probe.ProbeRequest]:
     """Returns the probe requests. If none are needed or possible, it marks the engine as passed."""
     config, requests = engine.vllm_config, []
     if not is_tested() and Settings.of(config).allowed_views:
-        # Data-parallel ranks under torchrun must step together, but the others may not check.
+        # Data-parallel ranks under torchrun must step together, so one cannot run probes alone.
         steps_alone = getattr(engine, "dp_group", None) is None
         if steps_alone and not config.model_config.is_encoder_decoder:
             requests = list(takewhile(lambda x: _is_accepted(engine, *x), probe.requests(config)))

@@ -32,7 +32,7 @@ class BatchRows:
         self.is_collective = False
         self.project: Projection | None = None
         self.sampled: tuple[torch.Tensor, torch.Tensor, int]
-        self._logits: torch.Tensor | Exception | None = None  # `logits` raises a stored error.
+        self._logits: torch.Tensor | Exception | None = None  # An error is raised when read.
         self._first_row: int | None = None  # It stays None if `_logits` is our own copy.
         self._batch, self._hidden_states = batch, hidden_states
 

@@ -56,7 +56,7 @@ def compile_kernels(
 
 
 def compile_top_k_top_p(vocab_size: int, device: torch.device) -> None:
-    """Compiles vLLM's unfused top-k and top-p, which `processed` rows use and vLLM may skip."""
+    """Compiles vLLM's unfused top-k and top-p for `processed` rows. Not every release does so."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
     for rows, has_k, has_p in itertools.product(_BATCH_SIZES, (True, False), (True, False)):
