@@ -72,6 +72,14 @@ def test_a_request_that_may_be_too_large_is_halved(scripted, status, sizes):
     assert scripted.sizes == sizes
 
 
+def test_the_unsent_windows_of_a_refused_text_do_not_shrink_later_requests(scripted):
+    scripted.script = [busy(400)] * 4  # All four windows, each pair of them, and then the first.
+    client = Client(scripted.url, max_concurrency=1, max_prompts_per_request=4)
+    with pytest.raises(ServerError, match=r"prompt 0; \.completed holds all the others"):
+        client.score([[1] * 16, *[[1, 2]] * 8], window=4, stride=4)
+    assert scripted.sizes == [4, 4]
+
+
 def test_after_a_timeout_prompts_go_one_at_a_time_as_they_may_by_choice(scripted):
     scripted.script = ["silent"]
     assert len(Client(scripted.url, timeout=0.5).score(["a"] * 4)) == 4

@@ -1,6 +1,6 @@
 """Clients of a `vllm serve` or a Dynamo that has the plugin. They do not need vLLM.
 
-blocking, asynchronous   are `Client` and `AsyncClient`. `scorer` and `calls` run their calls
+blocking, asynchronous   are `Client` and `AsyncClient`. `calls` runs their long lists of prompts
 backend                  is the `Backend` by which long jobs use a server
 batches                  packs prompts into requests, and `retries` handles those that fail
 routes                   writes each kind of request, and `replies` holds what comes back

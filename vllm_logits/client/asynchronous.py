@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from typing import Any, Self, overload
 
 from vllm_logits.checks import OptionError, check_count, is_integer, refuse
-from vllm_logits.client import batches, routes, scorer
+from vllm_logits.client import batches, calls, routes
 from vllm_logits.client.address import Address
-from vllm_logits.client.calls import ListCall
 from vllm_logits.client.dynamo import DynamoTransport
 from vllm_logits.client.replies import Reply
 from vllm_logits.client.transport import Transport
@@ -109,26 +108,27 @@ class AsyncClient:
         windows = arguments.read_windows(window, stride)
         options = arguments.read_options(tools, template_kwargs, assistant_only, allow_dropped)
         checked = arguments.read_prompts(prompts, completions, views, view, options)
-        return await scorer.score(self.transport, checked, windows, self._progress)
+        return await calls.score(self.transport, checked, windows, self._progress)
 
     async def generate(self, /, prompts: Texts, logits: Params, **options: Any) -> list[Reply]:
         """Returns each prompt's reply. `options` are the other fields of `/v1/completions`."""
         body = self._body(params := parse_params(logits), **options, stream=False)
-        entries = []
+        checked = []
         for index, prompt in enumerate(arguments.as_list(prompts)):
             with arguments.noting_index(index):
-                entries.append(batches.Entry(_read_prompt(prompt), [index]))
+                checked.append(_read_prompt(prompt))
 
-        def size_of(entry: batches.Entry) -> batches.Size:
-            return batches.size_of_generation(entry.value, params, options)
+        def size_of(index: int) -> batches.Size:
+            return batches.size_of_generation(checked[index], params, options)
 
         # The size of `prompt_logprobs` is unknown here, and may be that of dense rows.
         can_share = body["return_token_ids"] and options.get("prompt_logprobs") is None
         can_share = can_share and not any(map(body.get, _FOR_ONE_PROMPT))
-        packed = list(
-            batches.pack(entries, size_of, self.transport.max_prompts if can_share else 1)
+        most = self.transport.max_prompts if can_share else 1
+        return await self._send_all(
+            list(batches.pack(range(len(checked)), size_of, most)),
+            lambda indexes: routes.complete(self.transport, body, [checked[i] for i in indexes]),
         )
-        return await self._send_all(packed, lambda own: routes.complete(self.transport, body, own))
 
     @overload
     async def chat(self, messages: Messages, logits: Params, **options: Any) -> Reply: ...
@@ -145,15 +145,15 @@ class AsyncClient:
         """
         body = self._body(logits, **options, stream=False)
 
-        async def send(conversations: list[Messages]) -> list[Reply]:
-            own = body | {"messages": conversations[0]}
+        async def send(conversation: Messages) -> list[Reply]:
+            own = body | {"messages": conversation}
             return [reply async for reply in routes.generate(self.transport, _CHAT, own)]
 
         is_list = isinstance(messages, list | tuple)
         if is_list and (not messages or isinstance(messages[0], list | tuple)):
-            packed = [[batches.Entry(each, [index])] for index, each in enumerate(messages)]
-            return await self._send_all(packed, send)
-        [reply] = await send([messages])
+            packed = [[index] for index in range(len(messages))]
+            return await self._send_all(packed, lambda indexes: send(messages[indexes[0]]))
+        [reply] = await send(messages)
         return reply
 
     def stream(
@@ -191,18 +191,12 @@ class AsyncClient:
         return routes.generation_body(self.transport, parse_params(logits), options)
 
     async def _send_all(
-        self, packed: list[list[batches.Entry]], send: Callable[[list[Any]], Awaitable[list[Reply]]]
+        self, packed: list[list[int]], send: Callable[[list[int]], Awaitable[list[Reply]]]
     ) -> list[Reply]:
-        """Calls `send` with the values of each batch, and returns all the replies in order."""
-        completed: dict[int, Reply] = {}
-
-        async def send_batch(batch: list[batches.Entry]) -> None:
-            replies = await send([entry.value for entry in batch])
-            completed.update(zip((entry.indexes[0] for entry in batch), replies, strict=True))
-
+        """Calls `send` with each batch of prompt indexes, and returns all the replies in order."""
         count, concurrency = sum(map(len, packed)), self.transport.max_concurrency
-        with ListCall(completed, count, concurrency, self._progress) as call:
-            await call.run(packed, send_batch)
+        with calls.ListCall[Reply](count, concurrency, self._progress) as call:
+            await call.run(packed, send, call.completed.__setitem__)
             return call.results()
 
 

@@ -56,8 +56,9 @@ class ServerBackend(Backend):
         self._first_chat: tuple[Input, Tokens] | None = None
 
         self.max_model_len = max_model_len or self.describe()["max_model_len"]
-        instance, self.observed = self._call(self._instance_and_model)
-        self._checked_instances = {instance}
+        # An instance is a name that the server chooses anew each time that it starts.
+        self._checked_instances = {self._call(self._describe_if_possible).get("instance")}
+        self.observed = self.observe()
         self.vocab_size = self.observed["vocab_size"]
         dtype = VALUE_DTYPES[self.observed["dtype"] or "float32"]
         sizes = self.observed.get("hidden_size", 0), self.vocab_size
@@ -71,8 +72,8 @@ class ServerBackend(Backend):
         if not any(given.needs_tokenizer() for given in inputs):
             return [Tokens.of(given.prompt, given.completion) for given in inputs]
         tokens: list[Tokens] = []
-        for batch in batches.pack_to_tokenize(enumerate(inputs)):
-            own = [entry.value for entry in batch]
+        for indexes in batches.pack_to_tokenize(dict(enumerate(inputs))):
+            own = [inputs[index] for index in indexes]
             try:
                 tokens += self._call(functools.partial(routes.tokenize, self.client.transport, own))
             except ServerError as error:
@@ -183,9 +184,7 @@ class ServerBackend(Backend):
         send: Callable[[list[_R]], Awaitable[list[_T]]],
     ) -> Generator[_T | Refusal, None, None]:
         """Keeps several batches in flight, within the client's slots and `_BYTES_IN_FLIGHT`."""
-        pending: collections.deque[tuple[Future[list[_T | Refusal]], int, int]] = (
-            collections.deque()
-        )
+        pending = collections.deque[tuple[Future[list[_T | Refusal]], int, int]]()
         slots, held_slots, held_bytes = self.client.transport.max_concurrency, 0, 0
         try:
             for batch in packed:
@@ -233,9 +232,6 @@ class ServerBackend(Backend):
                 identity.check_same(self.observed, await self._observe())
                 self._checked_instances.add(instance)
 
-    async def _instance_and_model(self) -> tuple[str | None, identity.Observed]:
-        return (await self._describe_if_possible()).get("instance"), await self._observe()
-
     async def _observe(self) -> identity.Observed:
         probes = identity.probes(self.max_model_len)
         results = [(await _send_in_halves(self._prefill, [probe]))[0] for probe in probes]
@@ -261,16 +257,15 @@ async def _send_in_halves(
     send: Callable[[list[_R]], Awaitable[list[_T]]], batch: list[_R]
 ) -> list[_T | Refusal]:
     """Returns the result or the refusal of each request in the batch."""
-    completed: dict[int, _T] = {}
-    refused: dict[int, ServerError] = {}
+    results: dict[int, _T | Refusal] = {}
 
-    async def send_entries(entries: list[batches.Entry]) -> None:
-        results = await send([entry.value for entry in entries])
-        completed.update(zip((entry.indexes[0] for entry in entries), results, strict=True))
+    async def send_and_keep(indexes: list[int]) -> None:
+        results.update(zip(indexes, await send([batch[i] for i in indexes]), strict=True))
 
-    entries = [batches.Entry(request, [index]) for index, request in enumerate(batch)]
-    await retries.Splitter(send_entries, refused).send(entries)
-    for error in refused.values():
+    async def refuse(index: int, error: ServerError) -> None:
         if not retries.is_bad_input(error):  # The engine has failed, and may succeed next time.
             raise error
-    return [refused[i] if i in refused else completed[i] for i in range(len(batch))]
+        results[index] = error
+
+    await retries.Splitter(send_and_keep, refuse).run(list(range(len(batch))))
+    return [results[index] for index in range(len(batch))]

@@ -1,7 +1,6 @@
 """Packs prompts into HTTP requests of bounded size."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -26,17 +25,6 @@ _BYTES_PER_TOKEN, _BYTES_PER_ID, _BYTES_PER_LOGPROB = 4, 8, 40
 LARGE_HEAD = HeadShape.of(8192, 262_144, torch.float32, torch.float32)
 
 _T = TypeVar("_T")
-
-
-@dataclass(slots=True)
-class Entry:
-    """A value to send, such as a prompt or a conversation. `indexes` holds its one index."""
-
-    value: Any
-    indexes: list[int]
-
-    def halves(self) -> list["Entry"]:
-        return [self]
 
 
 class Size(NamedTuple):
@@ -73,12 +61,10 @@ def pack(
     yield from (batch for batch, _, _ in filling.values())
 
 
-def pack_to_tokenize(inputs: Iterable[tuple[int, Input]]) -> Iterator[list[Entry]]:
-    """Takes inputs with their indexes, and yields batches for the route that tokenizes."""
-    entries = (Entry(given, [index]) for index, given in inputs)
-    return pack(
-        entries, lambda x: Size(0, len(str(x.value).encode())), max_bytes=_MAX_BYTES_TO_TOKENIZE
-    )
+def pack_to_tokenize(inputs: Mapping[int, Input]) -> Iterator[list[int]]:
+    """Takes inputs by index, and yields the indexes of each request to the route that tokenizes."""
+    sizes = {index: Size(0, len(str(given).encode())) for index, given in inputs.items()}
+    return pack(inputs, sizes.__getitem__, max_bytes=_MAX_BYTES_TO_TOKENIZE)
 
 
 def slots_for(batch: Sized, max_concurrency: int) -> int:

@@ -26,15 +26,13 @@ _LOST = (
 class DynamoTransport(Transport):
     is_dynamo = True
 
-    async def replies(
-        self, path: str, body: dict[str, Any], can_halve: bool = False
-    ) -> AsyncGenerator[dict[str, Any], None]:
+    async def replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         body = body | {"model": body.get("model") or await self._default_model()}
         if "logits" not in body:
             yield await self._call_own_route(path.rpartition("/")[2], body)
             return
-        reader, request = Unpacker(), _request(body)
-        async with contextlib.aclosing(super().replies(path, request, can_halve)) as replies:
+        reader = Unpacker()
+        async with contextlib.aclosing(super().replies(path, _request(body))) as replies:
             async for reply in replies:
                 with errors.decoding():
                     reply = wire.decode_json(reader.unpack(reply))
@@ -69,13 +67,13 @@ def _request(body: dict[str, Any]) -> dict[str, Any]:
     prompt = body.get("prompt")
     if isinstance(prompt, list) and len(prompt) == 1 and hasattr(prompt[0], "__len__"):
         [request["prompt"]] = prompt
-    ask = body["logits"] | ({"stream": True} if body.get("stream") else {})
+    logits = body["logits"] | ({"stream": True} if body.get("stream") else {})
     own = body.get("nvext") or {}
     wanted = ["engine_data", "worker_id"]
     if (body.get("n") or 1) == 1:  # Dynamo lists the generated ids only for one choice.
         wanted.append("completion_token_ids")
     request["nvext"] = own | {
-        "annotations": [*own.get("annotations", ()), nvext.PREFIX + to_json(ask).decode()],
+        "annotations": [*own.get("annotations", ()), nvext.PREFIX + to_json(logits).decode()],
         "extra_fields": list(dict.fromkeys([*own.get("extra_fields", ()), *wanted])),
     }
     return request

@@ -13,7 +13,8 @@ import math
 import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import Generic, Protocol, Self, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from vllm_logits.client.errors import ServerError
 from vllm_logits.protocol.errors import FAILED_IN_ENGINE, Code
@@ -31,6 +32,8 @@ _OVERLOADED = (429, 529)  # Dynamo uses 529.
 _QUEUE_FULL = 503
 _DOWN = (502, 503, 504)
 
+_T = TypeVar("_T")
+
 
 def is_bad_input(error: ServerError) -> bool:
     """Whether the server has refused what a prompt holds, or its size."""
@@ -45,7 +48,7 @@ def is_final(error: ServerError) -> bool:
 class Backoff:
     """Counts the tries of one request.
 
-    If the caller `can_halve` the request, a 503 is not retried, as its size may be the cause.
+    A 503 is not retried if we `can_halve` the request's prompts, as their number may be the cause.
     """
 
     def __init__(self, max_retries: int, can_halve: bool) -> None:
@@ -65,77 +68,55 @@ class Backoff:
         self._failures += not (error.status in _OVERLOADED and others_succeeded)
 
 
-class Sendable(Protocol):
-    """One entry of a request. It serves the prompts at `indexes` in the caller's list."""
-
-    indexes: list[int]
-
-    def halves(self) -> list[Self]:
-        """Splits an entry that serves several prompts."""
-
-
-_E = TypeVar("_E", bound=Sendable)
-_T = TypeVar("_T")
-
-
-class Splitter(Generic[_E]):
-    """Halves a failed request until each refused prompt is alone, so that the others still run.
+@dataclass
+class Splitter(Generic[_T]):
+    """Halves a failed request until each refused entry is alone, so that the others still run.
 
     That also finds the server's limit on prompts in a request, which the client cannot look up.
 
-    Args:
-        send: Sends one request, and keeps its results.
-        refused: Receives the error of each refused prompt, by index.
-        after_refusal: Is called after each refusal. It may raise an error, to give up.
+    Attributes:
+        send: Sends a batch of entries as one request, and keeps the results.
+        refuse: Receives each refused entry with its error. It may raise an error, to give up.
+        refusals: How many entries have been refused so far.
     """
 
-    def __init__(
-        self,
-        send: Callable[[list[_E]], Awaitable[None]],
-        refused: dict[int, ServerError],
-        after_refusal: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._send, self._refused, self._after_refusal = send, refused, after_refusal
-        self._most_entries = math.inf
+    send: Callable[[list[_T]], Awaitable[None]]
+    refuse: Callable[[_T, ServerError], Awaitable[None]]
+    refusals: int = 0
+    _most_entries: float = math.inf
 
-    async def send(self, *batches: list[_E]) -> None:
+    async def run(self, *batches: list[_T]) -> None:
         """Tries each batch before it halves any, so that the good prompts get through first."""
-        to_halve: list[tuple[list[_E], ServerError | None]] = []
-        for whole in batches:
-            # Once a window of a text is refused, its other windows are not sent.
-            batch = [entry for entry in whole if entry.indexes[0] not in self._refused]
+        to_halve: list[tuple[list[_T], ServerError | None]] = []
+        for batch in batches:
             if len(batch) > self._most_entries:
                 to_halve.append((batch, None))
-            elif batch and (error := await self._try(batch)) is not None:
+            elif (error := await self._try(batch)) is not None:
                 to_halve.append((batch, error))
         for batch, error in to_halve:
-            if len(batch) == 1:
-                await self.send(*([half] for half in batch[0].halves()))
-                continue
-            refused_before, middle = len(self._refused), (len(batch) + 1) // 2
-            await self.send(batch[:middle], batch[middle:])
+            refusals, middle = self.refusals, (len(batch) + 1) // 2
+            await self.run(batch[:middle], batch[middle:])
             # If both halves passed, the size was the cause. But a full queue is no lasting limit.
-            if error and error.status != _QUEUE_FULL and len(self._refused) == refused_before:
+            if error and error.status != _QUEUE_FULL and self.refusals == refusals:
                 self._most_entries = min(self._most_entries, middle)
 
-    async def _try(self, batch: list[_E]) -> ServerError | None:
+    async def _try(self, batch: list[_T]) -> ServerError | None:
         """Sends a batch, and returns its error if it should be halved."""
         try:
-            await self._send(batch)
+            await self.send(batch)
         except ServerError as error:
+            is_refusal = is_bad_input(error) or error.code in FAILED_IN_ENGINE
+            # A proxy may turn a refusal into a 500, and a server with a short queue answers 503.
+            may_be_size = (error.status or 0) >= 500 and error.status not in _OVERLOADED
             if len(batch) > 1 and error.code == Code.TIMED_OUT:
                 self._most_entries = 1  # Each round of halving would wait out the timeout again.
                 return error
-            # A proxy may turn a refusal into a 500, and a server with a short queue answers 503.
-            if len(batch) > 1 and (error.status or 0) >= 500 and error.status not in _OVERLOADED:
+            if len(batch) > 1 and (is_refusal or may_be_size):
                 return error
-            if not (is_bad_input(error) or error.code in FAILED_IN_ENGINE):
+            if not is_refusal:
                 raise
-            first, *others = (index for entry in batch for index in entry.indexes)
-            if others:
-                return error
-            self._refused.setdefault(first, error)
-            self._after_refusal()
+            self.refusals += 1
+            await self.refuse(batch[0], error)
         return None
 
 

@@ -37,7 +37,7 @@ async def prefill(transport: Transport, batch: list[Prefill]) -> list[Logits]:
     # vLLM generates one token even for a `max_tokens` of 0, which some proxies refuse.
     body: Body = {"model": transport.model, "max_tokens": 1, "temperature": 0, "detokenize": False}
     body |= {"prompt": [request.prompt for request in batch], "logits": logits}
-    reply = await transport.post("completions", body, can_halve=len(batch) > 1)
+    reply = await transport.post("completions", body)
     results = []
     for choice in require_list(reply, "choices", len(batch)):
         with decoding():
@@ -81,7 +81,7 @@ async def complete(transport: Transport, body: Body, prompts: list[Any]) -> list
     """Sends several prompts in one request. Returns the reply that each would have had alone."""
     if len(prompts) == 1:
         return [x async for x in generate(transport, "completions", body | {"prompt": prompts[0]})]
-    response = await transport.post("completions", body | {"prompt": prompts}, can_halve=True)
+    response = await transport.post("completions", body | {"prompt": prompts})
     require_list(response, "choices")
     with decoding():
         _check_none_missing(_parts(body) - Reply.read(response).parts())

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 import orjson
 
+from vllm_logits.checks import is_integer
 from vllm_logits.client import errors
 from vllm_logits.client.address import Address, without_login
 from vllm_logits.client.errors import ServerError, decoding
@@ -19,27 +21,23 @@ from vllm_logits.protocol.errors import Code
 _FAILURES = (httpx2.HTTPError, httpx2.StreamError, OSError)
 
 
+@dataclass
 class Transport:
     """The connection to `vllm serve`, and the client's settings, which `AsyncClient` describes."""
 
+    _address: Address
+    model: str | None
+    encoding: str
+    _timeout: float | None
+    _max_retries: int
+    max_concurrency: int
+    max_prompts: int
+
     is_dynamo = False
 
-    def __init__(
-        self,
-        address: Address,
-        model: str | None,
-        encoding: str,
-        timeout: float | None,
-        max_retries: int,
-        max_concurrency: int,
-        max_prompts: int,
-    ) -> None:
-        self.model, self.encoding = model, encoding
-        self.max_concurrency, self.max_prompts = max_concurrency, max_prompts
-        self._address, self._max_retries, self._timeout = address, max_retries, timeout
-        self._slots = asyncio.Semaphore(max_concurrency)
-        self._successes = 0
-        self._http = _connect(address, timeout, max_concurrency)
+    def __post_init__(self) -> None:
+        self._slots, self._successes = asyncio.Semaphore(self.max_concurrency), 0
+        self._http = _connect(self._address, self._timeout, self.max_concurrency)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -48,22 +46,19 @@ class Transport:
         [reply] = [reply async for reply in self._request("GET", path, {})]
         return reply
 
-    async def post(self, path: str, body: dict[str, Any], can_halve: bool = False) -> Any:
-        [reply] = [reply async for reply in self.replies(path, body, can_halve)]
+    async def post(self, path: str, body: dict[str, Any]) -> Any:
+        [reply] = [reply async for reply in self.replies(path, body)]
         return reply
 
-    def replies(
-        self, path: str, body: dict[str, Any], can_halve: bool = False
-    ) -> AsyncGenerator[dict[str, Any], None]:
-        """Yields the decoded reply, or each chunk of a stream.
-
-        A caller that `can_halve` its request gets a 503 at once, since the size may be the cause.
-        """
-        return self._request("POST", path, body, can_halve)
+    def replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+        """Yields the decoded reply, or each chunk of a stream."""
+        return self._request("POST", path, body)
 
     async def _request(
-        self, method: str, path: str, body: dict[str, Any], can_halve: bool = False
+        self, method: str, path: str, body: dict[str, Any]
     ) -> AsyncGenerator[dict[str, Any], None]:
+        prompts = body.get("prompt")
+        can_halve = isinstance(prompts, list) and len(prompts) > 1 and not is_integer(prompts[0])
         content = to_json(body) if method == "POST" else None
         read = _chunks if body.get("stream") else _whole
         async with self._slots:

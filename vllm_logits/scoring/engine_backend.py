@@ -1,6 +1,6 @@
 """The `Backend` for a `vllm.LLM` in this program."""
 
-import contextlib
+import functools
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
@@ -54,10 +54,8 @@ class EngineBackend(Backend):
             options = {"extra_args": {"logits": LogitsParams(prompt=request.view)}}
             return np.asarray(request.prompt).tolist(), _ONE_TOKEN | options
 
-        outputs = run_in_order(self.llm, map(for_engine, requests), self._lora)
-        with contextlib.closing(outputs):
-            for output in outputs:
-                yield output if isinstance(output, Refusal) else from_output(output, "prompt")
+        read = functools.partial(from_output, part="prompt")
+        return run_in_order(self.llm, map(for_engine, requests), read, self._lora)
 
     def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal, None, None]:
         defaults = self.llm.model_config.get_diff_sampling_param()
@@ -69,10 +67,7 @@ class EngineBackend(Backend):
                 options["extra_args"] = {"logits": LogitsParams(output=request.view)}
             return request.token_ids, options
 
-        outputs = run_in_order(self.llm, map(for_engine, requests), self._lora)
-        with contextlib.closing(outputs):
-            for output in outputs:
-                yield output if isinstance(output, Refusal) else output.outputs[0]
+        return run_in_order(self.llm, map(for_engine, requests), lambda x: x.outputs[0], self._lora)
 
     def head(self) -> Head:
         return Head.from_llm(self.llm)

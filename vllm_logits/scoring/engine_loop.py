@@ -8,7 +8,7 @@ import contextlib
 import signal
 import threading
 import uuid
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 # A request is a prompt's token ids and the arguments of its `SamplingParams`.
@@ -18,9 +18,9 @@ _STEPS_AHEAD = 4  # The engine's queue holds work for this many steps.
 
 
 def run_in_order(
-    llm: Any, requests: Iterable[Request], lora: Any = None
+    llm: Any, requests: Iterable[Request], read: Callable[[Any], Any], lora: Any
 ) -> Generator[Any, None, None]:
-    """Yields each request's output, or the error with which the engine refused it.
+    """Yields `read(output)` for each request, or the error with which the engine refused it.
 
     A request is taken only once the engine has room for it. Closing the generator aborts the rest.
     """
@@ -52,7 +52,8 @@ def run_in_order(
                 return
             while (oldest := next(iter(sizes), "")) in done:
                 tokens -= sizes.pop(oldest)
-                yield unless_failed(done.pop(oldest))
+                output = done.pop(oldest)
+                yield output if isinstance(output, Exception) else read(unless_failed(output))
     finally:
         if unfinished := [request_id for request_id in sizes if request_id not in done]:
             with contextlib.suppress(Exception):  # The engine may be what has failed.
@@ -60,8 +61,8 @@ def run_in_order(
 
 
 def unless_failed(output: Any) -> Any:
-    """Returns an output or a refusal as it is, but raises an error if the engine has failed."""
-    if not isinstance(output, Exception) and output.outputs[0].finish_reason in ("abort", "error"):
+    """Returns an output as it is, but raises an error if the engine did not finish it."""
+    if output.outputs[0].finish_reason in ("abort", "error"):
         cause = output.outputs[0].stop_reason or "The engine's log has the cause."
         raise RuntimeError(f"The engine did not finish a request. {cause}")
     return output

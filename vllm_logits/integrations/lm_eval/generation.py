@@ -56,9 +56,8 @@ class TaskSampling:
         self.options |= {"stop": strings[:_MOST_STOP_STRINGS], "stop_token_ids": stop_ids}
 
     def answer(self, ids: list[int]) -> str:
-        if (
-            self._think_end_id in ids
-        ):  # Decoding would drop this special token, so the cut comes first.
+        # Decoding would drop the special token that ends the reasoning, so the cut comes first.
+        if self._think_end_id in ids:
             ids = ids[len(ids) - ids[::-1].index(self._think_end_id) :]
         text = self._tokenizer.decode(ids, skip_special_tokens=self._skips_special)
         return postprocess_generated_text(text, self._until, self._think_end_token)
