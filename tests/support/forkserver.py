@@ -75,8 +75,8 @@ def started(command, env, stdout, stderr, fork=True):
     """Starts a Python script in a session of its own, and ends that whole session afterwards.
 
     `command` is the script's path and its arguments, `env` is added to this process's environment,
-    and `stdout` and `stderr` are named files. With `fork=False`, the script must be executable,
-    and starts in a new interpreter.
+    and `stdout` and `stderr` are named files. With `fork=False`, the script is run as a program,
+    in the new interpreter that its first line names.
     """
     env = os.environ | env
     if fork and _can_fork(env):

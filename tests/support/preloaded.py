@@ -8,8 +8,7 @@ only for the CPU fallback, since a process that has touched a GPU cannot fork.
 import gc
 import importlib
 import os
-
-from vllm.model_executor.models import registry
+import sys
 
 from support import interpreter
 
@@ -20,6 +19,9 @@ MODULES = (
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.transformers",
     "transformers.models.llama.modeling_llama",
+    "compressed_tensors",
+    "vllm_logits.cpu.stand_ins",
+    "vllm_logits.cpu.worker",
 )
 
 
@@ -34,9 +36,16 @@ def _hide_inherited_objects(freeze=gc.freeze):
     gc.freeze = gc.unfreeze = lambda: None
 
 
+gc.disable()  # Collections would take a quarter of the time of these imports.
 for name in MODULES:
     importlib.import_module(name)
+gc.freeze()
+gc.enable()
+
 interpreter.speed_up()
 os.register_at_fork(after_in_child=_hide_inherited_objects)
+# Once torch has counted the GPUs, even as zero, it tells forked children that CUDA is unusable.
+# vLLM would then start their engine cores and workers in new interpreters.
+sys.modules["torch.cuda"]._is_in_bad_fork = lambda: False
 # vLLM would start a new interpreter to inspect each model architecture.
-registry._run_in_subprocess = lambda inspect: inspect()
+sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda inspect: inspect()
