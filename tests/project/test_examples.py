@@ -40,7 +40,8 @@ def numbers(pattern, text):
 @in_own_process
 def test_calibration(tmp_path):
     printed = run("calibration.py", tmp_path)
-    [before], [after] = numbers(r"perplexity (\S+)", printed), numbers(r"-> (\S+)", printed)
+    [before] = numbers(r"perplexity (\S+)", printed)
+    [after] = numbers(r"perplexity \S+ -> (\S+)", printed)
     assert 1 < after <= before
     assert (tmp_path / "reliability.png").read_bytes().startswith(b"\x89PNG")
 
