@@ -137,6 +137,7 @@ def mixes(draw):
     return mix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BACKENDS)
 def test_each_view_of_a_mix_is_what_it_would_be_alone(name, monkeypatch):
     backend, device = BACKENDS[name]

@@ -27,7 +27,9 @@ PATHS = {
 }
 IN_FLOAT64 = functools.partial(reference.reduce, precision=torch.float64)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # numpy warns about NaN.
-every_path = pytest.mark.parametrize("path", PATHS)
+every_path = pytest.mark.parametrize(
+    "path", [pytest.param(x, marks=pytest.mark.slow) if x == "triton" else x for x in PATHS]
+)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 

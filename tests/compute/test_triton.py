@@ -16,6 +16,7 @@ USUAL = [["bfloat16", 151_936, 128], ["float16", 128_256, 20], ["float32", 151_9
 LARGEST = [["bfloat16", 262_144, 1024], ["float32", 262_144, 512], ["float32", 50_257, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["80", "90"])
 @pytest.mark.parametrize("problems", [USUAL, pytest.param(LARGEST, marks=pytest.mark.wide)])
 def test_they_compile(architecture, problems, tmp_path):

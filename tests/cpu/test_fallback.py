@@ -68,6 +68,7 @@ def test_sampling_options_have_their_effect(llm, oracle):
     assert set(output.outputs[0].logits.target_ranks.tolist()) == {1, 2, 3}
 
 
+@pytest.mark.engine
 def test_a_script_with_default_arguments_and_no_main_guard(models, tmp_path):
     """It has used torch's threads and imported Triton before vLLM, as real scripts do."""
     (script := tmp_path / "script.py").write_text(

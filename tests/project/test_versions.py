@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
 from packaging.requirements import Requirement
 from support.docs import ROOT
 
@@ -51,6 +52,7 @@ def test_the_oldest_and_the_newest_get_all_the_tests():
     assert [release for release, tests in runs.items() if tests == "."] == [RELEASES[0], NEWEST]
 
 
+@pytest.mark.slow
 def test_the_diff_shows_wrapped_methods_replaced_kernels_and_overrides(tmp_path):
     sources = {
         "outputs.py": "class RequestOutput:\n"

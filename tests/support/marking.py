@@ -10,7 +10,6 @@ import types
 from pathlib import Path
 
 TESTS = str(Path(__file__).parents[1])
-ENFORCED = False
 # conftest.py sets this to the running test's id if that test lacks the marker.
 unmarked_test = None
 
@@ -20,7 +19,7 @@ def starts_engine(function):
 
     @functools.wraps(function)
     def checked(*args, **kwargs):
-        assert not (ENFORCED and unmarked_test), (
+        assert not unmarked_test, (
             f"{unmarked_test} starts an engine or a server. Add @pytest.mark.engine to it, so that "
             "`make test-fast` leaves it out."
         )

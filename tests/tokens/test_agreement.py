@@ -132,6 +132,7 @@ def test_template_variables_reach_the_template(ways):
         assert ways.readers[0].decode(off.target_ids[len(on) - 3 : -1]) == "<think>\n\n</think>\n\n"
 
 
+@pytest.mark.engine
 @in_own_process
 def test_eval_on_tekken(folder):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

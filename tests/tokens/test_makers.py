@@ -56,6 +56,7 @@ def mistral(request, folder):
     return theirs, make.encoder_of(model, tokenizer_mode="mistral")
 
 
+@pytest.mark.slow
 def test_mistrals_own_encoder(mistral, record_property):
     (theirs, encode), refusals = mistral, []
     for case, messages, tools in table("</s>[INST] x [/INST]"):

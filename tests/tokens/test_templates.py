@@ -130,6 +130,7 @@ def test_a_chat_has_the_templates_ids_and_only_the_assistant_is_a_target(setup, 
     assert "one turn" not in refusals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS, indirect=True)
 def test_the_targets_are_those_that_trl_marks(setup):
     """TRL's variant may render other ids. Then we are given that variant too."""
@@ -148,6 +149,7 @@ def test_the_targets_are_those_that_trl_marks(setup):
     assert compared >= 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS, indirect=True)
 def test_a_completion_of_messages_is_its_turns(setup):
     _, tokenizer, encode = setup

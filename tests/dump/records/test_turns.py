@@ -121,6 +121,7 @@ def test_a_turn_ends_with_the_token_that_stops_the_model(models, tmp_path, closi
     assert reader.shown(reader.encode({"messages": HELLO * 2}, assistant_only=True))[1] == own
 
 
+@pytest.mark.slow
 def test_a_real_tokenizer_whose_tokens_span_the_boundaries():
     reader = Reader(teacher_of(SMOLLM))
     messages = [HELLO[0], turn("assistant", "\n\nHello there."), *HELLO]
@@ -129,6 +130,7 @@ def test_a_real_tokenizer_whose_tokens_span_the_boundaries():
     assert own == "\n\n\nHello there.<|im_end|>Hello<|im_end|>"
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_is_not_from_transformers(tmp_path):
     transformers.MistralConfig(
         **COMMON | {"vocab_size": 131_072}, architectures=["MistralForCausalLM"]

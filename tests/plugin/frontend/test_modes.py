@@ -130,6 +130,7 @@ def test_allowed_views_hold_offline_and_cannot_be_sidestepped(models):
         )
 
 
+@pytest.mark.slow
 @in_own_process
 def test_the_rust_front_end_is_announced_as_vllm_loads_its_plugins():
     from vllm import envs, plugins

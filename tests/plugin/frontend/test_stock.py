@@ -113,6 +113,7 @@ def test_registering_twice_wraps_once():
     assert not hasattr(wrapped.__wrapped__, "__wrapped__")
 
 
+@pytest.mark.slow
 def test_the_package_imports_no_vllm_and_its_kernels_need_only_torch():
     check = """
 import sys, torch

@@ -124,6 +124,7 @@ def no_results(monkeypatch):
     monkeypatch.setattr(Staging, "_move", lambda *_: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [cuda, reference], ids=["triton", "torch"])
 @pytest.mark.parametrize("settings", [Settings(), NARROW, SMALL], ids=["all", "narrow", "small"])
 def test_no_allowed_view_needs_more_than_was_reserved(
@@ -142,6 +143,7 @@ def test_no_allowed_view_needs_more_than_was_reserved(
     assert tried == (3 if settings is NARROW else len(VIEWS))
 
 
+@pytest.mark.slow
 def test_the_largest_steps_fit_in_1_gib(compiled, no_results):
     step = MetaWorker(262_144)
     for view in ({"top_k": 20}, VIEWS[-1]):
@@ -155,6 +157,7 @@ def test_narrower_settings_reserve_less():
     assert small == 256 << 20 < narrow < usual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vocab_size", [50_257, 65_536])
 def test_nothing_compiles_after_the_warm_up(compiled, no_results, vocab_size):
     step = MetaWorker(vocab_size)
@@ -166,6 +169,7 @@ def test_nothing_compiles_after_the_warm_up(compiled, no_results, vocab_size):
     assert sum(key[0] == "select" for key in before) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [cuda, reference], ids=["triton", "torch"])
 def test_a_step_does_not_wait_for_the_device(compiled, monkeypatch, backend):
     monkeypatch.setattr(kernels, "backend_for", lambda *_: backend)
