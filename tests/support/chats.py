@@ -111,7 +111,7 @@ def assistant_mask(teacher, record):
     options = Options(tools=record.get("tools", []), template_kwargs=kwargs)
     [on], [off] = map(teacher.tokenizer.encode, "\x01\x02")
     mask, inside = [], False
-    for token_id in teacher.encode._renderer.render(record["messages"], options):
+    for token_id in teacher.encode._chats._template.renderer.render(record["messages"], options):
         if token_id in (on, off):
             inside = token_id == on
         else:

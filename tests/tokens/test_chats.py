@@ -201,9 +201,10 @@ def test_chats_are_rendered_in_a_notebook_too(with_trl_template):
 @pytest.mark.parametrize("with_tools", [False, True])
 def test_the_work_grows_in_step_with_a_chats_length(with_trl_template, monkeypatch, with_tools):
     _, encode = with_trl_template("qwen3")
-    render, counts = encode._renderer.render, []
+    renderer = encode._chats._template.renderer
+    render, counts = renderer.render, []
     monkeypatch.setattr(
-        encode._renderer, "render", lambda x, *rest: counts.append(len(x)) or render(x, *rest)
+        renderer, "render", lambda x, *rest: counts.append(len(x)) or render(x, *rest)
     )
 
     def messages_rendered(turns):
@@ -258,7 +259,7 @@ def test_messages_as_pandas_reads_them(with_trl_template):
 
 
 def test_a_template_from_a_request_is_not_run_unless_it_is_trusted(with_trl_template, monkeypatch):
-    renderer, ran = with_trl_template("qwen3")[1]._renderer._renderer, []
+    renderer, ran = with_trl_template("qwen3")[1].new_renderer()._renderer, []
     monkeypatch.setattr(
         "transformers.utils.chat_template_utils._compile_jinja_template", ran.append
     )

@@ -19,7 +19,7 @@ _CALL_ID = "call00000"
 
 
 class Fragment(NamedTuple):
-    """A word, a tag, a space or a special token that a template wrote. Only the last has an id."""
+    """A word, a tag or a space that a template wrote, or else a special token with its id."""
 
     text: bytes
     special_id: int | None = None

@@ -12,15 +12,7 @@ import numpy as np
 
 from vllm_logits.tokens import replies
 from vllm_logits.tokens.dropped import check_dropped
-from vllm_logits.tokens.inputs import (
-    NO_TOKENS,
-    Input,
-    Options,
-    TokenError,
-    Tokens,
-    Warnings,
-    is_ids,
-)
+from vllm_logits.tokens.inputs import NO_TOKENS, Input, Options, TokenError, Tokens, is_ids
 from vllm_logits.tokens.markers import CLOSES_REASONING, missing_closer, opens_reasoning
 from vllm_logits.tokens.messages import Chat, read_chat, read_tools
 from vllm_logits.tokens.rendering import Template
@@ -36,27 +28,27 @@ class ChatEncoder:
 
     def __call__(self, given: Input) -> Tokens:
         chat, completion = read_chat(given.prompt, given.completion), given.completion
-        options, warnings = _normalized(given.options), Warnings()
+        options = _normalized(given.options)
         if options.generate:
-            tokens = self._alone(*_without_answer(chat, completion, options, warnings), warnings)
+            tokens = self._alone(*_without_answer(chat, completion, options))
         elif isinstance(completion, str):
-            tokens = self._with_text(chat, completion, options, warnings)
+            tokens = self._with_text(chat, completion, options)
         elif is_ids(completion):
-            tokens = self._with_ids(chat, completion, options, warnings)
+            tokens = self._with_ids(chat, completion, options)
         elif completion is not None or options.assistant_only:
-            tokens = self._with_turns(chat, options, warnings)
+            tokens = self._with_turns(chat, options)
         else:
-            tokens = self._alone(chat, options, warnings)
-        return dataclasses.replace(tokens, warnings=warnings)
+            tokens = self._alone(chat, options)
+        return dataclasses.replace(tokens, warnings=chat.warnings)
 
-    def _alone(self, chat: Chat, options: Options, warnings: Warnings) -> Tokens:
+    def _alone(self, chat: Chat, options: Options) -> Tokens:
         """Encodes a chat that has no completion, and so no targets."""
         template, is_answered = self._template, chat.messages[-1]["role"] == "assistant"
         if options.add_generation_prompt is None:
             options = options.replace(add_generation_prompt=not is_answered)
         if not options.continue_final_message:
             ids = template.ids(chat.messages, options)
-            check_dropped(template, chat, options, warnings)
+            check_dropped(template, chat, options)
             return Tokens.of(np.array(ids))
         if options.add_generation_prompt or not is_answered:
             raise TokenError(
@@ -65,17 +57,17 @@ class ChatEncoder:
             )
         finished = chat._replace(messages=replies.with_reply(chat.messages, ""))
         rendering = template.render(finished.messages, options)
-        check_dropped(template, finished, options, warnings)
+        check_dropped(template, finished, options)
         return Tokens.of(replies.ids_through(template, chat.messages, "", options, rendering))
 
-    def _with_text(self, chat: Chat, text: str, options: Options, warnings: Warnings) -> Tokens:
+    def _with_text(self, chat: Chat, text: str, options: Options) -> Tokens:
         """Encodes a chat with `text` as the assistant's reply, whose tokens are the targets."""
         if not text:
             raise TokenError(NO_TOKENS.format("completion"))
         template, options = self._template, options.replace(add_generation_prompt=False)
         finished = chat._replace(messages=replies.with_reply(chat.messages, text))
         rendering = template.render(finished.messages, options)
-        dropped = check_dropped(template, finished, options, warnings)
+        dropped = check_dropped(template, finished, options)
         # Reasoning changes what the template writes before the answer, so the whole turn is scored.
         has_reasoning = chat.messages[-1]["role"] != "assistant" and (
             CLOSES_REASONING.search(text) or missing_closer(text)
@@ -92,10 +84,10 @@ class ChatEncoder:
         ids = replies.ids_through(template, chat.messages, text, options, rendering)
         return Tokens.of(ids[:first], ids[first:])
 
-    def _with_ids(self, chat: Chat, ids: list[int], options: Options, warnings: Warnings) -> Tokens:
+    def _with_ids(self, chat: Chat, ids: list[int], options: Options) -> Tokens:
         """Puts the ids directly after the generation prompt, as if the model had generated them."""
         continues = chat.messages[-1]["role"] == "assistant"
-        prompt = self._alone(chat, _for_generation(options, continues), warnings).ids.tolist()
+        prompt = self._alone(chat, _for_generation(options, continues)).ids.tolist()
         tokens, spell = Tokens.of(prompt, ids), self._template.vocabulary.spell
         if continues:
             return tokens
@@ -114,7 +106,7 @@ class ChatEncoder:
                 )
         return tokens
 
-    def _with_turns(self, chat: Chat, options: Options, warnings: Warnings) -> Tokens:
+    def _with_turns(self, chat: Chat, options: Options) -> Tokens:
         """Makes targets of a completion of messages, or of only the assistant's turns."""
         if options.add_generation_prompt or options.continue_final_message:
             raise TokenError(f"Only whole turns can be targets. Remove {' and '.join(_SWITCHES)}.")
@@ -126,16 +118,16 @@ class ChatEncoder:
         else:  # Everything between the first turn and the last is a target, so two turns suffice.
             turns = sorted({turns[0], turns[-1]})
         if turns[:1] == [0]:
-            warnings["A chat opens with the assistant; that turn has no rows"] = ""
+            chat.warnings["A chat opens with the assistant; that turn has no rows"] = ""
             del turns[0]
         if not turns:
             raise TokenError("The chat has no turn of the assistant to learn from, and so no rows.")
         rendering = template.render(messages, options)
-        dropped = check_dropped(template, chat, options, warnings)
+        dropped = check_dropped(template, chat, options)
         if (stop := turns[-1] + 1) < len(messages):
             # That check lets an earlier turn lose its reasoning. Checking again with the last
             # target at the end of the chat refuses a template that keeps no reasoning at all.
-            check_dropped(template, chat._replace(messages=messages[:stop]), options, warnings)
+            check_dropped(template, chat._replace(messages=messages[:stop]), options)
         ids, spans = self._turns.find(messages, options, rendering, turns, dropped)
         if not options.assistant_only:
             spans = [(spans[0][0], spans[-1][1] if stop == len(messages) else len(ids))]
@@ -156,9 +148,7 @@ def _for_generation(options: Options, continues: bool) -> Options:
     return options.replace(add_generation_prompt=not continues, continue_final_message=continues)
 
 
-def _without_answer(
-    chat: Chat, completion: object, options: Options, warnings: Warnings
-) -> tuple[Chat, Options]:
+def _without_answer(chat: Chat, completion: object, options: Options) -> tuple[Chat, Options]:
     """Removes the answer that the model will generate anew, but keeps a prefilled start of it."""
     messages = chat.messages[: chat.num_prompt]
     is_prefilled = isinstance(completion, str) and messages[-1]["role"] == "assistant"
@@ -168,7 +158,7 @@ def _without_answer(
     if not messages:
         raise TokenError("The chat has no message to answer.")
     if completion is not None or len(messages) < len(chat.messages):
-        warnings[ANSWER_REPLACED] = ""
+        chat.warnings[ANSWER_REPLACED] = ""
     return chat._replace(messages=messages), _for_generation(options, continues)
 
 

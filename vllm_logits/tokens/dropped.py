@@ -8,7 +8,7 @@ the same structure have the same outline, so its rendering is usually cached.
 import re
 from collections.abc import Iterator
 
-from vllm_logits.tokens.inputs import Message, Options, TokenError, Warnings
+from vllm_logits.tokens.inputs import Message, Options, TokenError
 from vllm_logits.tokens.markers import MARKERS, Marking, Site, opens_reasoning
 from vllm_logits.tokens.messages import Chat, is_filled
 from vllm_logits.tokens.rendering import Template
@@ -20,12 +20,12 @@ _CONTENT_KEYS = re.compile(
 )
 
 
-def check_dropped(template: Template, chat: Chat, options: Options, warnings: Warnings) -> set[int]:
+def check_dropped(template: Template, chat: Chat, options: Options) -> set[int]:
     """Refuses the chat if the template drops a part that matters, unless `allow_dropped` is set.
 
-    Returns the indexes of the messages that the template drops entirely.
+    Adds to `chat.warnings`, and returns the indexes of the messages that are dropped entirely.
     """
-    marking = Marking()
+    marking, warnings = Marking(), chat.warnings
     outline, options = marking.outline(chat.messages, options)
     text = template.cached_text(outline, options)
     shown = set(map(int, MARKERS.findall(text)))
@@ -39,7 +39,7 @@ def check_dropped(template: Template, chat: Chat, options: Options, warnings: Wa
         else:
             names.append(_describe(site, chat.messages))
     for name in _ignored_variables(template, outline, options, text):
-        # Ignoring this variable is harmless, unless the generation prompt then starts reasoning.
+        # Only `enable_thinking` may be ignored, and only if the prompt does not start reasoning.
         if name != "enable_thinking" or (options.add_generation_prompt and opens_reasoning(text)):
             names.append(f"the variable {name!r}")
         else:

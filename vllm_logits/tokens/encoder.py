@@ -1,6 +1,5 @@
 """The entry point that turns any input into its tokens."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,27 +14,23 @@ from vllm_logits.tokens.texts import TextEncoder
 _Text = str | list[int]
 
 
+@dataclasses.dataclass(eq=False)
 class Encoder:
     """Tokenizes inputs for one model, on one thread at a time.
 
-    Args:
+    Attributes:
         get_tokenizer: It is not called for inputs of ids, since an engine may have no tokenizer.
-        renderer: It runs the chat template, and is needed only for chats.
+        new_renderer: It is called for the first chat, and builds what runs the chat template.
         placeholders: These ids stand for images, video and audio, and are refused.
     """
 
-    def __init__(
-        self,
-        get_tokenizer: Callable[[], Any],
-        renderer: Renderer | None = None,
-        placeholders: list[int] | None = None,
-    ) -> None:
-        self._get_tokenizer, self._renderer = get_tokenizer, renderer
-        self._placeholders = placeholders or []
+    get_tokenizer: Callable[[], Any]
+    new_renderer: Callable[[], Renderer] | None = None
+    placeholders: list[int] = dataclasses.field(default_factory=list)
 
     def __call__(self, given: Input) -> Tokens:
         tokens = self._chats(given) if given.is_chat() else self._without_template(given)
-        media.check_no_placeholder(tokens.ids, self._placeholders)
+        media.check_no_placeholder(tokens.ids, self.placeholders)
         return tokens
 
     def for_another_thread(self) -> "Encoder":
@@ -43,16 +38,16 @@ class Encoder:
 
         The tokenizer is shared. That is safe, as vLLM itself uses it from several threads.
         """
-        return Encoder(self._get_tokenizer, copy.copy(self._renderer), self._placeholders)
+        return dataclasses.replace(self)
 
     @functools.cached_property
     def texts(self) -> TextEncoder:
-        return TextEncoder(self._get_tokenizer())
+        return TextEncoder(self.get_tokenizer())
 
     @functools.cached_property
     def _chats(self) -> ChatEncoder:
-        assert self._renderer is not None
-        return ChatEncoder(Template(self._renderer, self.texts))
+        assert self.new_renderer is not None
+        return ChatEncoder(Template(self.texts, self.new_renderer()))
 
     def _without_template(self, given: Input) -> Tokens:
         prompt, completion = cast(_Text, given.prompt), cast(_Text | None, given.completion)

@@ -10,6 +10,7 @@ dropped. `Marking.mark` adds markers to the real texts, so that their offsets sh
 """
 
 import re
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from vllm_logits.tokens.inputs import Message, Options
@@ -68,11 +69,8 @@ class Marking:
 
     def outline(self, messages: list[Message], options: Options) -> tuple[list[Message], Options]:
         """Replaces every part by a marker and renumbers call ids, to leave only the structure."""
-        outline, call_ids = [], dict[str, str]()
-
-        def renumbered(call_id: str) -> str:
-            return call_ids.setdefault(str(call_id), f"call{len(call_ids):05d}")
-
+        outline = []
+        call_ids: dict[str, str] = defaultdict(lambda: f"call{len(call_ids):05d}")
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 own = self._assistant(message, index, keeps_text=False)
@@ -81,10 +79,10 @@ class Marking:
                 own = with_texts(message, texts)
             if "tool_calls" in message:
                 own["tool_calls"] = [
-                    self.stub_call(index, renumbered(call["id"])) for call in message["tool_calls"]
+                    self.stub_call(index, call_ids[call["id"]]) for call in message["tool_calls"]
                 ]
             if "tool_call_id" in message:
-                own["tool_call_id"] = renumbered(message["tool_call_id"])
+                own["tool_call_id"] = call_ids[message["tool_call_id"]]
             if "tools" in message:
                 own["tools"] = [stub_tool(self.add(index, "tools"))]
             outline.append(own)
@@ -107,9 +105,7 @@ class Marking:
                 return text
             if not keeps_text:
                 return self.add(index, kind)
-            first = len(text) - len(text.lstrip())
-            inner = self.add(index, kind) + core + self.add(index, kind)
-            return text[:first] + inner + text[first + len(core) :]
+            return text.replace(core, self.add(index, kind) + core + self.add(index, kind), 1)
 
         def with_reasoning_inside(text: str) -> str:
             # The split alternates texts and tags. Texts before the last closing tag are reasoning.

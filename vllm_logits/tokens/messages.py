@@ -4,7 +4,7 @@ import json
 import reprlib
 from typing import Any, NamedTuple
 
-from vllm_logits.tokens.inputs import Content, Message, TokenError, is_messages
+from vllm_logits.tokens.inputs import Content, Message, TokenError, Warnings, is_messages
 from vllm_logits.tokens.media import USE_CHAT
 
 _ROLES = {
@@ -41,6 +41,7 @@ class Chat(NamedTuple):
     num_prompt: int  # This many messages belong to the prompt, and the rest to the completion.
     untrained: set[int]  # The data set excludes the messages at these indexes from training.
     unused_keys: set[str]  # Messages had these fields, which vLLM passes to no template.
+    warnings: Warnings  # Encoding adds to these. Copies made by `_replace` share them.
 
 
 def read_chat(prompt: Content, completion: Content | None) -> Chat:
@@ -63,7 +64,7 @@ def read_chat(prompt: Content, completion: Content | None) -> Chat:
     _link_tool_calls(messages)
     untrained = {i for i, rest in enumerate(given) if untrained_by(rest)}
     unused = {key for rest in given for key, value in rest.items() if is_filled(value)}
-    return Chat(messages, count, untrained, unused - {*WEIGHT_KEYS})
+    return Chat(messages, count, untrained, unused - {*WEIGHT_KEYS}, {})
 
 
 def read_tools(tools: list[Any]) -> list[Message]:

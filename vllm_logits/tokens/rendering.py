@@ -28,7 +28,7 @@ class Rendering(NamedTuple):
 class Template:
     """A model's chat template together with its tokenizer."""
 
-    def __init__(self, renderer: Renderer, texts: TextEncoder) -> None:
+    def __init__(self, texts: TextEncoder, renderer: Renderer) -> None:
         self.renderer, self.vocabulary, self._texts = renderer, texts.vocabulary, texts
         self._small_chats = functools.lru_cache(maxsize=256)(self._text_from_json)
         self._large_chats = functools.lru_cache(maxsize=16)(self._text_from_json)

@@ -55,7 +55,10 @@ def _encoder(renderer: Any, new_route: Callable[[], Any], chat_template: str | N
     if not chat_template and _is_converted_tekken(renderer.tokenizer):
         renderer = _new_renderer(renderer.model_config, tokenizer_mode="mistral")
     placeholders = media.placeholder_ids(renderer.model_config.hf_config)
-    return Encoder(renderer.get_tokenizer, ChatRenderer(renderer, new_route), placeholders)
+    # The route is built only when a chat needs it, since importing it is slow.
+    return Encoder(
+        renderer.get_tokenizer, lambda: ChatRenderer(renderer, new_route()), placeholders
+    )
 
 
 def _is_converted_tekken(tokenizer: Any) -> bool:
@@ -80,6 +83,14 @@ def _new_renderer(model_config: Any, **changes: Any) -> Any:
 class _ThreadlessLoop(asyncio.SelectorEventLoop):
     """Runs inline the work that the route gives to threads, which here would only cost time."""
 
+    def run(self, work: Any) -> Any:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return self.run_until_complete(work)
+        # A notebook's thread runs a loop already, and a thread can run only one.
+        return _THREAD.submit(self.run_until_complete, work).result()
+
     def run_in_executor(self, executor: Any, func: Callable[[*_Ts], Any], *args: *_Ts) -> Any:
         done = self.create_future()
         done.set_result(func(*args))
@@ -90,19 +101,21 @@ class _ThreadlessLoop(asyncio.SelectorEventLoop):
 
 
 class ChatRenderer:
-    """Implements `tokens.inputs.Renderer`. It builds the route lazily, as the import is slow."""
+    """Implements `tokens.inputs.Renderer` for one thread, on its own copy of a chat route."""
 
-    def __init__(self, renderer: Any, new_route: Callable[[], Any]) -> None:
-        self._renderer, self._new_route = renderer, new_route
-        self._tokenizer = renderer.tokenizer
+    def __init__(self, renderer: Any, route: Any) -> None:
+        self._route, self._loop = versions.copy_chat_route(route, renderer), _ThreadlessLoop()
+        # The route refuses tools unless it has a tool parser, but no answer is parsed here.
+        self._route.parser, self._route.enable_auto_tools = None, True
+        # `_run` overwrites these two settings for each chat, so their first values are kept.
+        self._settings = versions.template_settings(self._route)
+        self._default_template = self._settings.chat_template
+        self._default_format: str = self._settings.chat_template_content_format
+        self._renderer, self._tokenizer = renderer, renderer.tokenizer
         self._is_mistral = getattr(self._tokenizer, "IS_MISTRAL_TOKENIZER", False)
         self._is_gpt_oss = renderer.model_config.hf_config.model_type == "gpt_oss"
         self._template = functools.lru_cache(maxsize=8)(self._resolve_template)
         self._accepts = functools.lru_cache(maxsize=8)(self._try_format)
-
-    def __copy__(self) -> "ChatRenderer":
-        """Returns a renderer with its own route and event loop, for use on another thread."""
-        return ChatRenderer(self._renderer, self._new_route)
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -117,10 +130,13 @@ class ChatRenderer:
         return frozenset(["reasoning_effort"]) if self._is_gpt_oss or self._is_mistral else None
 
     def render(self, messages: list[Message], options: Options) -> list[int]:
-        if self._is_gpt_oss and options.chat_template is None:
-            return self._render_harmony(messages, _without_variables(options))
-        if self._is_mistral:
-            options = _without_variables(options)
+        is_harmony = self._route.use_harmony = self._is_gpt_oss and options.chat_template is None
+        if is_harmony or self._is_mistral:
+            # These take no variables, and read the reasoning effort from a field of the request.
+            effort = options.reasoning_effort or options.template_kwargs.get("reasoning_effort")
+            options = options.replace(template_kwargs={}, reasoning_effort=effort)
+        if is_harmony:
+            return self._render_harmony(messages, options)
         add_prompt = bool(options.add_generation_prompt)
         if not self._is_mistral or messages[-1]["role"] != "assistant" or add_prompt:
             return self._run(messages, options, add_generation_prompt=add_prompt)
@@ -140,13 +156,13 @@ class ChatRenderer:
 
         def split_last(own: list[Message]) -> tuple[list[int], list[int]]:
             """Returns the ids before the last Harmony message, and those of that message."""
-            ids = self._with_date(self._run(own, options), options)[:-2]
+            ids = self._run_harmony(own, options)[:-2]
             first = len(ids) - 1 - ids[::-1].index(start)
             return ids[:first], ids[first:]
 
         last = messages[-1]
         if options.add_generation_prompt or last["role"] != "assistant" or "tool_calls" in last:
-            ids = self._with_date(self._run(messages, options), options)
+            ids = self._run_harmony(messages, options)
             return ids if options.add_generation_prompt else ids[:-2]
         # The route would leave an empty answer out, so "-" is rendered and then cut off.
         earlier, answer = split_last([*messages[:-1], last | {"content": last["content"] or "-"}])
@@ -155,9 +171,9 @@ class ChatRenderer:
         analysis = split_last([last | {"content": ""}])[1] if "reasoning" in last else []
         return [*earlier, *analysis, *answer, end]
 
-    def _with_date(self, ids: list[int], options: Options) -> list[int]:
-        """Replaces today's date by `options.date` in Harmony's leading system message."""
-        today = datetime.date.today().isoformat()
+    def _run_harmony(self, messages: list[Message], options: Options) -> list[int]:
+        """Runs the route, and replaces today's date by `options.date` in the system message."""
+        ids, today = self._run(messages, options), datetime.date.today().isoformat()
         if options.date in (None, today):
             return ids
         stop = ids.index(self._tokenizer.convert_tokens_to_ids("<|end|>"))
@@ -166,7 +182,7 @@ class ChatRenderer:
 
     def _run(self, messages: list[Message], options: Options, **switches: bool) -> list[int]:
         """Sends the chat through the route as a request, and returns the prompt's ids."""
-        route, settings = self._route, versions.template_settings(self._route)
+        route, settings = self._route, self._settings
         # The route checks this too, but choosing the content format would run the template first.
         if options.chat_template is not None and not settings.trust_request_chat_template:
             raise TokenError(
@@ -184,15 +200,16 @@ class ChatRenderer:
         try:
             source = self._template(options.chat_template, bool(options.tools))
             dated = _with_fixed_date(source, options.date)
-            route.use_harmony = self._is_gpt_oss and options.chat_template is None
-            settings.chat_template = self._defaults[0] if dated == source else dated
+            settings.chat_template = self._default_template if dated == source else dated
             settings.chat_template_content_format = self._content_format(messages, source)
             if options.chat_template is not None:
                 body["chat_template"] = dated or options.chat_template
             # The route modifies its request in place, so it gets a deep copy.
             request = _request_type().model_validate(json.loads(json.dumps(body)))
-            _put_names_first(request.messages)
-            rendered = _run_until_complete(self._loop, route.render_chat(request))
+            # Validation puts a call's name last, and Mistral's templates would keep that order.
+            for call in (x for each in request.messages for x in each.get("tool_calls") or ()):
+                call["function"] = {"name": call["function"]["name"]} | call["function"]
+            rendered = self._loop.run(route.render_chat(request))
             if hasattr(rendered, "error"):
                 raise ValueError(rendered.error.message)
         except Exception as error:  # A template can raise anything.
@@ -202,23 +219,6 @@ class ChatRenderer:
             ) from error
         return list(rendered[1][0]["prompt_token_ids"])
 
-    @functools.cached_property
-    def _route(self) -> Any:
-        route = versions.copy_chat_route(self._new_route(), self._renderer)
-        # The route refuses tools unless it has a tool parser, but no answer is parsed here.
-        route.parser, route.enable_auto_tools = None, True
-        return route
-
-    @functools.cached_property
-    def _defaults(self) -> tuple[str | None, str]:
-        """Returns the route's original template and content format, which `_run` overwrites."""
-        settings = versions.template_settings(self._route)
-        return settings.chat_template, settings.chat_template_content_format
-
-    @functools.cached_property
-    def _loop(self) -> _ThreadlessLoop:
-        return _ThreadlessLoop()
-
     def _content_format(self, messages: list[Message], template: str) -> str:
         """Returns vLLM's content format for this chat, which is "string" wherever that works.
 
@@ -226,8 +226,8 @@ class ChatRenderer:
         Gemma 4's template then adds spaces, or prints a system message as a Python list.
         """
         has_parts = any(isinstance(message.get("content"), list) for message in messages)
-        if self._defaults[1] != "auto" or not template or not self._accepts(template, False):
-            return self._defaults[1]
+        if self._default_format != "auto" or not template or not self._accepts(template, False):
+            return self._default_format
         return "auto" if has_parts and self._accepts(template, True) else "string"
 
     def _try_format(self, template: str, as_parts: bool) -> bool:
@@ -248,7 +248,7 @@ class ChatRenderer:
 
         if not isinstance(self._renderer, HfRenderer) or (self._is_gpt_oss and given is None):
             return ""
-        chosen = given or self._defaults[0]
+        chosen = given or self._default_template
         tools: list[Any] | None = [] if has_tools else None
         config = self._renderer.model_config
         return resolve_chat_template(self._tokenizer, chosen, tools, model_config=config) or ""
@@ -266,27 +266,6 @@ def _request_type() -> Any:
             return TokenizeParams(None, add_special_tokens=False)
 
     return AnyLength
-
-
-def _put_names_first(messages: list[Message]) -> None:
-    """Puts each call's name first. Pydantic puts it last, and Mistral's templates would too."""
-    for call in (call for message in messages for call in message.get("tool_calls") or ()):
-        call["function"] = {"name": call["function"]["name"]} | call["function"]
-
-
-def _run_until_complete(loop: _ThreadlessLoop, work: Any) -> Any:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return loop.run_until_complete(work)
-    # A notebook's thread runs a loop already, and a thread can run only one.
-    return _THREAD.submit(loop.run_until_complete, work).result()
-
-
-def _without_variables(options: Options) -> Options:
-    """Moves `reasoning_effort` to a request field, as Harmony and Mistral take no variables."""
-    effort = options.reasoning_effort or options.template_kwargs.get("reasoning_effort")
-    return options.replace(template_kwargs={}, reasoning_effort=effort)
 
 
 @functools.lru_cache(maxsize=8)
