@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vllm_logits.checks import VALUE_DTYPES
+from vllm_logits.protocol.worker_rpc import HEAD_METHOD
 
 # This sends a question and its arguments to the workers, and returns the answers of those that
 # hold the head.
@@ -38,7 +39,7 @@ def worker_call_of(llm: Any) -> WorkerCall:
 
     def ask(question: str, *arguments: Any) -> list[Any]:
         try:
-            answers = llm.collective_rpc("vllm_logits_head", args=(question, *arguments))
+            answers = llm.collective_rpc(HEAD_METHOD, args=(question, *arguments))
         except Exception as error:
             # vLLM keeps only the text of a worker's error. Our workers never raise on "describe",
             # so if that fails while the engine still answers another call, they lack the plugin.

@@ -1,5 +1,6 @@
 """Implements `Head.view`, by running the engine's own chunk loop over stored hidden states."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_logits.arrays import AGGREGATES
 from vllm_logits.checks import OptionError
 from vllm_logits.compute.chunks import compute
 from vllm_logits.compute.device import Workspace
@@ -46,15 +48,15 @@ def apply(
     arrays: dict[str, Any] = {}
     for name, column in columns(spec.wanted, results.head if results else shape).items():
         rows = segment.rows_of(name)
-        if results is None:  # There are no rows, so only `pooled` has a value.
+        if results is None:  # There are no rows, so only aggregates have a value.
             arrays[name] = torch.empty((rows, *column.shape), dtype=column.dtype)
             continue
         raw = results.buffer[results.offsets[0][name] :][: rows * column.row_bytes]
-        arrays[name] = as_rows(
-            raw if may_share(len(raw), len(results.buffer)) else raw.copy(), column
-        )
-    if view.max_pool:
-        arrays["pooled"] = arrays["pooled"][0] if results else arrays["pooled"][0].fill_(-np.inf)
+        own = raw if may_share(len(raw), len(results.buffer)) else raw.copy()
+        arrays[name] = as_rows(own, column)
+    for name in AGGREGATES.keys() & arrays.keys():
+        [row] = arrays[name]
+        arrays[name] = row if results else row.fill_(AGGREGATES[name].identity)
     return Logits(
         vocab_size=shape.vocab_size,
         temperature=view.temperature,
@@ -97,13 +99,9 @@ class _StoredRows:
 
 def _rows_in(spans: Any, positions: NDArray[np.int64]) -> NDArray[np.intp]:
     """Returns the indexes of the rows inside the spans. Each position there must have a row."""
-    present = np.unique(positions)
+    present = np.unique(positions).tolist()
     for first, stop in spans:
-        if (
-            not len(present)
-            or stop > int(present[-1]) + 1
-            or (np.diff(present.searchsorted([first, stop]))[0] != stop - first)
-        ):
+        if bisect_left(present, stop) - bisect_left(present, first) != stop - first:
             raise OptionError(
                 "spans",
                 f"holds [{first}, {stop}], but the result lacks some of those positions. "
