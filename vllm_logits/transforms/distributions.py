@@ -21,9 +21,8 @@ def log_softmax(logits: Source, temperature: float = 1.0) -> torch.Tensor:
 
     For a result with only `gathered` logits, the softmax is over those alone.
     """
-    return KnownLogits.of(logits.gathered if has_only_gathered(logits) else logits).logprobs(
-        temperature
-    )
+    source = logits.gathered if has_only_gathered(logits) else logits
+    return KnownLogits.of(source).logprobs(temperature)
 
 
 def softmax(logits: Source, temperature: float = 1.0) -> torch.Tensor:

@@ -51,7 +51,8 @@ def sparse_vector(
         # A row's omitted tokens rank after its last: lower, or equal with a higher id. The vector
         # is exact if they all have no weight, or rank after the last token of a full vector.
         last = known.values[:, -1]
-        last_ids = (known.ids * (known.values == last[:, None])).amax(-1)  # Rounding adds ties.
+        # Rounding to 16 bits can tie logits that differed, so the highest tied id counts as last.
+        last_ids = (known.ids * (known.values == last[:, None])).amax(-1)
         cut, cut_id = (pooled[ids[-1]], ids[-1]) if len(ids) == top_n else (0, 0)
         known.require((last < cut) | ((last == cut) & (last_ids >= cut_id)), "sparse_vector")
     return _vector(ids, pooled[ids].log1p(), scale)
