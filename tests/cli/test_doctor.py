@@ -15,7 +15,7 @@ def test_a_healthy_installation_and_a_model(models):
 
 
 def without_a_seam():
-    versions.SHARED += (Seam("vllm.outputs", "RequestOutput", {"gone": ""}),)
+    versions.SHARED.append(Seam("vllm.outputs:RequestOutput", {"gone": ""}))
 
 
 @pytest.mark.parametrize(

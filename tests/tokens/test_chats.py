@@ -8,7 +8,7 @@ from support import vocabularies as make
 from support.conversations import ASK, WEATHER, YES, calls, exchange, result, turn
 
 from vllm_logits.plugin.frontend import chat_renderer
-from vllm_logits.plugin.http import tokenize
+from vllm_logits.plugin.serving import tokenize
 from vllm_logits.tokens import Input, Options, TokenError
 from vllm_logits.tokens.inputs import read_content
 

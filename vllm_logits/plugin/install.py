@@ -13,7 +13,7 @@ from vllm_logits.plugin.compat.patching import Original, when_imported, wrap, wr
 from vllm_logits.plugin.compat.seams import ENTRY_POINTS
 from vllm_logits.plugin.errors import logger, refusal
 from vllm_logits.plugin.frontend import attributes
-from vllm_logits.plugin.frontend.admit import field_asks, wants_logits
+from vllm_logits.plugin.frontend.admit import field_wants_logits, wants_logits
 
 
 @functools.cache
@@ -51,7 +51,9 @@ def _refuse_logits(missing: list[str]) -> str:
     logger.warning(message)
 
     def guard(original: Original, *args: Any, **kwargs: Any) -> Any:
-        if any(wants_logits(each) or field_asks(each) for each in (*args, *kwargs.values())):
+        if any(
+            wants_logits(each) or field_wants_logits(each) for each in (*args, *kwargs.values())
+        ):
             raise refusal(message)
         return original(*args, **kwargs)
 
@@ -59,7 +61,8 @@ def _refuse_logits(missing: list[str]) -> str:
         if hasattr(owner := getattr(module, cls, None), method):
             wrap(owner, method, guard)
 
-    for module, cls, method in ENTRY_POINTS:
+    for place, method in ENTRY_POINTS.items():
+        module, cls = place.split(":")
         when_imported(module, functools.partial(add_guard, cls, method))
     return message
 

@@ -188,7 +188,7 @@ def using_vllm(sources):
 
 
 def test_all_that_is_read_is_listed(sources, unlisted):
-    """Each name that this finds belongs in `plugin/compat/reads.py`, or else in `NOT_VLLMS`.
+    """Each name that this finds belongs in `plugin/compat/seams.py`, or else in `NOT_VLLMS`.
 
     Only names are compared, so a name that is listed for one class of vLLM passes for all.
     """

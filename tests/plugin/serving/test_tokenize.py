@@ -12,7 +12,7 @@ from support import vocabularies as make
 from support.conversations import turn
 
 from vllm_logits.plugin.compat import versions
-from vllm_logits.plugin.http import tokenize
+from vllm_logits.plugin.http import own_routes
 from vllm_logits.plugin.http.guard import GUARD_KEY, FieldGuard
 from vllm_logits.plugin.serving.tokenize import encode_pairs
 from vllm_logits.tokens import Encoder, Input, Tokens
@@ -50,7 +50,7 @@ def post(encoder, pairs):
     scope = {"type": "http", "app": types.SimpleNamespace(state=state)}
     scope[GUARD_KEY] = FieldGuard(scope, messages.get, None)
     messages.put_nowait({"type": "http.request", "body": orjson.dumps({"pairs": pairs})})
-    task = asyncio.create_task(tokenize.serve(Request(scope, messages.get)))
+    task = asyncio.create_task(own_routes.serve_tokenize(Request(scope, messages.get)))
     return task, lambda: messages.put_nowait({"type": "http.disconnect"})
 
 

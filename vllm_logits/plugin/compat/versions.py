@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from vllm_logits.plugin.compat.patching import Original
-from vllm_logits.plugin.compat.reads import APP_STATE, READS
 from vllm_logits.plugin.compat.seams import (
+    APP_STATE,
     ASYNC_LLM,
     ASYNC_REQUEST_OPTIONS,
     GPU,
@@ -30,121 +30,77 @@ _RELEASES = [tuple(map(int, each.split("."))) for each in TESTED.split()]
 OLDEST, NEWEST = _RELEASES[0], _RELEASES[-1]
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
-_OFFLINE = "vllm.entrypoints.common.offline"
-_CACHE = ("vllm.v1.core.kv_cache_manager", "KVCacheManager")
-_REQUEST = ("vllm.v1.request", "Request")
-_LOOKUP = "get_computed_blocks request max_cache_hit_length"
-_RENDERER = ("vllm.renderers.base", "BaseRenderer")
+_OLD_OFFLINE = "vllm.entrypoints.offline_utils:OfflineInferenceMixin"
+_OFFLINE = "vllm.entrypoints.common.offline:OfflineInferenceMixin"
+_ADD_ALL = "_render_and_add_requests prompts params ... lora_requests priorities"
+_ADMIT, _CHECK = "frontend.admit:admit_call", "frontend.self_check:before_call"
+_CACHE = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_RENDERER = "vllm.renderers.base:BaseRenderer"
 _TEMPLATE = "chat_template chat_template_content_format trust_request_chat_template"
 _RELOAD = "reload_weights ... *args **kwargs weights_iterator weights_path is_checkpoint_format"
 _GENERATE = f"async generate prompt sampling_params ... request_id {ASYNC_REQUEST_OPTIONS}"
 _NEW_WEIGHTS = "ipc.weight_loads:record"
 
-
-def _offline(module: str) -> list[Seam]:
-    owner = (module, "OfflineInferenceMixin")
-    method = "_render_and_add_requests prompts params ... lora_requests priorities"
-    return [
-        Seam(*owner, {method: "frontend.admit:admit_call"}),
-        Seam(*owner, {method: "frontend.self_check:before_call"}, uses="llm_engine"),
-    ]
-
-
-# Each dict is one change in vLLM. It maps a release to the seams that apply from that release on.
-_CHANGES: tuple[dict[tuple[int, ...], list[Seam]], ...] = (
-    # The base class of `LLM` moved, and then took over its chat template.
-    {
-        OLDEST: _offline("vllm.entrypoints.offline_utils"),
-        (0, 32): _offline(_OFFLINE),
-    },
-    {
-        OLDEST: [Seam("vllm.entrypoints.llm", "LLM", uses="chat_template")],
-        (0, 32): [Seam(_OFFLINE, "OfflineInferenceMixin", uses="chat_template")],
-    },
+# Only some releases have these seams. `seams.py` lists those that all have.
+_CHANGED = (
+    # The base class of `LLM` moved, and took over its chat template.
+    Seam(_OLD_OFFLINE, {_ADD_ALL: _ADMIT}, before=(0, 32)),
+    Seam(_OLD_OFFLINE, {_ADD_ALL: _CHECK}, uses="llm_engine", before=(0, 32)),
+    Seam("vllm.entrypoints.llm:LLM", uses="chat_template", before=(0, 32)),
+    Seam(_OFFLINE, {_ADD_ALL: _ADMIT}, since=(0, 32)),
+    Seam(_OFFLINE, {_ADD_ALL: _CHECK}, uses="llm_engine chat_template", since=(0, 32)),
     # The way to limit a request's prefix cache hit changed twice.
-    {
-        OLDEST: [
-            Seam(*_CACHE, {"get_computed_blocks request": "core.cache_limit:shorten_request"})
-        ],
-        (0, 33): [Seam(*_CACHE, {_LOOKUP: "core.cache_limit:limit_lookup"})],
-        (0, 34): [
-            Seam(*_REQUEST, {"get_prefix_cache_hit_limit": "core.cache_limit:limit_request"})
-        ],
-    },
+    Seam(
+        _CACHE, {"get_computed_blocks request": "core.cache_limit:shorten_request"}, before=(0, 33)
+    ),
+    Seam(
+        _CACHE,
+        {"get_computed_blocks request max_cache_hit_length": "core.cache_limit:limit_lookup"},
+        since=(0, 33),
+        before=(0, 34),
+    ),
+    Seam(
+        "vllm.v1.request:Request",
+        {"get_prefix_cache_hit_limit": "core.cache_limit:limit_request"},
+        since=(0, 34),
+    ),
     # From 0.34, the runner gets its raw logits through a `ModelState`.
-    {
-        OLDEST: [],
-        (0, 34): [
-            Seam(f"{GPU}.model_states.interface", "ModelState", uses="compute_sample_logits"),
-            Seam(*RUNNER, uses="model_state"),
-        ],
-    },
+    Seam(f"{GPU}.model_states.interface:ModelState", uses="compute_sample_logits", since=(0, 34)),
+    Seam(RUNNER, uses="model_state", since=(0, 34)),
     # From 0.35, all of vLLM's weight updates end in one method.
-    {
-        OLDEST: [
-            Seam(*RUNNER, {_RELOAD: _NEW_WEIGHTS}),
-            Seam(*WORKER, {"finish_weight_update ...": _NEW_WEIGHTS}),
-        ],
-        (0, 35): [Seam(*RUNNER, {"on_target_weights_replaced ...": _NEW_WEIGHTS})],
-    },
+    Seam(RUNNER, {_RELOAD: _NEW_WEIGHTS}, before=(0, 35)),
+    Seam(WORKER, {"finish_weight_update ...": _NEW_WEIGHTS}, before=(0, 35)),
+    Seam(RUNNER, {"on_target_weights_replaced ...": _NEW_WEIGHTS}, since=(0, 35)),
     # From 0.33, an output has a field that fails its request.
-    {
-        OLDEST: [Seam(*ASYNC_LLM, {_GENERATE: "compat.versions:keep_error"})],
-        (0, 33): [
-            Seam("vllm.v1.engine", "EngineCoreOutput", uses="error"),
-            Seam("vllm.outputs", "RequestError"),
-        ],
-    },
-    # The functions at the end of this file explain most of the remaining changes.
-    {
-        OLDEST: [
-            Seam(*_RENDERER, uses="mm_processor_cache"),
-            Seam("vllm.multimodal.cache.lru", "", mentions="invalidate("),
-        ],
-        (0, 33): [Seam(*_RENDERER, uses="queue_mm_cache_invalidations")],
-    },
-    {
-        OLDEST: [],
-        (0, 32): [Seam(*TOKEN_REQUEST, uses="output_mode")],
-        (0, 33): [Seam(*TOKEN_REQUEST, uses="output_mode parse_context")],
-    },
-    {
-        OLDEST: [Seam("vllm.renderers.online_renderer", "OnlineRenderer", uses=_TEMPLATE)],
-        (0, 36): [
-            Seam(*_RENDERER, uses="chat_template_config"),
-            Seam("vllm.renderers.types", "ChatTemplateConfig", uses=_TEMPLATE),
-        ],
-    },
-    {
-        OLDEST: [],
-        (0, 36): [Seam(f"{GPU}.async_utils", "AsyncKVChecksumOutput", uses="output")],
-    },
-    {OLDEST: [Seam("vllm.config.vllm", "VllmConfig", uses="use_v2_model_runner")], (0, 34): []},
-    {
-        OLDEST: [],
-        (0, 35): [Seam("vllm.config.lora", "LoRAConfig", uses="enable_embedding_modules")],
-    },
-    {
-        OLDEST: [],
-        (0, 35): [
-            Seam("vllm.envs", "", uses="VLLM_MAX_TOKENIZE_TOKENS"),
-            Seam(APP_STATE, "", mentions="args.max_tokenize_tokens"),
-        ],
-    },
-    {
-        OLDEST: [Seam(*RUNNER, uses="get_kv_cache_spec")],
-        (0, 35): [
-            Seam(*RUNNER, uses="get_kv_cache_layer_configs"),
-            Seam("vllm.v1.kv_cache_interface", "KVCacheLayerConfig", uses="spec"),
-        ],
-    },
-    {
-        OLDEST: [],
-        # This key of the model's configuration makes it skip layers for prompt tokens.
-        (0, 32): [
-            Seam("vllm.models.deepseek_v41.nvidia.model", "", mentions="config.kv_source_layer_ids")
-        ],
-    },
+    Seam(ASYNC_LLM, {_GENERATE: "compat.versions:keep_error"}, before=(0, 33)),
+    Seam("vllm.v1.engine:EngineCoreOutput", uses="error", since=(0, 33)),
+    Seam("vllm.outputs:RequestError", since=(0, 33)),
+    # The renderer took over the invalidation of cached images.
+    Seam(_RENDERER, uses="mm_processor_cache", before=(0, 33)),
+    Seam("vllm.multimodal.cache.lru", mentions="invalidate(", before=(0, 33)),
+    Seam(_RENDERER, uses="queue_mm_cache_invalidations", since=(0, 33)),
+    # The chat template's settings moved into an object of their own.
+    Seam("vllm.renderers.online_renderer:OnlineRenderer", uses=_TEMPLATE, before=(0, 36)),
+    Seam(_RENDERER, uses="chat_template_config", since=(0, 36)),
+    Seam("vllm.renderers.types:ChatTemplateConfig", uses=_TEMPLATE, since=(0, 36)),
+    # Each layer's KV cache spec moved into a configuration of that layer.
+    Seam(RUNNER, uses="get_kv_cache_spec", before=(0, 35)),
+    Seam(RUNNER, uses="get_kv_cache_layer_configs", since=(0, 35)),
+    Seam("vllm.v1.kv_cache_interface:KVCacheLayerConfig", uses="spec", since=(0, 35)),
+    # These options exist in only some releases. The functions below explain most of them.
+    Seam(TOKEN_REQUEST, uses="output_mode", since=(0, 32)),
+    Seam(TOKEN_REQUEST, uses="parse_context", since=(0, 33)),
+    Seam(f"{GPU}.async_utils:AsyncKVChecksumOutput", uses="output", since=(0, 36)),
+    Seam("vllm.config.vllm:VllmConfig", uses="use_v2_model_runner", before=(0, 34)),
+    Seam("vllm.config.lora:LoRAConfig", uses="enable_embedding_modules", since=(0, 35)),
+    Seam("vllm.envs", uses="VLLM_MAX_TOKENIZE_TOKENS", since=(0, 35)),
+    Seam(APP_STATE, mentions="args.max_tokenize_tokens", since=(0, 35)),
+    # This key of the model's configuration makes it skip layers for prompt tokens.
+    Seam(
+        "vllm.models.deepseek_v41.nvidia.model",
+        mentions="config.kv_source_layer_ids",
+        since=(0, 32),
+    ),
 )
 
 
@@ -172,10 +128,10 @@ def _version() -> str:
 
 
 def seams(release: tuple[int, ...] | None = None) -> list[Seam]:
-    """Returns the seams of this release, which is by default the installed one."""
-    release = max(release or installed(), OLDEST)
-    own = (forms[max(since for since in forms if since <= release)] for forms in _CHANGES)
-    return [*(seam for each in own for seam in each), *SHARED, *READS]
+    """Returns the seams of this release, by default the installed one, in the order to wrap."""
+    release = release or installed()
+    own = [x for x in _CHANGED if x.since <= release and (x.before is None or release < x.before)]
+    return own + SHARED
 
 
 def error_fields(state: Any, message: str) -> dict[str, Any]:

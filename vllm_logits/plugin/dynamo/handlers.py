@@ -14,7 +14,7 @@ import orjson
 from vllm_logits.checks import OptionError
 from vllm_logits.plugin.dynamo import own_routes
 from vllm_logits.plugin.dynamo.interceptor import DynamoInterceptor
-from vllm_logits.plugin.frontend.admit import unclaimed_field
+from vllm_logits.plugin.frontend.admit import unhandled_field
 from vllm_logits.plugin.serving.limits import Refused
 from vllm_logits.protocol import nvext
 from vllm_logits.protocol.errors import FAILED_IN_ENGINE, code_in
@@ -68,7 +68,7 @@ def _serve(
 ) -> Chunks:
     """Wraps `generate`, the handler of a worker whose `role` is `_decode` or `_prefill`."""
     # This tells admission that it is in a server, where a client's `extra_args` may not ask.
-    unclaimed_field.set(lambda: False)
+    unhandled_field.set(lambda: False)
     run = functools.partial(generate, handler, request, context, request_id)
     if not _annotations(request):
         return run()

@@ -1,7 +1,6 @@
 """Lists the seams in Dynamo and wraps them. If any is missing, requests for logits are refused."""
 
 import functools
-import logging
 from pathlib import Path
 from types import ModuleType
 
@@ -9,40 +8,35 @@ from vllm_logits.plugin.compat import survey
 from vllm_logits.plugin.compat.patching import wrap, wrap_seam
 from vllm_logits.plugin.compat.seams import Seam
 from vllm_logits.plugin.dynamo import handlers
-
-logger = logging.getLogger("vllm.logits")
+from vllm_logits.plugin.errors import logger
 
 _TESTED = "1.6.1"
 _HANDLERS = "dynamo.vllm.handlers"
 _BY_TOKENS = "async _generate_token_mode request context request_id"
 SEAMS = (
     Seam(
-        _HANDLERS,
-        "DecodeWorkerHandler",
+        f"{_HANDLERS}:DecodeWorkerHandler",
         {
             _BY_TOKENS: "dynamo.handlers:decode",
             "async _generate_text_mode request context request_id": "dynamo.handlers:decode_text",
         },
     ),
-    Seam(_HANDLERS, "PrefillWorkerHandler", {_BY_TOKENS: "dynamo.handlers:prefill"}),
+    Seam(f"{_HANDLERS}:PrefillWorkerHandler", {_BY_TOKENS: "dynamo.handlers:prefill"}),
     Seam(
-        _HANDLERS,
-        "BaseWorkerHandler",
+        f"{_HANDLERS}:BaseWorkerHandler",
         uses="engine_client config _resolve_lora_request _to_local_dp_rank",
     ),
     Seam(
         _HANDLERS,
-        "",
         mentions='engine_client.generate( _nvext_extra_field_requested( "annotations" '
         '"engine_data" "prefill_result" "disaggregated_params" "stop_conditions" '
         '"sampling_options" "output_options" "multi_modal_data" "token_ids" "finish_reason"',
     ),
     Seam(
         "dynamo.common.configuration.groups.runtime_args",
-        "",
         mentions="dyn_tool_call_parser dyn_reasoning_parser custom_jinja_template",
     ),
-    Seam("dynamo.llm.exceptions", "", uses="InvalidArgument"),
+    Seam("dynamo.llm.exceptions", uses="InvalidArgument"),
 )
 
 

@@ -21,7 +21,7 @@ from vllm_logits.plugin.frontend import support
 from vllm_logits.plugin.ipc import mailbox
 from vllm_logits.protocol.errors import Code
 from vllm_logits.request import cost
-from vllm_logits.request.columns import Column, HeadShape
+from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.options import LogitsParams, View, parse_params, views_of
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import (
@@ -40,8 +40,8 @@ ONLY_OUR_ROUTES = (
 )
 
 # A server sets this for each request. The function returns whether the body has a `"logits"` field
-# that none of our handlers has read. Offline, the value is None.
-unclaimed_field: ContextVar[Callable[[], bool] | None] = ContextVar("unclaimed_field", default=None)
+# that none of our handlers serves. Offline, the value is None.
+unhandled_field: ContextVar[Callable[[], bool] | None] = ContextVar("unhandled_field", default=None)
 
 
 def admit_call(
@@ -67,7 +67,7 @@ def admit_request(
     run: Original, processor: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kw: Any
 ) -> Any:
     """Stores the spec in the request. vLLM builds every request in `process_inputs`."""
-    if (is_unclaimed := unclaimed_field.get()) is not None and is_unclaimed():
+    if (is_unhandled := unhandled_field.get()) is not None and is_unhandled():
         with refusing(processor.renderer, [prompt]):
             raise OptionError("logits", ONLY_OUR_ROUTES)
     if not wants_logits(params) and STAMP not in extra_args(params):
@@ -111,10 +111,9 @@ class SpecMaker:
         self._config, self._destination = config, destination
         self._settings, self._check_caller = settings or Settings.of(config), check_caller
         self._max_model_len, self._vocab_size = model.max_model_len, model.get_vocab_size()
-        hidden = Column(model.dtype, (model.get_hidden_size(),))
-        self._raw = HeadShape(hidden, Column(model.head_dtype, (self._vocab_size,)))
-        # The sampler works in float32.
-        self._processed = HeadShape(hidden, Column(torch.float32, (self._vocab_size,)))
+        sizes = model.get_hidden_size(), self._vocab_size
+        self._raw = HeadShape.of(*sizes, model.dtype, model.head_dtype)
+        self._processed = HeadShape.of(*sizes, model.dtype, torch.float32)  # Sampling uses float32.
         self._mailbox = mailbox.local().address
         self._supported: set[tuple[Any, ...]] = set()
 
@@ -183,7 +182,7 @@ def wants_logits(params: Any) -> bool:
     return given or (legacy.is_default_for(params) and _is_offline())
 
 
-def field_asks(http_request: Any) -> bool:
+def field_wants_logits(http_request: Any) -> bool:
     return (getattr(http_request, "model_extra", None) or {}).get("logits") is not None
 
 
@@ -220,4 +219,4 @@ def _read_options(params: Any) -> LogitsParams:
 
 
 def _is_offline() -> bool:
-    return unclaimed_field.get() is None
+    return unhandled_field.get() is None

@@ -5,6 +5,7 @@ All state is stored on vLLM's own request objects, so it is freed with them.
 
 from typing import Any
 
+from vllm_logits.arrays import AGGREGATES
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.compat import versions
@@ -14,6 +15,7 @@ from vllm_logits.plugin.frontend.admit import wants_logits
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
 from vllm_logits.plugin.ipc import carrier
 from vllm_logits.plugin.ipc.carrier import Failures, Packet, Slice
+from vllm_logits.request.columns import columns
 from vllm_logits.request.spec import Spec
 
 
@@ -27,8 +29,10 @@ class SequenceRows:
     def __init__(self, spec: Spec, is_delta: bool, sibling: "SequenceRows | None") -> None:
         self.is_delta, self.is_raw = is_delta, spec.destination == "reply"
         prompt = spec.parts.get("prompt")
-        # A pooled prompt is sent once, rather than with a pooled row for each step.
-        streams = spec.destination == "stream" and not (prompt and prompt.view.wanted.max_pool)
+        # A prompt with an aggregate, such as `pooled`, is sent whole rather than step by step.
+        streams = spec.destination == "stream" and not (
+            prompt and AGGREGATES.keys() & columns(prompt.view.wanted, prompt.head)
+        )
         streamed = {"prompt": streams} | dict.fromkeys(GENERATED, is_delta)
         self.parts = {
             name: RowBuffer(part, streamed.get(name, False)) for name, part in spec.parts.items()

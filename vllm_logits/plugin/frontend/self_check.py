@@ -15,7 +15,7 @@ from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.errors import logger
 from vllm_logits.plugin.frontend import probe
-from vllm_logits.plugin.frontend.admit import refusing, unclaimed_field, wants_logits
+from vllm_logits.plugin.frontend.admit import refusing, unhandled_field, wants_logits
 from vllm_logits.protocol.errors import Code, code_in
 from vllm_logits.request.settings import Settings
 
@@ -115,7 +115,7 @@ def _return_at_next_step(engine: Any, outputs: list[Any]) -> None:
 
 async def _probe_async(engine: Any) -> None:
     _is_probing.set(True)  # Both context variables change for this task only.
-    unclaimed_field.set(None)
+    unhandled_field.set(None)
     outputs = []
     for request in _requests(engine):
         try:

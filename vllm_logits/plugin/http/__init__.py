@@ -4,5 +4,5 @@ vLLM's own handlers run as usual, and we add to their replies. A request passes 
 
 middleware -> handlers -> options -> interceptor -> the engine -> reply or stream -> writer
 
-`guard` refuses the field on any other route. `own_routes` and `tokenize` add routes for our client.
+`guard` refuses the field on any other route. `own_routes` adds routes for our client.
 """

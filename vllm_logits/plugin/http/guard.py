@@ -10,7 +10,7 @@ from http import HTTPStatus
 from starlette.types import Message, Receive, Scope, Send
 
 from vllm_logits.plugin.frontend.admit import ONLY_OUR_ROUTES
-from vllm_logits.plugin.http.own_routes import error_response
+from vllm_logits.plugin.http.writer import error_response
 from vllm_logits.plugin.serving.metrics import metrics
 
 GUARD_KEY = "vllm_logits.guard"  # A request's ASGI scope holds its `FieldGuard` under this key.

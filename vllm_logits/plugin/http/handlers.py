@@ -9,7 +9,7 @@ from vllm_logits.checks import OptionError
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.errors import refusal
-from vllm_logits.plugin.frontend.admit import ONLY_OUR_ROUTES, field_asks
+from vllm_logits.plugin.frontend.admit import ONLY_OUR_ROUTES, field_wants_logits
 from vllm_logits.plugin.http import reply, trust
 from vllm_logits.plugin.http.guard import GUARD_KEY
 from vllm_logits.plugin.http.interceptor import Interceptor, LogitsInterceptor
@@ -30,7 +30,7 @@ async def serve(create: Create, handler: Any, request: Any, raw_request: Any = N
     wants_ids = request.return_token_ids or (
         settings.always_return_token_ids and ".openai." in type(handler).__module__
     )
-    wants_logits = field_asks(request) or legacy.is_default_for(request)
+    wants_logits = field_wants_logits(request) or legacy.is_default_for(request)
     # Some routes drop the field on the way here. Admission would refuse it, but with a traceback.
     if not wants_logits and _has_unhandled_field(raw_request):
         return handler.create_error_response(refusal(f"logits {ONLY_OUR_ROUTES}"))

@@ -1,22 +1,20 @@
 """Our ASGI middleware, which gives each POST request a `FieldGuard` and a `ReplyWriter`."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vllm_logits.plugin.frontend.admit import unclaimed_field
-from vllm_logits.plugin.http import own_routes, tokenize
+from vllm_logits.plugin.errors import logger
+from vllm_logits.plugin.frontend.admit import unhandled_field
+from vllm_logits.plugin.http import own_routes
 from vllm_logits.plugin.http.guard import GUARD_KEY, FieldGuard
 from vllm_logits.plugin.http.writer import WRITER_KEY, ReplyWriter
 from vllm_logits.plugin.serving.metrics import metrics
 from vllm_logits.protocol import routes
 
-logger = logging.getLogger("vllm.logits")
-
 _ROUTES = {
-    routes.TOKENIZE: tokenize.serve,
+    routes.TOKENIZE: own_routes.serve_tokenize,
     routes.MODEL: own_routes.serve_model,
     routes.HEAD: own_routes.serve_head,
 }
@@ -32,7 +30,7 @@ class ReplyMiddleware:
             return await self._app(scope, receive, send)
         guard = scope[GUARD_KEY] = FieldGuard(scope, receive, send)
         writer = scope[WRITER_KEY] = ReplyWriter(guard.send)
-        token = unclaimed_field.set(guard.has_unhandled_field)
+        token = unhandled_field.set(guard.has_unhandled_field)
         try:
             await self._app(scope, guard.receive, writer.send)
             await writer.send_own_body(receive)
@@ -46,7 +44,7 @@ class ReplyMiddleware:
         finally:
             writer.close()
             guard.dismiss()  # This frees the body, as a task may keep the guard in its context.
-            unclaimed_field.reset(token)
+            unhandled_field.reset(token)
 
 
 def extend_app(add_stock: Callable[..., None], args: Any, app: Any, *rest: Any, **kw: Any) -> None:

@@ -1,4 +1,4 @@
-"""Sends a reply in bounded pieces, and drops a client that stops reading."""
+"""Makes our responses, sends a reply in bounded pieces, and drops a client that stops reading."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
+import orjson
 from starlette.datastructures import MutableHeaders
+from starlette.responses import Response
 from starlette.types import Message, Receive, Send
 
 from vllm_logits.plugin.serving.metrics import metrics
@@ -101,6 +103,20 @@ class ReplyWriter:
                 self.stalled = True
                 raise
             metrics().bytes[str(self._encoding)].inc(len(piece))
+
+
+def json_response(content: dict[str, Any], status: int = HTTPStatus.OK) -> Response:
+    encoded = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(encoded, int(status), media_type="application/json")
+
+
+def error_response(message: str, status: HTTPStatus, param: str | None = None) -> Response:
+    """Returns an error in vLLM's format. By its `type`, "NotFoundError" for a 404, our client tells
+    an unknown model from a missing route.
+    """
+    kind = status.phrase.replace(" ", "") + "Error"
+    error = {"message": message, "type": kind, "param": param, "code": status.value}
+    return json_response({"error": error}, status)
 
 
 def _next_batch(pieces: Iterator[Piece]) -> bytes:

@@ -16,6 +16,7 @@ import pybase64
 from vllm_logits.checks import VALUE_DTYPES, is_integer, refuse
 from vllm_logits.head import fetch
 from vllm_logits.plugin.serving.limits import BUDGET, Refused
+from vllm_logits.protocol.worker_rpc import HEAD_METHOD
 from vllm_logits.request.settings import Settings
 
 FIELDS = ("question", "arguments")
@@ -63,7 +64,7 @@ async def answer(
 
 async def _call_workers(engine: Any, *args: Any) -> list[Any]:
     """Returns the answers of the ranks that hold a part of the head."""
-    answers = await engine.collective_rpc("vllm_logits_head", args=args)
+    answers = await engine.collective_rpc(HEAD_METHOD, args=args)
     if not (given := [each for each in answers if each is not None]):
         await _check_awake(engine)
     return given

@@ -55,11 +55,9 @@ def reserve(profile: Original, runner: Any, *args: Any, **kwargs: Any) -> None:
     profile(runner, *args, **kwargs)
 
 
-def release(warm_up: Original, worker: Any) -> Any:
-    """Frees the tensor. vLLM has sized the KV cache by now, so the memory stays free for us."""
-    result = warm_up(worker)
-    vars(worker.model_runner)[_RESERVED] = None
-    return result
+def release(runner: Any) -> None:
+    """Frees the tensor. Once vLLM has sized the KV cache, that memory stays free for us."""
+    vars(runner)[_RESERVED] = None
 
 
 def key_startup_plan(fingerprint: Original, vllm_config: Any, *args: Any, **kwargs: Any) -> str:

@@ -20,12 +20,15 @@ _BATCH_SIZES = (1, 2, 16)
 
 
 def at_start(warm_up: Original, worker: Any) -> Any:
-    """Compiles at start-up under `--jit-monitor-mode error`, which forbids doing so later."""
+    """Wraps vLLM's warm-up, which follows the sizing of the KV cache."""
     runner = worker.model_runner
+    # `--jit-monitor-mode error` forbids compiling a kernel after the warm-up.
     is_strict = runner.vllm_config.observability_config.jit_monitor_mode == "error"
     if is_strict and runner.is_last_pp_rank and reserve.serves_logits(runner.vllm_config):
         compile_once(runner)
-    return warm_up(worker)
+    result = warm_up(worker)
+    reserve.release(runner)
+    return result
 
 
 def compile_once(runner: Any) -> None:
