@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,6 @@ import torch
 
 FilePath = str | os.PathLike[str]
 Tensors = dict[str, torch.Tensor]
-SAFETENSORS_DTYPES = {
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
 
 
 @dataclass(frozen=True)
@@ -61,17 +54,14 @@ class Format:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath, named: Callable[[], Path] | None = None) -> Iterator[Path]:
-    """Yields a temporary file to fill, which replaces `path` once it is complete and on disk.
-
-    If the final path depends on the contents, `named` is called at the end to get it.
-    """
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Yields a temporary file to fill, which replaces `path` once it is complete and on disk."""
     partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
     try:
         partial.touch()
         yield partial
         _sync(partial)
-        partial.replace(named() if named else path)
+        partial.replace(path)
         with contextlib.suppress(OSError):  # Not every file system can sync a directory.
             _sync(partial.parent)
     except OSError as error:

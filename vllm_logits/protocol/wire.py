@@ -3,6 +3,7 @@
 Encoders yield bounded pieces, so that a server never holds a second copy of a large result.
 """
 
+import itertools
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -16,11 +17,18 @@ import pybase64
 import torch
 
 from vllm_logits.arrays import ARRAYS
-from vllm_logits.files import SAFETENSORS_DTYPES
 from vllm_logits.logits import STORED_NAMES, Logits, dtype_name, from_description, stored_arrays
 from vllm_logits.outputs import ATTRIBUTES
 
 PIECE_BYTES = 3 << 18  # This is a multiple of 3, so that base64 pieces join without padding.
+SAFETENSORS_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "U8": torch.uint8,
+}
 
 _FORMAT = "vllm-logits/reply"
 _VERSIONS = ("1", "2")  # Version 2 only adds `positions`.
@@ -106,31 +114,42 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
 
 def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
     """Returns the reply as a safetensors file: its length, and its pieces, without copying rows."""
-    # Wider types come first, which leaves each array aligned.
-    by_width: dict[int, list[tuple[str, RawArray]]] = {8: [], 4: [], 2: []}
-    has_positions = False
+    arrays, has_positions = [], False
     for prefix, holder, field in _places(reply):
         own = RawRows.of(holder[field]).arrays
         has_positions |= "positions" in own
         for name, array in own.items():
-            by_width[array.dtype.itemsize].append((f"{prefix}{field}.{name}", array))
-    arrays = [each for alike in by_width.values() for each in alike]
+            arrays.append((f"{prefix}{field}.{name}", array))
     response = _dumps(reply, _description).decode()
-    version = _VERSIONS[has_positions]
-    metadata = {"format": _FORMAT, "format_version": version, "response": response}
+    metadata = {"format": _FORMAT, "format_version": _VERSIONS[has_positions], "response": response}
+    header, body = encode_safetensors(metadata, arrays)
+    pieces: Iterator[Piece] = itertools.chain([header], *map(_raw_pieces, body))
+    return len(header) + sum(map(len, body)), pieces
+
+
+def encode_safetensors(
+    metadata: dict[str, str], blocks: Iterable[tuple[str, RawArray]]
+) -> tuple[bytes, list[memoryview]]:
+    """Returns the header of a safetensors file, and the data that follows it, without a copy.
+
+    Consecutive blocks with the same name become one tensor, with the rows of them all.
+    """
+    # Wider types come first, which leaves each tensor aligned.
+    by_width: dict[int, list[tuple[str, RawArray]]] = {8: [], 4: [], 2: [], 1: []}
+    for block in blocks:
+        by_width[block[1].dtype.itemsize].append(block)
     entries: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
-    for name, (dtype, shape, data) in arrays:
-        entries[name] = _Entry(_CODES[dtype], shape, (end, end := end + len(data)))
+    body, end = [], 0
+    for name, (dtype, shape, data) in itertools.chain(*by_width.values()):
+        begin, end = end, end + len(data)
+        if name in entries:
+            begin, rows = entries[name].data_offsets[0], entries[name].shape[0]
+            shape = [rows + shape[0], *shape[1:]]
+        entries[name] = _Entry(_CODES[dtype], shape, (begin, end))
+        body.append(data)
     header = msgspec.json.encode(entries)
     header += b" " * (-len(header) % 8)
-
-    def pieces() -> Iterator[Piece]:
-        yield len(header).to_bytes(8, "little") + header
-        for _, array in arrays:
-            yield from _raw_pieces(array.data)
-
-    return 8 + len(header) + end, pieces()
+    return len(header).to_bytes(8, "little") + header, body
 
 
 def decode_json(reply: dict[str, Any]) -> dict[str, Any]:
