@@ -1,5 +1,6 @@
 """The chunk loop: runs the LM head on a bounded number of rows at a time, and applies views."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -50,27 +51,23 @@ def compute(
     """
     run = _Pass(segments, source, workspace)
     failed: set[int] = set()
-
-    def attempt(chunk: Chunk, logits: torch.Tensor | None) -> bool:
-        try:
-            run.compute_chunk(chunk, logits)
-            return True
-        except Exception as error:
-            if len(chunk.pieces) == 1:
-                failed.add(chunk.pieces[0].index)
-                fail(chunk.pieces[0].index, error)
-            return len(chunk.pieces) == 1
-
     for chunk in plan.chunks(segments, budget):
         logits = None  # This frees the previous chunk's logits before the next are allocated.
         if source.is_collective and run.needs_head:
             logits = source.logits(chunk.rows, None)
-        if failed.isdisjoint(piece.index for piece in chunk.pieces) and attempt(chunk, logits):
-            continue
+        if len(chunk.pieces) > 1 and failed.isdisjoint(piece.index for piece in chunk.pieces):
+            with contextlib.suppress(Exception):  # The loop below finds the segment at fault.
+                run.compute_chunk(chunk, logits)
+                continue
         for alone in chunk.split():
-            if alone.pieces[0].index not in failed:
-                own = slice(alone.rows.start - chunk.rows.start, alone.rows.stop - chunk.rows.start)
-                attempt(alone, None if logits is None else logits[own])
+            if (index := alone.pieces[0].index) in failed:
+                continue
+            own = slice(alone.rows.start - chunk.rows.start, alone.rows.stop - chunk.rows.start)
+            try:
+                run.compute_chunk(alone, None if logits is None else logits[own])
+            except Exception as error:
+                failed.add(index)
+                fail(index, error)
     try:
         run.finish()
     except Exception as error:
@@ -118,7 +115,7 @@ class _Pass:
             arrays |= views.apply_views(
                 table, logits, targets, positions, self._pooled, self._workspace
             )
-        if table.asks("hidden"):
+        if "hidden" in table.asked:
             arrays["hidden"] = table.rows_with("hidden", source.hidden(rows))
         self._has_written = True
         for name, values in arrays.items():

@@ -1,7 +1,6 @@
 """Holds the results of a pass in one buffer on the host."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -32,15 +31,11 @@ class Results:
         self.offsets: list[dict[str, int]] = [{} for _ in segments]
         self._columns = [columns(segment.view.wanted, head) for segment in segments]
         self._row_bytes = [row_bytes(segment.view.wanted, head) for segment in segments]
-        sizes = defaultdict(list)
-        for segment, own, offsets in zip(segments, self._row_bytes, self.offsets, strict=True):
-            for name, size in own.items():
-                sizes[name].append((offsets, size * segment.rows_of(name)))
         end = 0
-        for name, parts in sizes.items():
-            for offsets, size in parts:
-                offsets[name] = end
-                end += size
+        for name in dict.fromkeys(itertools.chain(*self._row_bytes)):
+            for segment, own, offsets in zip(segments, self._row_bytes, self.offsets, strict=True):
+                if name in own:
+                    offsets[name], end = end, end + own[name] * segment.rows_of(name)
             end = aligned(end)
         self.buffer = host_buffer(end)
         self._bytes = torch.from_numpy(self.buffer)

@@ -21,6 +21,9 @@ class RowTable:
     """Holds the options of each row of a chunk, and uploads them to the device in one copy.
 
     Attributes:
+        columns: The uploaded arrays, by name.
+        asked: Those of "dense", "sample" and "hidden" that any row asks for.
+        largest_id: The largest id to gather.
         top, gather: The layouts of the top-k and the gathered values. Each row has its own count.
         draws: The layout of the sampled ids. It covers only the rows that sample.
         groups: The rows that `max_pool` covers.
@@ -40,43 +43,33 @@ class RowTable:
         host = {"temperatures": each_row([view.temperature for view in views], np.float32)}
         host["top_offsets"] = offsets_of(top_k)
         chosen = {"dense": dense, "sample": sample, "hidden": hidden}
-        self._asked = {option: bool(column.any()) for option, column in chosen.items()}
+        self.asked = {option for option, column in chosen.items() if column.any()}
         for option, column in chosen.items():
-            if self._asked[option] and not column.all():
+            if option in self.asked and not column.all():
                 host[f"{option}_rows"] = np.flatnonzero(column)
-        self._largest_id = 0
+        self.largest_id = 0
         if gather.any():
             host["ids"], starts = _joined_ids(pieces)
             steps = gather * each_row([not view.gather_digest for view in views])
             host["id_starts"] = np.repeat(starts, sizes) + within * steps
             host["gather_offsets"] = offsets_of(gather)
-            self._largest_id = int(host["ids"].max())
+            self.largest_id = int(host["ids"].max())
         if sample.any():
             host["seeds"] = each_row([view.seed for view in views])[sample > 0]
             host["draw_offsets"] = offsets_of(sample[sample > 0])
         if max_pool.any():
             host |= _groups(pieces, pool_slots)
 
-        self._columns = columns = upload(host, device)
+        self.columns = columns = upload(host, device)
         self.top = Ragged(top_k, columns["top_offsets"])
         self.gather = Ragged(gather, columns["gather_offsets"]) if gather.any() else None
         self.draws = Ragged(sample[sample > 0], columns["draw_offsets"]) if sample.any() else None
         self.groups = Groups(*(columns[x] for x in Groups._fields)) if max_pool.any() else None
 
-    def __getitem__(self, column: str) -> torch.Tensor:
-        return self._columns[column]
-
-    def asks(self, option: str) -> bool:
-        return self._asked[option]
-
     def rows_with(self, option: str, array: torch.Tensor) -> torch.Tensor:
         """Returns the rows of `array` whose view has the option."""
-        rows = self._columns.get(f"{option}_rows")
+        rows = self.columns.get(f"{option}_rows")
         return array if rows is None else array.index_select(0, rows)
-
-    def check(self, vocab_size: int) -> None:
-        """Checks k and the ids again, since a head may be narrower than its configuration says."""
-        check_vocabulary(int(self.top.counts.max()), self._largest_id, vocab_size)
 
 
 def apply_views(
@@ -91,13 +84,15 @@ def apply_views(
 
     `pooled` holds the running maxima of the pass, `[slots, V]`, and is updated in place.
     """
-    table.check(logits.shape[1])
-    backend = kernels.backend_for(logits, table.top)
-    arrays = backend.reduce(logits, target_ids, table["temperatures"], table.top)._asdict()
-    if table.asks("dense"):
+    # Admission checked k and the ids, but a head may be narrower than its configuration says.
+    check_vocabulary(int(table.top.counts.max()), table.largest_id, logits.shape[1])
+    backend, columns = kernels.backend_for(logits, table.top), table.columns
+    arrays = backend.reduce(logits, target_ids, columns["temperatures"], table.top)._asdict()
+    if "dense" in table.asked:
         arrays["dense"] = table.rows_with("dense", logits)
     if table.gather is not None:
-        arrays["gathered"] = backend.gather(logits, table["ids"], table["id_starts"], table.gather)
+        ids, starts = columns["ids"], columns["id_starts"]
+        arrays["gathered"] = backend.gather(logits, ids, starts, table.gather)
     if table.groups is not None:
         backend.pool(logits, table.groups, pooled)
     if table.draws is not None:
@@ -105,9 +100,9 @@ def apply_views(
         masses = workspace.empty("masses", rows.shape, torch.float32, rows.device)
         torch.sub(rows, rows.amax(1, keepdim=True).float(), out=masses)
         del rows
-        masses.div_(table.rows_with("sample", table["temperatures"])[:, None]).exp_()
+        masses.div_(table.rows_with("sample", columns["temperatures"])[:, None]).exp_()
         own = table.rows_with("sample", positions())
-        arrays["sample_ids"] = backend.draw(masses, table["seeds"], own, table.draws)
+        arrays["sample_ids"] = backend.draw(masses, columns["seeds"], own, table.draws)
     return arrays
 
 

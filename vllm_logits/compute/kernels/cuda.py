@@ -1,6 +1,7 @@
 """Launches the Triton kernels on a GPU, once they have agreed with the reference on that GPU."""
 
 import functools
+import importlib
 import math
 import sys
 import warnings
@@ -81,10 +82,24 @@ def reduce(
 ) -> Reduction:
     """Implements `reference.reduce`. Under Triton's interpreter, all these take CPU tensors."""
     logits, result = _aligned_rows(logits), Reduction.empty(logits, top)
-    shape = _shape(logits.shape[1], largest_top_k(logits.shape[1], top))
-    if len(logits):
-        with torch.cuda.device_of(logits):
-            _launch(logits, target_ids.contiguous(), temperatures, top, shape, result)
+    rows, vocab_size = logits.shape
+    if not rows:
+        return result
+    shape = _shape(vocab_size, largest_top_k(vocab_size, top))
+    tiles, source = math.ceil(vocab_size / _TILE), (_bits(logits), logits.stride(0))
+    sums = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
+    groups = tiles * _TILE // shape.group if shape.k else 1
+    keys = logits.new_empty((rows, groups), dtype=torch.int32)
+    by_row, tiling = (target_ids.contiguous(), temperatures, sums), (_TILE, shape.group)
+    _launch("sweep", (rows * tiles,), *source, vocab_size, *by_row, keys, *tiling, shape.k > 0)
+    statistics = (result.target_logits, result.target_ranks, result.logsumexp, result.entropy)
+    _launch("finish", (rows,), *source, tiles, *by_row, *statistics, shape.tiles, num_warps=1)
+    if shape.k:
+        inputs = (*source, vocab_size, keys, groups, top.offsets)
+        outputs = (keys.new_empty((rows, 2, shape.k)), result.top_ids, _bits(result.top_logits))
+        sizes = (shape.group, shape.groups, shape.k, _KEY_BITS[logits.dtype])
+        warps = min(16, max(4, shape.groups // 1024, shape.k * shape.group // 512))
+        _launch("select", (rows,), *inputs, *outputs, *sizes, num_warps=warps)
     reference.fill_top(logits, top, np.flatnonzero(top.counts > shape.k), result)
     return result
 
@@ -92,67 +107,36 @@ def reduce(
 def gather(
     logits: torch.Tensor, ids: torch.Tensor, id_starts: torch.Tensor, layout: Ragged
 ) -> torch.Tensor:
-    from vllm_logits.compute.kernels.triton_kernels import pick
-
     integers = torch.int32 if logits.itemsize == 4 else torch.int16
     rows, lowest = _aligned_rows(logits).view(integers), _MINUS_INFINITY_BITS[logits.dtype]
     gathered = rows.new_empty(layout.total)
-    with torch.cuda.device_of(rows):
-        pick[(len(rows),)](
-            rows, rows.stride(0), ids, id_starts, layout.offsets, gathered, lowest, _BLOCK
-        )
+    inputs = (rows, rows.stride(0), ids, id_starts, layout.offsets)
+    _launch("pick", (len(rows),), *inputs, gathered, lowest, _BLOCK)
     return gathered.view(logits.dtype)
 
 
 def draw(
     masses: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor, layout: Ragged
 ) -> torch.Tensor:
-    from vllm_logits.compute.kernels.triton_kernels import descend
-
     rows, vocab_size = masses.shape
     depth = (vocab_size - 1).bit_length()
     tree = (masses.contiguous(), masses.new_empty((rows, vocab_size + depth)), vocab_size, depth)
     ids = masses.new_empty(layout.total, dtype=torch.int32)
-    with torch.cuda.device_of(masses):
-        descend[(rows,)](*tree, seeds, positions, layout.offsets, ids, _BLOCK, num_warps=8)
+    _launch("descend", (rows,), *tree, seeds, positions, layout.offsets, ids, _BLOCK, num_warps=8)
     return ids
 
 
 def pool(logits: torch.Tensor, groups: Groups, pooled: torch.Tensor) -> None:
-    from vllm_logits.compute.kernels.triton_kernels import raise_peaks
-
     rows, vocab_size = _bits(_aligned_rows(logits)), logits.shape[1]
-    with torch.cuda.device_of(rows):
-        raise_peaks[len(groups.slots), math.ceil(vocab_size / _BLOCK)](
-            rows, rows.stride(0), vocab_size, *groups, _bits(pooled), _BLOCK
-        )
+    grid = (len(groups.slots), math.ceil(vocab_size / _BLOCK))
+    _launch("raise_peaks", grid, rows, rows.stride(0), vocab_size, *groups, _bits(pooled), _BLOCK)
 
 
-def _launch(
-    logits: torch.Tensor,
-    target_ids: torch.Tensor,
-    temperatures: torch.Tensor,
-    top: Ragged,
-    shape: _Shape,
-    into: Reduction,
-) -> None:
-    from vllm_logits.compute.kernels.triton_kernels import finish, select, sweep
-
-    rows, vocab_size = logits.shape
-    tiles, source = math.ceil(vocab_size / _TILE), (_bits(logits), logits.stride(0))
-    sums = logits.new_empty((rows, tiles, 4), dtype=torch.float32)
-    groups = tiles * _TILE // shape.group if shape.k else 1
-    keys = logits.new_empty((rows, groups), dtype=torch.int32)
-    by_row = (target_ids, temperatures, sums)
-    sweep[(rows * tiles,)](*source, vocab_size, *by_row, keys, _TILE, shape.group, shape.k > 0)
-    statistics = (into.target_logits, into.target_ranks, into.logsumexp, into.entropy)
-    finish[(rows,)](*source, tiles, *by_row, *statistics, shape.tiles, num_warps=1)
-    if shape.k:
-        inputs = (*source, vocab_size, keys, groups, top.offsets)
-        outputs = (keys.new_empty((rows, 2, shape.k)), into.top_ids, _bits(into.top_logits))
-        sizes = (shape.group, shape.groups, shape.k, _KEY_BITS[logits.dtype])
-        warps = min(16, max(4, shape.groups // 1024, shape.k * shape.group // 512))
-        select[(rows,)](*inputs, *outputs, *sizes, num_warps=warps)
+def _launch(kernel: str, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+    """Launches a kernel on the device of its first argument. Triton is imported on first use."""
+    kernels = importlib.import_module("vllm_logits.compute.kernels.triton_kernels")
+    with torch.cuda.device_of(arguments[0]):
+        getattr(kernels, kernel)[grid](*arguments, **options)
 
 
 def _aligned_rows(logits: torch.Tensor) -> torch.Tensor:
