@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vllm_logits import transforms
+from vllm_logits import kernels, transforms
 from vllm_logits.head import Head
 from vllm_logits.logits import NO_TARGET, Logits, from_description, per_row_arrays
 from vllm_logits.store.dataset import Store
@@ -57,11 +57,13 @@ def compare(
                 f"{theirs.id!r}). Dump the same input, with the same flags. If the models differ "
                 "in their chat template or BOS token, give the input as input_ids."
             )
-        totals.begin_run()
-        for p, q in _chunks([ours.logits, theirs.logits], heads):
-            totals.add(ours, found := _differences(p, q, temperature))
-            if watch is not None:
-                watch(ours, found)
+        positions = ours.logits.positions
+        for run in positions[torch.isin(positions, theirs.logits.positions)].split(_RUN_POSITIONS):
+            totals.begin_run()
+            for p, q in _chunks([ours.logits, theirs.logits], heads, run):
+                totals.add(ours, found := _differences(p, q, temperature))
+                if watch is not None:
+                    watch(ours, found)
     if not totals.kl:
         raise StoreError("The stores have no position in common.")
     summary = {
@@ -75,14 +77,15 @@ def compare(
 
 
 class _Totals:
+    """Sums the chunks. It keeps no tensors, since many small ones would fragment the heap."""
+
     def __init__(self) -> None:
         self.kl, self.nan_rows = array.array("f"), {"a": 0, "b": 0}
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
         self._runs = array.array("d")
 
     def begin_run(self) -> None:
-        if not self._runs or self._runs[-_RUN_SUMS]:
-            self._runs.extend([0] * _RUN_SUMS)
+        self._runs.extend([0] * _RUN_SUMS)
 
     def add(self, record: Record, found: Differences) -> None:
         self.nan_rows["a"] += int(found.nan_a.sum())
@@ -91,14 +94,8 @@ class _Totals:
         has_target = found.token_id != NO_TARGET
         losses = (-x.where(has_target, 0) for x in (found.logprob_a, found.logprob_b))
         columns = (torch.ones_like(found.kl), found.kl, agreed, has_target, *losses)
-        rows = torch.stack([column.double() for column in columns], 1)
-        while len(rows):
-            if self._runs[-_RUN_SUMS] == _RUN_POSITIONS:
-                self.begin_run()
-            room = _RUN_POSITIONS - int(self._runs[-_RUN_SUMS])
-            for i, value in enumerate(rows[:room].sum(0).tolist(), -_RUN_SUMS):
-                self._runs[i] += value
-            rows = rows[room:]
+        for i, column in enumerate(columns, -_RUN_SUMS):
+            self._runs[i] += float(column.sum(dtype=torch.float64))
         self._note_worst(record, found)
         self.kl.frombytes(found.kl.numpy().tobytes())
 
@@ -153,15 +150,10 @@ def _differences(p: Logits, q: Logits, temperature: float) -> Differences:
 
 def _predict(rows: Logits, temperature: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns the targets' log-probabilities, the best ids, and which rows have no softmax."""
-    if rows.dense is None:
-        is_nan = ~(rows.logsumexp.isfinite() & (rows.top_logits < math.inf).all(1))
-        return rows.target_logprobs.masked_fill(is_nan, math.nan), rows.top_ids[:, 0], is_nan
-    logsumexp = (rows.dense.float() / temperature).logsumexp(1)
-    targets = rows.dense.gather(1, rows.target_ids.clamp(min=0)[:, None])[:, 0].float()
-    is_nan = ~logsumexp.isfinite()
-    logprobs = targets / temperature - logsumexp
-    unknown = is_nan | (rows.target_ids == NO_TARGET)
-    return logprobs.masked_fill(unknown, math.nan), rows.dense.argmax(1), is_nan
+    if rows.dense is not None:
+        rows = kernels.reduce(rows.dense, rows.target_ids, 1, temperature)
+    is_nan = ~(rows.logsumexp.isfinite() & (rows.top_logits < math.inf).all(1))
+    return rows.target_logprobs.masked_fill(is_nan, math.nan), rows.top_ids[:, 0], is_nan
 
 
 def _check_comparable(a: Store, b: Store) -> float:
@@ -194,14 +186,15 @@ def _has_all_logits(store: Store) -> bool:
     return bool(view.get("dense") or view.get("hidden"))
 
 
-def _chunks(pair: list[Logits], heads: list[Head | None]) -> Iterator[list[Logits]]:
-    """Yields both results' rows at shared positions, with hidden states turned into logits."""
+def _chunks(
+    pair: list[Logits], heads: list[Head | None], run: torch.Tensor
+) -> Iterator[list[Logits]]:
+    """Yields both results' rows at the positions in `run`. Hidden states become logits."""
     positions = [rows.positions for rows in pair]
-    shared = positions[0][torch.isin(*positions)]
     size = max(1, _CHUNK_LOGITS // pair[0].vocab_size)
     device = next((head.weight.device for head in heads if head is not None), None)
-    for first in range(0, len(shared), size):
-        wanted, pieces = shared[first : first + size], []
+    for first in range(0, len(run), size):
+        wanted, pieces = run[first : first + size], []
         for rows, own, head in zip(pair, positions, heads, strict=True):
             index = torch.searchsorted(own, wanted)
             arrays = {name: x[index] for name, x in per_row_arrays(rows).items()}
