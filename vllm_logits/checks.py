@@ -10,8 +10,6 @@ import torch
 
 VALUE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-6, 1e6
-A_COUNT = "an integer of 1 or more"
-A_TEMPERATURE = f"a number from {MIN_TEMPERATURE:g} to {MAX_TEMPERATURE:g}"
 
 
 class OptionError(ValueError):
@@ -52,12 +50,12 @@ def is_integer(value: object) -> bool:
 
 def check_count(option: str, value: Any) -> int:
     if not is_integer(value) or value < 1:
-        refuse(option, A_COUNT, value)
+        refuse(option, "an integer of 1 or more", value)
     return int(value)
 
 
 def check_temperature(option: str, value: Any) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and MIN_TEMPERATURE <= value <= MAX_TEMPERATURE):
-        refuse(option, A_TEMPERATURE, value)
+        refuse(option, f"a number from {MIN_TEMPERATURE:g} to {MAX_TEMPERATURE:g}", value)
     return float(value)

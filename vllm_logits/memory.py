@@ -5,17 +5,9 @@ from pathlib import Path
 
 import psutil
 
-# Each entry names the files of a container's limit, usage and statistics, and the prefix of the
-# keys in the last. The entries are for cgroup v2 and v1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", ""),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        "total_",
-    ),
-)
+# These describe cgroup v2 and v1. Each has the folder of the files `memory.*`, the suffixes of the
+# files of the limit and the usage, and the prefix of the keys in `memory.stat`.
+_CGROUPS = (("", "max", "current", ""), ("memory", "limit_in_bytes", "usage_in_bytes", "total_"))
 
 
 def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -33,9 +25,10 @@ def total_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def _container(cgroup: Path) -> tuple[int, int] | None:
     """Returns a container's limit, and how much of it is in use."""
-    for *names, prefix in _CGROUP_FILES:
+    for folder, *suffixes, prefix in _CGROUPS:
         try:
-            limit, usage, stat = ((cgroup / name).read_text() for name in names)
+            paths = (cgroup / folder / f"memory.{suffix}" for suffix in (*suffixes, "stat"))
+            limit, usage, stat = map(Path.read_text, paths)
             counts = dict(line.split() for line in stat.splitlines())
             cache = int(counts[f"{prefix}active_file"]) + int(counts[f"{prefix}inactive_file"])
             return int(limit), int(usage) - cache

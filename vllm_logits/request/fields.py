@@ -44,15 +44,11 @@ def one_of(names: Sequence[str]) -> PlainValidator:
 
 Flag = Annotated[bool, Field(strict=True), expecting("true or false")]
 Integer = Annotated[int, Field(strict=True), expecting("an integer")]
-Count = Annotated[int, Field(strict=True, ge=1), expecting(checks.A_COUNT)]
+Count = Annotated[int, PlainValidator(lambda value: checks.check_count("", value))]
 Seed = Annotated[
     int, Field(strict=True, ge=-(2**63), lt=2**63), expecting("an integer that fits 64 signed bits")
 ]
-Temperature = Annotated[
-    float,
-    Field(strict=True, ge=checks.MIN_TEMPERATURE, le=checks.MAX_TEMPERATURE),
-    expecting(checks.A_TEMPERATURE),
-]
+Temperature = Annotated[float, PlainValidator(lambda value: checks.check_temperature("", value))]
 
 
 def validate(instance: Any) -> None:
