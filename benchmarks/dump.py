@@ -27,7 +27,9 @@ from vllm_logits.dump import job, model_info
 from vllm_logits.dump.blocks import BlockBuilder
 from vllm_logits.dump.encoder import ItemEncoder
 from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.readers import open_corpus
 from vllm_logits.dump.readers.items import Item
+from vllm_logits.dump.records import layouts
 from vllm_logits.dump.runners import pipeline
 from vllm_logits.dump.task import Task, read_task
 from vllm_logits.dump.writer import Writer
@@ -63,9 +65,8 @@ def measure_reading(folder: Path) -> None:
     for name, only in (("every token", False), ("--assistant-only", True)):
         encoder = ItemEncoder(teacher, task := Task(view=View(), assistant_only=only))
         began = time.process_time()
-        blocks = BlockBuilder(job.open_input(file, task, folder / "out"), encoder).blocks(
-            0, lambda _: 1, 100, False
-        )
+        corpus = open_corpus(file, layouts.reading(task), folder / "out")
+        blocks = BlockBuilder(corpus, encoder).blocks()
         tokens = sum(len(each.token_ids) for block in blocks for each in block.examples)
         rate = tokens / (time.process_time() - began)
         print(f"reading, {name}: {rate:,.0f} tokens a second ({tokens / 1500:.0f} a chat)")
@@ -85,7 +86,7 @@ def compare_long_chats() -> None:
                 {"role": role, "content": text} for text, role in zip(texts, roles, strict=False)
             ]
             chat[0]["name"] = f"user{rng.getrandbits(32)}"
-            encoder(Item("", 0, 0, {"messages": chat}), 0, {})
+            encoder(Item(0, {"messages": chat}), 0, {})
 
     seconds = medians({str(n): functools.partial(encode_chats, n) for n in (20, 200)}, rounds=7)
     print(f"--assistant-only, 200 turns over 20: {seconds['200'] / seconds['20']:.1f} times")
@@ -105,10 +106,9 @@ def compare_speed(model: str, small: Path, large: Path) -> None:
 
         def dump(file: Path) -> None:
             with Writer(Path(tempfile.mkdtemp(dir=file.parent))) as writer:
-                corpus, quiet = job.open_input(file, task, writer.folder), Progress(io.StringIO())
-                job.dump(
-                    writer, corpus, task, info, quiet, lambda work: pipeline.run(work, backend)
-                )
+                corpus = open_corpus(file, layouts.reading(task), writer.folder)
+                run = functools.partial(pipeline.run, backend=backend)
+                job.dump(writer, corpus, task, info, Progress(io.StringIO()), run)
 
         bare = {"bare": lambda: llm.generate(prompts, params, use_tqdm=False)}
         seconds = medians(bare | {"small": lambda: dump(small)}, rounds=7)

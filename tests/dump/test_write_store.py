@@ -13,6 +13,7 @@ from support.engines import engine
 from support.models import tokenizer
 
 from vllm_logits import Client, open_store, score, write_store
+from vllm_logits.dump.runners import scorer
 from vllm_logits.dump.writer import Writer
 from vllm_logits.store import manifest
 
@@ -89,6 +90,32 @@ def test_it_resumes_and_leaves_the_engine_usable(llm, oracle, store, tmp_path, m
         write_store(llm, RECORDS[::-1], tmp_path, **OPTIONS)
     assert write_store(llm, RECORDS, tmp_path, **OPTIONS).manifest["shards"][:2] == begun
     assert_same_records(tmp_path, store)
+
+
+def test_a_kept_traceback_keeps_no_answer_in_the_engine(llm, tmp_path, monkeypatch):
+    """A notebook keeps the last traceback, as `caught` does here."""
+    record = scorer.Record
+
+    def interrupted(record_id, *others):
+        if record_id == RECORDS[0]["id"]:
+            raise KeyboardInterrupt
+        return record(record_id, *others)
+
+    monkeypatch.setattr(scorer, "Record", interrupted)
+    records = [RECORDS[0] | {"text": "a" * (llm.model_config.max_model_len - 2)}, *RECORDS[1:4]]
+    with pytest.raises(KeyboardInterrupt) as caught:
+        write_store(llm, records, tmp_path, generate=20, sampling={"ignore_eos": True})
+    assert caught.traceback
+    assert not llm.llm_engine.has_unfinished_requests()
+
+
+def test_a_folder_that_could_not_be_locked_can_be_tried_again(tmp_path):
+    (tmp_path / ".lock").mkdir()
+    with pytest.raises(IsADirectoryError) as caught:
+        Writer(tmp_path)
+    (tmp_path / ".lock").rmdir()
+    with Writer(tmp_path):
+        assert caught.traceback
 
 
 def test_weights_that_were_changed_in_memory_are_never_mixed_with_others(

@@ -29,17 +29,15 @@ class Reader:
     def __init__(self, teacher):
         self.teacher, self.decode = teacher, teacher.tokenizer.decode
 
-    def corpus(self, *patterns, kind=None, encoding=None, task=None, **choice):
-        reading = layouts.reading(dataclasses.replace(task or Task(view=View()), encoding=encoding))
-        return FileCorpus(list(map(str, patterns)), kind, reading, patterns[0] / "out", **choice)
+    def corpus(self, *patterns, task=None):
+        reading = layouts.reading(task or Task(view=View()))
+        return FileCorpus(list(map(str, patterns)), reading, patterns[0] / "out")
 
-    def blocks(self, *patterns, kind=None, encoding=None, skip=False, start=0, **options):
-        choice = {name: options.pop(name, ()) for name in ("wanted_splits", "excluded")}
-        task = Task(view=View(start=start), **options)
-        corpus = self.corpus(*patterns, kind=kind, encoding=encoding, task=task, **choice)
-        return BlockBuilder(corpus, ItemEncoder(self.teacher, task)).blocks(
-            0, lambda _: 1, 1 << 16, skip
-        )
+    def blocks(self, *patterns, kind=None, skip=False, start=0, **options):
+        on_error = "skip" if skip else "stop"
+        task = Task(view=View(start=start), format=kind, on_error=on_error, **options)
+        corpus = self.corpus(*patterns, task=task)
+        return BlockBuilder(corpus, ItemEncoder(self.teacher, task)).blocks()
 
     def examples(self, *patterns, **options):
         return [each for block in self.blocks(*patterns, **options) for each in block.examples]
@@ -54,7 +52,7 @@ class Reader:
 
     def encode(self, record, warnings=None, **options):
         encoder = ItemEncoder(self.teacher, Task(view=View(), **options))
-        return encoder(Item("", 1, 0, record), 0, {} if warnings is None else warnings)
+        return encoder(Item(1, record), 0, {} if warnings is None else warnings)
 
     def shown(self, example):
         """The example's text, and the tokens that its rows predict."""

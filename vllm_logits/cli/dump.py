@@ -1,6 +1,5 @@
 """`vllm-logits dump`: starts or finds a model, and runs the code of `write_store` on it."""
 
-import enum
 import functools
 import itertools
 import os
@@ -17,35 +16,21 @@ from vllm_logits.client import Client, discovery
 from vllm_logits.client.backend import ServerBackend
 from vllm_logits.dump import job, model_info
 from vllm_logits.dump.progress import Progress
-from vllm_logits.dump.readers import formats
+from vllm_logits.dump.readers import formats, open_corpus
+from vllm_logits.dump.records import layouts
 from vllm_logits.dump.runners import pipeline
 from vllm_logits.dump.runners.scorer import NoHead
-from vllm_logits.dump.task import flag_of, read_task
+from vllm_logits.dump.task import OPTIONS, flag_of, read_task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.escaping import printable
 from vllm_logits.scoring.engine_backend import EngineBackend
 
 NO_HEAD_STATUS = 3  # This exit status tells `compare` to ask for dense rows instead.
-_ONLY_FOR_THE_COMMAND = (
-    "model",
-    "source",
-    "out",
-    "server",
-    "api_key",
-    "ray",
-    "replicas",
-    "verbose",
-)
 
 _rows = functools.partial(Option, rich_help_panel="Which rows")
 _view = functools.partial(Option, rich_help_panel="What to keep of each row")
 _input = functools.partial(Option, rich_help_panel="Input")
 _where = functools.partial(Option, rich_help_panel="Where to run")
-
-
-class OnError(enum.StrEnum):
-    stop = "stop"
-    skip = "skip"
 
 
 def dump(
@@ -117,7 +102,7 @@ def dump(
         bool, _input("--no-special-tokens", help="Add no BOS to a text.")
     ] = False,
     truncate: Annotated[bool, _input("--truncate", help="Cut over-long records.")] = False,
-    on_error: Annotated[OnError, _input(help="What to do at a bad record.")] = OnError.stop,
+    on_error: Annotated[str, _input(help="What to do at a bad record: stop or skip.")] = "stop",
     server: Annotated[
         str | None, _where(metavar="URL", help="A running vllm serve, or Dynamo.")
     ] = None,
@@ -147,7 +132,7 @@ def dump(
     ):
         if is_wrong:
             fail(message)
-    options = {name: x for name, x in context.params.items() if name not in _ONLY_FOR_THE_COMMAND}
+    options = {name: x for name, x in context.params.items() if name in OPTIONS}
     if gather is not None:
         options["gather"] = [int(x) if x.strip().isdecimal() else x for x in gather.split(",")]
     with reporting():
@@ -155,7 +140,7 @@ def dump(
             task = read_task(options)
         except OptionError as error:
             fail(f"{flag_of(error.option)} {error.problem}")
-        corpus = job.open_input(list(map(Path, patterns)), task, Path(folder))
+        corpus = open_corpus(list(map(Path, patterns)), layouts.reading(task), Path(folder))
         writer = Writer(Path(folder))
 
     with writer, engine_log(verbose) as terminal:

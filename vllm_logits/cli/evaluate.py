@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from vllm_logits.cli import engine
-from vllm_logits.cli.terminal import fail, without_secrets
+from vllm_logits.cli.terminal import reporting_any, without_secrets
 from vllm_logits.client.address import withhold_login
 
 
@@ -26,7 +26,7 @@ def evaluate(
     engine.check_not_a_flag(model)
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Results go to stdout.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
-    try:
+    with reporting_any(verbose):
         from vllm_logits.integrations.lm_eval import command
 
         flags, others = command.parse(context.args)
@@ -44,16 +44,6 @@ def evaluate(
             os.environ.update({"VLLM_API_KEY": api_key} if api_key else {})
             model_args = {"base_url": withhold_login(server)}
         command.run(flags, {"pretrained": model} | model_args)
-    except (typer.Exit, typer.BadParameter):
-        raise
-    except Exception as error:
-        if verbose:
-            raise
-        lines = [
-            *(str(error) or type(error).__name__).splitlines(),
-            *getattr(error, "__notes__", ()),
-        ]
-        fail(*lines, "Run again with --verbose for more.")
 
 
 def _changed_arguments(model: str, flags: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import IO, NoReturn, TextIO
 
 import typer
 
@@ -61,31 +61,36 @@ def needing(extra: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def reporting_any(verbose: bool, log: IO[bytes] | None = None) -> Iterator[None]:
+    """Ends the command with the cause of any exception, or if `verbose` with its traceback."""
+    try:
+        yield
+    except (typer.Exit, typer.BadParameter):
+        raise
+    except Exception as error:
+        if verbose:
+            raise
+        cause, notes = str(error) or type(error).__name__, getattr(error, "__notes__", ())
+        # If the engine core fails, vLLM raises only a pointer to the error in its log.
+        if log and "root cause above" in cause.lower():
+            log.seek(0)
+            cause = next(iter(_EXCEPTION_LINE.findall(log.read().decode(errors="replace"))), cause)
+        if type(error).__module__.startswith("vllm_logits") or isinstance(error, OSError):
+            fail(cause, *notes)
+        fail(*cause.splitlines(), *notes, "Run again with --verbose for more.")
+
+
+@contextlib.contextmanager
 def engine_log(verbose: bool) -> Iterator[TextIO]:
     """Hides what vLLM and its child processes print, or with `verbose` sends it to stderr.
 
-    Stdout is kept for results. Yields the real stderr. An exception ends the command with its
-    cause, or if `verbose` with its traceback.
+    Stdout is kept for results. Yields the real stderr. An exception goes to `reporting_any`.
     """
     with tempfile.TemporaryFile() as log, open(os.dup(2), "w") as terminal:
         target = 2 if verbose else log.fileno()
-        try:
-            with _redirected(sys.stdout, 1, target), _redirected(sys.stderr, 2, target):
-                yield terminal
-        except (typer.Exit, typer.BadParameter):
-            raise
-        except Exception as error:
-            if verbose:
-                raise
-            cause = str(error) or type(error).__name__
-            log.seek(0)
-            # If the engine core fails, vLLM raises only a pointer to the error in its log.
-            causes = _EXCEPTION_LINE.findall(log.read().decode(errors="replace"))
-            if "root cause above" in cause.lower() and causes:
-                cause = causes[0]
-            if type(error).__module__.startswith("vllm_logits") or isinstance(error, OSError):
-                fail(cause, *getattr(error, "__notes__", ()))
-            fail(*cause.splitlines(), "Run again with --verbose for vLLM's log.")
+        stdout, stderr = _redirected(sys.stdout, 1, target), _redirected(sys.stderr, 2, target)
+        with reporting_any(verbose, log), stdout, stderr:
+            yield terminal
 
 
 @contextlib.contextmanager

@@ -2,20 +2,21 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_logits.dump import tally
+from vllm_logits.dump.encoder import ItemEncoder
 from vllm_logits.dump.examples import Example
 from vllm_logits.dump.readers.items import BadRecord, InputError, Item, format_place
 from vllm_logits.tokens import Warnings
 
-Encode = Callable[[Item, int, Warnings], Example]
 Encoded = tuple[Item, Example | BadRecord, Warnings]
 
 _MAX_ITEMS = 1 << 14  # This bounds how many small records wait in memory for one shard.
+_SPARSE_BYTES = 6  # A sparse vector takes this much for each weight with its id.
 
 
 @dataclass
@@ -44,32 +45,29 @@ class Block:
 class BlockBuilder:
     """Encodes items and groups them. `offset` is how far it has read, for the progress bar."""
 
-    def __init__(self, items: Iterable[Item], encode: Encode, threads: int = 1) -> None:
-        self._items, self._encode, self._threads = enumerate(items), encode, threads
+    def __init__(self, items: Iterable[Item], encoder: ItemEncoder) -> None:
+        self._items, self._encoder = enumerate(items), encoder
         self._count, self.offset = 0, 0
 
     def take(self, count: int | None = None) -> Iterator[Encoded]:
         """Yields the next `count` items, or all that are left, each with its example."""
-        for encoded in _encoded(itertools.islice(self._items, count), self._encode, self._threads):
+        for encoded in self._encode_all(itertools.islice(self._items, count)):
             self._count, self.offset = self._count + 1, encoded[0].offset
             yield encoded
 
-    def blocks(
-        self, first: int, size_of: Callable[[Example], int], size: float, skip: bool
-    ) -> Iterator[Block]:
-        """Yields blocks of about `size` bytes, numbered from `first`.
-
-        A bad record raises an error, unless `skip` is set.
-        """
-        block, filled = Block(first), 0
+    def blocks(self, first: int = 0) -> Iterator[Block]:
+        """Yields blocks of about one shard's size, numbered from `first`."""
+        task, block, filled = self._encoder.task, Block(first), 0
+        size = task.shard_mib * 2**20
         for item, result, warnings in self.take():
             if isinstance(result, Example):
                 block.examples.append(result)
-                filled += size_of(result)
+                filled += result.token_ids.nbytes
+                filled += task.sparse * _SPARSE_BYTES if task.sparse else result.result_bytes
             else:
                 block.reject(item, result)
                 filled += len(repr(item.value))
-                if not skip:
+                if task.on_error == "stop":
                     block.check_none_rejected()
             tally.add(block.warnings, item, warnings)
             block.checkpoint = {"items": self._count}
@@ -79,24 +77,22 @@ class BlockBuilder:
         if block.checkpoint:
             yield block
 
+    def _encode_all(self, items: Iterator[tuple[int, Item]]) -> Iterator[Encoded]:
+        """Encodes the items in order. Several threads help when a server renders the chats."""
+        if (threads := self._encoder.model.threads) == 1:
+            yield from itertools.starmap(self._encode, items)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            pending: collections.deque[Future[Encoded]] = collections.deque()
+            for number, item in items:
+                pending.append(pool.submit(self._encode, number, item))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft().result()
+            yield from (each.result() for each in pending)
 
-def _encoded(items: Iterator[tuple[int, Item]], encode: Encode, threads: int) -> Iterator[Encoded]:
-    """Encodes the items in order. Several threads help when a server renders the chats."""
-
-    def one(number: int, item: Item) -> Encoded:
+    def _encode(self, number: int, item: Item) -> Encoded:
         warnings = dict(item.warnings)
         try:
-            return item, encode(item, number, warnings), warnings
+            return item, self._encoder(item, number, warnings), warnings
         except BadRecord as error:
             return item, error, item.warnings
-
-    if threads == 1:
-        yield from itertools.starmap(one, items)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        pending: collections.deque[Future[Encoded]] = collections.deque()
-        for number, item in items:
-            pending.append(pool.submit(one, number, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from (each.result() for each in pending)

@@ -24,10 +24,8 @@ class ItemEncoder:
     """Makes examples of items. A chat template that prints today's date gets `date` instead."""
 
     def __init__(self, model: ModelInfo, task: Task, date: str | None = None) -> None:
-        self._model, self._task, self._options = model, task, task.options(date)
-        wanted = ViewSpec.of(
-            task.view, range(0), model.vocab_size
-        ).wanted  # This also checks the view.
+        self.model, self.task, self._options = model, task, task.options(date)
+        wanted = ViewSpec.of(task.view, range(0), model.vocab_size).wanted  # It checks the view.
         head = HeadShape.of(model.hidden_size, model.vocab_size, model.dtype, model.dtype)
         self._row_bytes, self._record_bytes = result_bytes(wanted, head)
         if task.windows is not None and task.windows.size > model.max_tokens:
@@ -40,40 +38,40 @@ class ItemEncoder:
         if item.problem:
             raise BadRecord(item.problem)
         try:
-            record_id, content = layouts.read(item.value, self._task, self._options)
+            record_id, content = layouts.read(item.value, self.task, self._options)
             tokens = self._tokens(content, warnings)
         except TokenError as error:
             raise BadRecord(str(error)) from None
         except RecursionError:
             raise BadRecord("it is nested too deeply") from None
         warnings.update(tokens.warnings)
-        if (largest := tokens.ids.max()) >= self._model.vocab_size:
+        if (largest := tokens.ids.max()) >= self.model.vocab_size:
             raise BadRecord(
-                f"{largest} is not a token id from 0 to {self._model.vocab_size - 1}, which are "
+                f"{largest} is not a token id from 0 to {self.model.vocab_size - 1}, which are "
                 "those of the model's head"
             )
-        choose_rows = self._to_answer if self._task.generate else self._to_score
+        choose_rows = self._to_answer if self.task.generate else self._to_score
         ids, positions = choose_rows(tokens, warnings)
         size = len(positions) * self._row_bytes + self._record_bytes
-        if self._task.window and size > _ALWAYS_FITS:  # The engine checks only one window.
+        if self.task.window and size > _ALWAYS_FITS:  # The engine checks only one window.
             _check_memory(size, item)
         record_id = number if record_id is None else record_id
         return Example(record_id, number, item, ids, positions.astype(np.int32), size)
 
     def _tokens(self, content: Input | Tokens, warnings: Warnings) -> Tokens:
         if isinstance(content, Input):
-            if not content.is_chat() and (self._task.chat_template or self._task.template_kwargs):
+            if not content.is_chat() and (self.task.chat_template or self.task.template_kwargs):
                 warnings["A text goes through no chat template"] = ""
-            return self._model.encode(content)
-        if self._task.assistant_only and content.is_target is None:
+            return self.model.encode(content)
+        if self.task.assistant_only and content.is_target is None:
             raise BadRecord("--assistant-only needs labels or a mask beside token ids")
-        media.check_no_placeholder(content.ids, self._model.placeholders)
+        media.check_no_placeholder(content.ids, self.model.placeholders)
         return content
 
     def _to_score(self, tokens: Tokens, warnings: Warnings) -> _Rows:
-        ids, most = tokens.ids, self._model.max_tokens
-        if len(ids) > most and self._task.window is None:
-            if not self._task.truncate:
+        ids, most = tokens.ids, self.model.max_tokens
+        if len(ids) > most and self.task.window is None:
+            if not self.task.truncate:
                 raise BadRecord(
                     f"it has {len(ids):,} tokens, and the model takes {most:,}. Give --truncate "
                     "to keep the beginning, or begin a new store with --window to score it all"
@@ -82,9 +80,9 @@ class ItemEncoder:
         positions = np.arange(len(ids))
         if tokens.is_target is not None:
             positions = np.flatnonzero(tokens.is_target[1 : len(ids)])
-        start = self._task.view.start
+        start = self.task.view.start
         positions = positions[start:] if start < 0 else positions[positions >= start]
-        if (spans := self._task.view.spans) is not None:
+        if (spans := self.task.view.spans) is not None:
             # A position lies in a span if an odd number of the spans' edges are at or before it.
             positions = positions[np.searchsorted(np.ravel(spans), positions, "right") % 2 == 1]
         if not len(positions):
@@ -93,14 +91,14 @@ class ItemEncoder:
         return ids, positions
 
     def _to_answer(self, tokens: Tokens, warnings: Warnings) -> _Rows:
-        ids, most = tokens.ids, self._model.max_tokens
+        ids, most = tokens.ids, self.model.max_tokens
         if tokens.is_target is not None and tokens.is_target.any():
             warnings[ANSWER_REPLACED], ids = "", ids[: tokens.is_target.argmax()]
         if not 0 < len(ids) <= most:
             raise BadRecord(
                 f"its prompt has {len(ids):,} tokens, and the model takes 1 to {most:,}"
             )
-        return ids, np.arange(len(ids) - 1, min(len(ids) - 1 + (self._task.generate or 0), most))
+        return ids, np.arange(len(ids) - 1, min(len(ids) - 1 + (self.task.generate or 0), most))
 
 
 def _check_memory(size: int, item: Item) -> None:

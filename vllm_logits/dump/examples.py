@@ -1,16 +1,13 @@
 """A record before it is scored, as an `Example`, and after, as a `Result`."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from vllm_logits.dump.readers.items import BadRecord, Item
-from vllm_logits.logits import Logits
 from vllm_logits.store import Record
 
 
@@ -45,17 +42,6 @@ Result = Scored | BadRecord
 Scorer = Callable[[Iterable[Example]], Iterator[Result]]
 
 
-def scored(example: Example, rows: Logits) -> Scored:
-    return Scored(Record(example.id, torch.from_numpy(example.token_ids), rows))
-
-
-def answered(example: Example, choice: Any) -> Scored:
-    """Joins a prompt and its answer. The first row is that of the prompt's last position."""
-    token_ids = torch.tensor([*example.token_ids.tolist(), *choice.token_ids], dtype=torch.int32)
-    rows = dataclasses.replace(choice.logits, start=len(example.token_ids) - 1)
-    return Scored(Record(example.id, token_ids, rows), choice.finish_reason == "length")
-
-
 def add_to_checksum(checksum: Any, example: Example) -> None:
     for array in (example.token_ids, example.positions):
         checksum.update(len(array).to_bytes(8, "little") + array.astype("<i4").tobytes())
@@ -64,4 +50,4 @@ def add_to_checksum(checksum: Any, example: Example) -> None:
 def example_of(token_ids: list[int]) -> Example:
     """Returns an example that is not from the input, with a row for each position."""
     ids, positions = np.array(token_ids, np.int32), np.arange(len(token_ids), dtype=np.int32)
-    return Example(0, 0, Item("", 0, 0, None), ids, positions, 0)
+    return Example(0, 0, Item(0, None), ids, positions, 0)

@@ -1,7 +1,6 @@
 """Runs one dump, from the checks of a resumed store to the summary."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,22 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from vllm_logits import files
-from vllm_logits.dump import resume, summary, tally
+from vllm_logits.dump import resume, summary
 from vllm_logits.dump.blocks import Block, BlockBuilder
 from vllm_logits.dump.encoder import ItemEncoder
-from vllm_logits.dump.examples import Example, Scorer
+from vllm_logits.dump.examples import Scorer
 from vllm_logits.dump.model_info import ModelInfo, fingerprint
 from vllm_logits.dump.progress import Progress
-from vllm_logits.dump.readers import Corpus, open_corpus
-from vllm_logits.dump.readers.items import InputError
-from vllm_logits.dump.records import layouts
+from vllm_logits.dump.readers import Corpus
 from vllm_logits.dump.runners import pipeline, scorer, sparse
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.logits import dtype_name
 from vllm_logits.request.options import view_options
 from vllm_logits.scoring.backend import Backend
-from vllm_logits.scoring.identity import Observed
 from vllm_logits.store import manifest, open_store
 
 _ROUNDED_TAIL = (
@@ -35,11 +31,6 @@ _STORED_AS_GIVEN = (
     "format encoding ignore id_column add_eos allow_dropped no_special_tokens template_kwargs "
     "assistant_only generate sampling sparse"
 )
-_SPARSE_BYTES = 6  # A sparse vector takes this much for each weight with its id.
-
-
-def open_input(data: Any, task: Task, folder: Path) -> Corpus:
-    return open_corpus(data, layouts.reading(task), folder, task.format, task.split, task.exclude)
 
 
 def dump(
@@ -48,18 +39,48 @@ def dump(
     task: Task,
     model: ModelInfo,
     progress: Progress,
-    run: Callable[[pipeline.Work], None] | None = None,
+    start_and_run: Callable[[pipeline.Work], None] | None = None,
 ) -> list[str]:
     """Writes or resumes the store, and returns the lines of the summary.
 
-    The work runs on `model.backend`. If there is none, `run` must start the model and do the work.
-    It is called only if there is any left.
+    The work runs on `model.backend`. If there is none, `start_and_run` must start the model and do
+    the work. It is called only if there is any left.
     """
     backend = model.backend
+
+    def commit(block: Block, shard: dict[str, Any] | None) -> None:
+        if task.on_error == "stop":
+            block.check_none_rejected()
+        if backend:
+            backend.check_unchanged()
+        writer.commit(block, shard)
+        progress.warn(block.warnings)
+
+    def score(blocks: Iterator[Block]) -> None:
+        # The first block is read before a model loads, so that bad input is refused at once.
+        if (first := next(blocks, None)) is None:
+            return
+        progress.warn(first.warnings)
+        blocks = itertools.chain(iter([first]), blocks)
+        del first  # An exhausted iterator drops its list, so nothing keeps that block in memory.
+        earlier = None if backend else writer.manifest["observed"]
+        folder = writer.folder.absolute()
+        background = sparse.background_ids(model) if task.sparse else []
+
+        def prepare(started: Backend) -> Scorer:  # Ray pickles this, with all that it refers to.
+            if earlier:
+                resume.check_same_model(earlier, started.observe())
+            return scorer.prepare(started, task, folder, background)
+
+        work = pipeline.Work(blocks, prepare, folder, commit, progress.advance)
+        if backend:
+            pipeline.run(work, backend)
+        elif start_and_run:
+            start_and_run(work)
+
     with backend.interruptible() if backend else contextlib.nullcontext():
         writer.begin(_settings(model, task), corpus.describe(), corpus.left_out)
-        encoder = ItemEncoder(model, task, writer.manifest["date"])
-        builder = BlockBuilder(corpus, encoder, model.threads)
+        builder = BlockBuilder(corpus, ItemEncoder(model, task, writer.manifest["date"]))
         observed = backend.observe() if backend else None
         if writer.manifest["shards"]:
             store = open_store(writer.folder, partial=True)
@@ -68,85 +89,19 @@ def dump(
             first_example = resume.check_records(store, passed, writer.changed_flags)
             if backend and observed:
                 resume.check_model(store, backend, observed, task, first_example)
-        ending = "It was already complete."
-        if not writer.manifest["complete"]:
-            writer.resume(corpus.left_out, observed)
-            _save_tokenizer(model.tokenizer, writer.folder)
-            for line in summary.left_out_lines(corpus.left_out):
-                progress.say(line)
-            if task.view.top_k and task.view.dtype not in (
-                None,
-                "float32",
-                dtype_name(model.dtype),
-            ):
-                progress.say(_ROUNDED_TAIL)
-            progress.begin(corpus.size, builder.offset)
-            _score_the_rest(writer, builder, task, model, progress, run)
-            writer.finish(tally.repeated_ids(writer.folder, writer.manifest))
-            ending = progress.speed()
-    return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
+        if writer.manifest["complete"]:
+            ending = "It was already complete."
+            return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)
 
-
-def _score_the_rest(
-    writer: Writer,
-    builder: BlockBuilder,
-    task: Task,
-    model: ModelInfo,
-    progress: Progress,
-    run: Callable[[pipeline.Work], None] | None,
-) -> None:
-    def size_of(example: Example) -> int:
-        rows = task.sparse * _SPARSE_BYTES if task.sparse else example.result_bytes
-        return example.token_ids.nbytes + rows
-
-    def commit(block: Block, shard: dict[str, Any] | None) -> None:
-        if task.on_error == "stop":
-            block.check_none_rejected()
-        if model.backend is not None:
-            model.backend.check_unchanged()
-        writer.commit(block, shard)
-        progress.warn(block.warnings)
-
-    first = len(writer.manifest["shards"])
-    blocks = builder.blocks(first, size_of, task.shard_mib * 2**20, task.on_error == "skip")
-    unchecked = None if model.backend else writer.manifest["observed"]
-    background = sparse.background_ids(model) if task.sparse else []
-    prepare = functools.partial(_prepare, task, writer.folder.absolute(), background, unchecked)
-    try:
-        # The first block is read before a model loads, so that bad input is refused at once.
-        if ahead := list(itertools.islice(blocks, 1)):
-            progress.warn(ahead[0].warnings)
-            blocks = _starting_with(ahead, blocks)
-            work = pipeline.Work(blocks, prepare, writer.folder, commit, progress.advance)
-            if model.backend is not None:
-                pipeline.run(work, model.backend)
-            elif run is not None:
-                run(work)
-    except InputError:
-        writer.note_bad_input()
-        raise
-    finally:
-        progress.close()
-    if not writer.manifest["shards"]:
-        rejected = writer.manifest["rejected"]
-        writer.note_bad_input()
-        where = f" See {writer.folder / manifest.REJECTS}." if rejected else ""
-        raise InputError(f"The input has no usable record, and {rejected:,} bad ones.{where}")
-
-
-def _prepare(
-    task: Task, folder: Path, background: list[list[int]], earlier: Observed | None, model: Backend
-) -> Scorer:
-    """Checks a newly started engine against what an earlier run observed, and makes its scorer."""
-    if earlier:
-        resume.check_same_model(earlier, model.observe())
-    return scorer.prepare(model, task, folder, background)
-
-
-def _starting_with(ahead: list[Block], rest: Iterator[Block]) -> Iterator[Block]:
-    """Like `itertools.chain`, but it does not keep the first block in memory."""
-    yield ahead.pop()
-    yield from rest
+        writer.resume(corpus.left_out, observed)
+        _save_tokenizer(model.tokenizer, writer.folder)
+        for line in summary.left_out_lines(corpus.left_out):
+            progress.say(line)
+        if task.view.top_k and task.view.dtype not in (None, "float32", dtype_name(model.dtype)):
+            progress.say(_ROUNDED_TAIL)
+        with writer.finishing(), progress.showing(corpus.size, builder.offset):
+            score(builder.blocks(len(writer.manifest["shards"])))
+    return summary.describe(writer.folder, writer.manifest, corpus.left_out, progress.speed())
 
 
 def _settings(model: ModelInfo, task: Task) -> dict[str, Any]:

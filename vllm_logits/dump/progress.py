@@ -1,12 +1,13 @@
 """Shows how far a dump has come."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from vllm_logits.dump import summary
-from vllm_logits.dump.examples import Example
 from vllm_logits.dump.tally import Tally
 from vllm_logits.escaping import printable
 
@@ -16,13 +17,20 @@ class Progress:
 
     def __init__(self, terminal: TextIO) -> None:
         self._terminal, self._warned = terminal, set[str]()
-        self._size = self._done = 0
+        self._size = self._done = self._tokens = 0
         self._bar: Any = None
-        self._tokens = 0
         self._began = self._latest = 0.0
 
-    def begin(self, size: int, done: int) -> None:
+    @contextlib.contextmanager
+    def showing(self, size: int, done: int) -> Iterator[None]:
+        """Shows the bar within the block, for an input of `size` of which `done` is stored."""
         self._size, self._done = size, done
+        try:
+            yield
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+                self._terminal.flush()
 
     def warn(self, warnings: Tally) -> None:
         """Prints the first warning of each kind, so that the user can stop a long run early."""
@@ -35,7 +43,7 @@ class Progress:
         with tqdm.external_write_mode(self._terminal):
             print(printable(line), file=self._terminal, flush=True)
 
-    def advance(self, example: Example, tokens: int) -> None:
+    def advance(self, offset: int, tokens: int) -> None:
         self._latest = time.monotonic()
         self._tokens += tokens
         if self._bar is None:  # The clock starts with the first result, after the model has loaded.
@@ -49,19 +57,13 @@ class Progress:
                 miniters=0,
                 bar_format="{percentage:3.0f}%|{bar:24}| {remaining} left{postfix}",
             )
-        rate = f", {self._rate():,.0f} a second" if self._rate() else ""
-        self._bar.set_postfix_str(f"{self._tokens:,} tokens{rate}", False)
-        self._bar.update(example.item.offset - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._terminal.flush()
+        self._bar.set_postfix_str(self._count_and_rate(), False)
+        self._bar.update(offset - self._bar.n)
 
     def speed(self) -> str:
-        rate = f", at {self._rate():,.0f} a second" if self._rate() else ""
-        return f"This run scored {self._tokens:,} tokens{rate}."
+        return f"This run scored {self._count_and_rate()}."
 
-    def _rate(self) -> float:
+    def _count_and_rate(self) -> str:
         seconds = self._latest - self._began
-        return self._tokens / seconds if seconds > 1 else 0.0
+        rate = f", at {self._tokens / seconds:,.0f} a second" if seconds > 1 else ""
+        return f"{self._tokens:,} tokens{rate}"

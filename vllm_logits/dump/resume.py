@@ -9,7 +9,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,7 +28,7 @@ from vllm_logits.store.shard import Outline, Shard
 
 def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) -> Example | None:
     """Checks the store against the items that earlier runs read. Returns the first example."""
-    items, rejects, first = iter(encoded), _Rejects(store), None
+    items, was_skipped, first = iter(encoded), _skipped_by(store), None
     settings = store.manifest["settings"]
 
     def refuse(difference: str) -> NoReturn:
@@ -42,7 +42,7 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
         for item, result, _ in items:
             if isinstance(result, Example) and _is_same(result, stored, settings):
                 return result
-            if not rejects.contains(item, result):
+            if not was_skipped(item, result):
                 why = f" ({result})" if isinstance(result, BadRecord) else ""
                 now = f"would now have other tokens or rows, from {item.place}{why}"
                 refuse(f"its record {stored.id!r} {now}")
@@ -59,7 +59,7 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
         if settings.get("sparse") and checksum.hexdigest() != entry.get("tokens_sha256"):
             refuse(f"its records from {shard.ids()[0]!r} on would now have other tokens or rows")
     for item, result, _ in items:
-        if not rejects.contains(item, result):
+        if not was_skipped(item, result):
             refuse(f"it lacks {item.place}")
     return first
 
@@ -78,9 +78,8 @@ def check_model(
         stored = store[0]
         ids, positions = stored.token_ids.int().numpy(), stored.logits.positions.numpy()
         first = dataclasses.replace(first, token_ids=ids, positions=positions)
-    for result in scorer.run(
-        backend, dataclasses.replace(task, generate=None), filter(None, [first])
-    ):
+        task = dataclasses.replace(task, generate=None)
+    for result in scorer.run(backend, task, filter(None, [first])):
         if isinstance(result, Scored):
             old, new = store[0].logits, result.record.logits
             if old.head_id != new.head_id:
@@ -111,25 +110,17 @@ def _is_same(example: Example, stored: Outline, settings: dict[str, Any]) -> boo
     return np.array_equal(ids, example.token_ids) and np.array_equal(positions, stored.positions)
 
 
-class _Rejects:
-    """The bad records that earlier runs skipped. Only hashes are kept, as there may be many."""
+def _skipped_by(store: Store) -> Callable[[Item, Example | BadRecord], bool]:
+    """Returns a test of whether an earlier run skipped an item, and it has not been corrected."""
+    values, places = set(), set()  # These hold only hashes, as there may be many bad records.
+    with contextlib.suppress(FileNotFoundError), (store.path / manifest.REJECTS).open("rb") as file:
+        for reject in map(json.loads, itertools.islice(file, store.manifest["rejected"])):
+            values.add(hash(json.dumps(reject["record"])))
+            places.add(hash((Path(reject["file"]).name, reject["line"])))
 
-    def __init__(self, store: Store) -> None:
-        self._values: set[int] = set()
-        self._places: set[int] = set()
-        for reject in self._read(store):
-            self._values.add(hash(json.dumps(reject["record"])))
-            self._places.add(hash((Path(reject["file"]).name, reject["line"])))
-
-    def contains(self, item: Item, result: Example | BadRecord) -> bool:
-        """Whether the item was skipped. One that has since been corrected does not count."""
-        if hash(json.dumps(item.value, default=repr)) in self._values:
+    def was_skipped(item: Item, result: Example | BadRecord) -> bool:
+        if hash(json.dumps(item.value, default=repr)) in values:
             return True
-        place = hash((Path(item.file).name, item.line))
-        return isinstance(result, BadRecord) and place in self._places
+        return isinstance(result, BadRecord) and hash((Path(item.file).name, item.line)) in places
 
-    @staticmethod
-    def _read(store: Store) -> Iterator[dict[str, Any]]:
-        path = store.path / manifest.REJECTS
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
-            yield from map(json.loads, itertools.islice(lines, store.manifest["rejected"]))
+    return was_skipped

@@ -21,9 +21,9 @@ def add(tally: Tally, item: Item, warnings: Warnings) -> None:
 
 
 def joined(earlier: Tally, later: Tally) -> Tally:
-    both = earlier | {kind: each for kind, each in later.items() if kind not in earlier}
-    for kind in earlier.keys() & later.keys():
-        both[kind] = earlier[kind] | {"count": earlier[kind]["count"] + later[kind]["count"]}
+    both = {kind: dict(each) for kind, each in earlier.items()}
+    for kind, each in later.items():
+        both.setdefault(kind, each | {"count": 0})["count"] += each["count"]
     return both
 
 

@@ -92,18 +92,21 @@ class Task:
         return self.sampling | {"seed": seed, "max_tokens": len(example.positions)}
 
 
+_VIEW_OPTIONS = [each.name for each in dataclasses.fields(View) if each.name != "next_ids"]
+_FLAGS = [each.name for each in dataclasses.fields(Task) if each.name != "view"]
+OPTIONS = [*_VIEW_OPTIONS, "store_dtype", *_FLAGS]
+
+
 def read_task(options: Mapping[str, Any]) -> Task:
     """Validates flags and view options, given as keywords. A value of None means not given."""
     given = {name: value for name, value in options.items() if value is not None}
     if "store_dtype" in given and "dtype" in given:
         raise OptionError("store_dtype", "is the view's dtype. Give only one of the two.")
-    of_view = [each.name for each in dataclasses.fields(View) if each.name != "next_ids"]
-    flags = [each.name for each in dataclasses.fields(Task) if each.name != "view"]
-    check_names(given, [*of_view, "store_dtype", *flags], "options")
+    check_names(given, OPTIONS, "options")
     given["dtype"] = given.get("store_dtype") or given.get("dtype")
 
-    view = View(**{name: given[name] for name in of_view if name in given})
-    task = Task(view=view, **{name: given[name] for name in flags if name in given})
+    view = View(**{name: given[name] for name in _VIEW_OPTIONS if name in given})
+    task = Task(view=view, **{name: given[name] for name in _FLAGS if name in given})
     fields.validate(task)
     _check_together(task)
     if task.sparse:
@@ -133,10 +136,8 @@ def _check_together(task: Task) -> None:
     values = vars(task) | vars(task.view)
     for name in ("window", "truncate", "start", "spans", "assistant_only", "sparse", "add_eos"):
         if task.generate and values[name]:
-            problem = (
-                f"keeps the rows of the teacher's answer, so it cannot go with {flag_of(name)}."
-            )
-            raise OptionError("generate", problem)
+            problem = "keeps the rows of the teacher's answer, so it cannot go with"
+            raise OptionError("generate", f"{problem} {flag_of(name)}.")
 
 
 def _own_seed(seed: int | None, example: Example) -> int:

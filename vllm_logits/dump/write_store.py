@@ -9,6 +9,8 @@ from vllm_logits.client import Client
 from vllm_logits.client.backend import ServerBackend
 from vllm_logits.dump import job, model_info
 from vllm_logits.dump.progress import Progress
+from vllm_logits.dump.readers import open_corpus
+from vllm_logits.dump.records import layouts
 from vllm_logits.dump.task import read_task
 from vllm_logits.dump.writer import Writer
 from vllm_logits.files import FilePath
@@ -46,6 +48,7 @@ def write_store(
     Raises:
         ValueError: An option or a record is wrong, or the folder holds a different dump.
         ServerError: The server has failed for too long.
+        RuntimeError: The engine has failed, or the server's model has changed during the run.
     """
     if not isinstance(model, Client):
         if not hasattr(model, "llm_engine"):
@@ -54,7 +57,7 @@ def write_store(
             raise OptionError("tokenizer", "is only for a Client. An LLM has its own.")
     try:
         task, progress = read_task(options), Progress(sys.stderr)
-        corpus = job.open_input(data, task, Path(path))
+        corpus = open_corpus(data, layouts.reading(task), Path(path))
         with Writer(Path(path)) as writer:
             if isinstance(model, Client):
                 info = model_info.of_client(ServerBackend(model, say=progress.say), tokenizer)

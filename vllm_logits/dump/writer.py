@@ -1,18 +1,20 @@
 """Owns a store's folder. The manifest lists only complete shards, so a killed run can resume."""
 
+import contextlib
 import datetime
 import fcntl
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
+from vllm_logits.dump.readers.items import InputError
 from vllm_logits.store import StoreError, manifest, open_store
 
 PLAN = ".plan"
@@ -47,16 +49,17 @@ class Writer:
             raise StoreError(f"{folder} holds other files. Give a new or empty folder.")
         busy = StoreError(f"Another dump is writing to {folder}. Wait for it to end.")
         folder.mkdir(parents=True, exist_ok=True)
-        self._key = os.getpid(), folder.resolve()
-        if _writers.setdefault(self._key, self) is not self:
+        if _writers.setdefault(key := (os.getpid(), folder.resolve()), self) is not self:
             raise busy
-        self.folder, self._lock = folder, (folder / _LOCK).open("a")
-        try:
-            # A forked engine, which may outlive this process, would inherit a `flock` lock.
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            self.__exit__()
-            raise busy from None
+        with contextlib.ExitStack() as locks:
+            locks.callback(_writers.pop, key)
+            file = locks.enter_context((folder / _LOCK).open("a"))
+            try:
+                # A forked engine, which may outlive this process, would inherit a `flock` lock.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise busy from None
+            self.folder, self._locks = folder, locks.pop_all()
         self.manifest: manifest.Manifest = {}
         # This names the flags that differ from those of the run that began the store.
         self.changed_flags = ""
@@ -65,8 +68,7 @@ class Writer:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._lock.close()
-        del _writers[self._key]
+        self._locks.close()
 
     def begin(
         self, settings: dict[str, Any], inputs: list[dict[str, Any]], left_out: Iterable[str]
@@ -117,12 +119,21 @@ class Writer:
             changes["warnings"] = tally.joined(self.manifest["warnings"], block.warnings)
         manifest.commit(self.folder, self.manifest, shard, changes)
 
-    def note_bad_input(self) -> None:
-        self._save(stopped_at_bad_input=True)
-
-    def finish(self, warnings: tally.Tally) -> None:
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Completes the store after the block. If bad input stops that, the manifest says so."""
+        try:
+            yield
+            if not self.manifest["shards"]:
+                count = self.manifest["rejected"]
+                where = f" See {self.folder / manifest.REJECTS}." if count else ""
+                raise InputError(f"The input has no usable record, and {count:,} bad ones.{where}")
+        except InputError:
+            self._save(stopped_at_bad_input=True)
+            raise
         self._delete_leftovers()
-        self._save(complete=True, warnings=tally.joined(self.manifest["warnings"], warnings))
+        repeats = tally.repeated_ids(self.folder, self.manifest)
+        self._save(complete=True, warnings=tally.joined(self.manifest["warnings"], repeats))
 
     def _check_settings(self, earlier: manifest.Manifest, settings: dict[str, Any]) -> None:
         before = earlier["settings"]

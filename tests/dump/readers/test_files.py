@@ -174,7 +174,7 @@ def test_a_json_array_is_never_held_whole(tmp_path):
     reading = items.Reading(["text"], [], "utf-8")
     tracemalloc.start()
     try:
-        count = sum(1 for _ in formats.read(file, "json", reading))
+        count = sum(1 for _ in formats.read(file, reading, 0))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -271,7 +271,7 @@ def test_no_encoding_is_guessed_wrongly(tmp_path):
         encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
         (file := tmp_path / "c.txt").write_bytes("".join(f"{x}\n" for x in lines).encode(encoding))
         try:
-            got = [item.value for item in formats.read(file, "txt", reading)]
+            got = [item.value for item in formats.read(file, reading, 0)]
         except InputError as error:
             got = str(error)
         is_unmarked = encoding.endswith("e") and not lines[0][:2].isascii()
@@ -347,7 +347,7 @@ def test_any_table_that_a_program_writes_is_read_as_it_was_or_refused(tmp_path):
             else:
                 lines.writelines(delimiter.join(row) + "\n" for row in rows)
         try:
-            read = list(formats.read(file, file.suffix[1:], items.Reading(["text"], [])))
+            read = list(formats.read(file, items.Reading(["text"], []), 0))
         except InputError:
             continue
         kept = [item.value["text"] for item in read if not item.problem]
@@ -373,7 +373,7 @@ def test_a_file_that_may_hold_records_is_never_left_out_unasked(reader, tmp_path
     with pytest.raises(InputError, match=rf"{name}.*--format.*--exclude"):
         reader.read(tmp_path)
     for glob in (f"{name[:3]}*", f"**/{name}", name.partition("/")[0]):
-        assert reader.read(tmp_path, excluded=[glob]) == [[0, "a"]]
+        assert reader.read(tmp_path, exclude=[glob]) == [[0, "a"]]
 
 
 @pytest.mark.parametrize("layout", ["saved", "by name"])
@@ -387,20 +387,20 @@ def test_splits_are_not_mixed_unasked(reader, tmp_path, layout):
     with pytest.raises(InputError, match=r"has the splits .*test, train.*--split train"):
         reader.read(tmp_path)
     for name, text in texts.items():
-        assert reader.read(tmp_path, wanted_splits=[name]) == [[0, text]]
-    assert reader.read(tmp_path, wanted_splits=["train", "test"]) == [[0, "b"], [1, "a"]]
-    assert len(reader.read(tmp_path, wanted_splits=["all"])) == len(texts)
+        assert reader.read(tmp_path, split=[name]) == [[0, text]]
+    assert reader.read(tmp_path, split=["train", "test"]) == [[0, "b"], [1, "a"]]
+    assert len(reader.read(tmp_path, split=["all"])) == len(texts)
     with pytest.raises(InputError, match="has the splits"):
         reader.read(tmp_path / "*")
     with pytest.raises(InputError, match="has no split 'dev'"):
-        reader.read(tmp_path, wanted_splits=["dev"])
+        reader.read(tmp_path, split=["dev"])
 
 
 def test_a_shard_from_the_hub_names_its_whole_split(reader, tmp_path):
     write(tmp_path, {f"train_{x}-00000-of-00001.jsonl": line(x) for x in ("sft", "gen")})
     with pytest.raises(InputError, match="train_gen, train_sft"):
         reader.read(tmp_path)
-    assert reader.read(tmp_path, wanted_splits=["train_sft"]) == [[0, "sft"]]
+    assert reader.read(tmp_path, split=["train_sft"]) == [[0, "sft"]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

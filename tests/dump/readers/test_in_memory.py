@@ -1,6 +1,7 @@
 """A dataset or a sequence of records reads as its file would, or is refused with the fix."""
 
 import copy
+import dataclasses
 import datetime
 import tracemalloc
 from collections import UserDict
@@ -24,9 +25,9 @@ from vllm_logits.dump.task import Task
 RECORDS = [{"id": i, "text": f"text {i}"} for i in range(150)]
 
 
-def opened(data, encoding=None, task=None, **options):
-    reading = layouts.reading(Task(view=View(), encoding=encoding, **task or {}))
-    return open_corpus(data, reading, Path("out"), **options)
+def opened(data, task=None, **options):
+    reading = layouts.reading(Task(view=View(), **task or {}))
+    return open_corpus(data, dataclasses.replace(reading, **options), Path("out"))
 
 
 def values(data, **options):

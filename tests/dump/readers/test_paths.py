@@ -18,7 +18,7 @@ def files(tmp_path, monkeypatch):
 
 
 def values(data, **options):
-    return [item.value for item in open_corpus(data, Reading(["text"], []), Path("out"), **options)]
+    return [item.value for item in open_corpus(data, Reading(["text"], [], **options), Path("out"))]
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
-"""Two replicas on a real local Ray."""
+"""`dump --ray`. The wide tests run two replicas on a real local Ray."""
 
 import contextlib
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 from support.chats import CONVERSATIONS
 from support.commands import PROGRAM, forked, succeeds
 from support.corpora import ENGINE, FLAGS, KINDS_OF_DUMP, RECORDS, assert_same_records, write_jsonl
+from support.fake_backend import FakeBackend
 from support.servers import wait_until
 
 from vllm_logits import open_store
@@ -41,6 +44,33 @@ def test_a_replica_must_fit_one_node_and_a_block_is_not_tried_for_ever(monkeypat
         cluster.Replica(lambda: None, tmp_path, 1)
     with pytest.raises(RuntimeError, match="Replicas keep dying"):
         cluster.Replica(lambda: None, tmp_path, 1)
+
+
+def test_what_a_replica_needs_survives_pickling_and_the_plan(
+    models, corpus, store, tmp_path, monkeypatch, fake_engine
+):
+    """Ray Data is replaced by one replica in this process, which takes the blocks in reverse."""
+    from ray import cloudpickle
+
+    from vllm_logits.cli import engine
+    from vllm_logits.dump.runners import cluster
+
+    def from_items(rows, **_):
+        def map_batches(replica, fn_constructor_args, **_):
+            call = replica(*cloudpickle.loads(cloudpickle.dumps(fn_constructor_args)))
+            done = call({"number": np.array([row["number"] for row in reversed(rows)])})["done"]
+            return SimpleNamespace(iter_rows=lambda: ({"done": each} for each in done))
+
+        return SimpleNamespace(context=SimpleNamespace(), map_batches=map_batches)
+
+    monkeypatch.setattr(engine, "start", lambda args: FakeBackend(args.model))
+    monkeypatch.setattr(cluster.ray, "init", lambda **_: None)
+    monkeypatch.setattr(cluster.ray, "shutdown", lambda: None)
+    monkeypatch.setattr(cluster, "_fit", lambda *_: 1)
+    monkeypatch.setattr(cluster.ray.data, "from_items", from_items)
+    command = "dump", models["llama"], corpus, tmp_path, "--ray", *FLAGS, *ENGINE
+    assert "48 records" in succeeds(forked(*command))
+    assert_same_records(tmp_path, store)
 
 
 def replicas_of(process):

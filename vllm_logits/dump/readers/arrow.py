@@ -4,18 +4,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm_logits.dump.readers import items
-from vllm_logits.dump.readers.items import Parsed, ParseError, Reading, Records
+from vllm_logits.dump.readers.items import Item, ParseError, Reading
 
 BATCH_ROWS = 64
 
 
-def read_parquet(content: Any, reading: Reading) -> Records:
+def read_parquet(content: Any, reading: Reading) -> Iterator[Item]:
     file = _pyarrow().parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
     names = needed_columns(file.schema_arrow.names, reading)
     return records(file.iter_batches(BATCH_ROWS, columns=names), reading, file.metadata.num_rows)
 
 
-def read_ipc(content: Any, reading: Reading) -> Records:
+def read_ipc(content: Any, reading: Reading) -> Iterator[Item]:
     if content.peek(6).startswith(b"ARROW1"):  # This tells Arrow's files from its streams.
         source = _pyarrow().ipc.open_file(content)
         batches = map(source.get_batch, range(source.num_record_batches))
@@ -32,7 +32,7 @@ def needed_columns(names: list[str], reading: Reading) -> list[str]:
     return list(filter(reading.needs, names))
 
 
-def records(batches: Iterable[Any], reading: Reading, count: int | None = None) -> Records:
+def records(batches: Iterable[Any], reading: Reading, count: int | None = None) -> Iterator[Item]:
     """Yields the rows of Arrow batches, numbered from 1. `count` is their total, if it is known."""
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         nulls = _NullRemover(row.get("tools") or row.get("functions"))
@@ -46,7 +46,7 @@ def records(batches: Iterable[Any], reading: Reading, count: int | None = None) 
                 "may mean that the call lacks it. Store the arguments as JSON text, or leave such "
                 "nulls out with --allow-dropped"
             )
-        yield Parsed(number, fields, problem, warnings, count and number / count)
+        yield Item(number, fields, problem, warnings, count and number / count)
 
 
 def _pyarrow() -> Any:

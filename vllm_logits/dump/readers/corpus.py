@@ -5,7 +5,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,23 +27,14 @@ _NOT_RECORDS = re.compile(r"\.(md|rst|py|ipynb|sh|ya?ml|toml|lock|log|crc|png|jp
 
 
 class FileCorpus:
-    """The input files in order, as a `readers.Corpus`. Its `size` and offsets count bytes."""
+    """The input files in order. Its `size` and its items' offsets count bytes."""
 
-    def __init__(
-        self,
-        patterns: list[str],
-        kind: str | None,
-        reading: Reading,
-        store: Path,
-        wanted_splits: Sequence[str] = (),
-        excluded: Sequence[str] = (),
-    ) -> None:
-        self._kind, self._reading, self._store = kind, reading, store.resolve()
-        self._excluded = excluded
+    def __init__(self, patterns: list[str], reading: Reading, store: Path) -> None:
+        self._reading, self._store = reading, store.resolve()
         self._folder_of: dict[Path, Path] = {}  # The input folder in which a file was found.
         self.left_out: dict[str, str] = {}
         found = [file for pattern in self._data_among(patterns) for file in self._expand(pattern)]
-        others = dict.fromkeys(splits.unwanted_files(self._folder_of, wanted_splits))
+        others = dict.fromkeys(splits.unwanted_files(self._folder_of, reading.splits))
         self.left_out |= {str(file): splits.NOT_CHOSEN for file in others}
         if not (found := [file for file in found if file not in others]):
             raise InputError("--exclude leaves no input file.")
@@ -59,7 +50,7 @@ class FileCorpus:
                     f"{file} is packed in a way that dump cannot read, whatever --format says. "
                     "Unpack it, or leave it out with --exclude GLOB."
                 )
-            if not (kind or formats.kind_of(file)):
+            if not (reading.kind or formats.kind_of(file)):
                 raise InputError(
                     f"The name of {file} does not say what it holds. Give --format: one of "
                     f"{', '.join(formats.KINDS)}. Or leave it out, with --exclude GLOB."
@@ -78,8 +69,7 @@ class FileCorpus:
     def __iter__(self) -> Iterator[Item]:
         start = 0
         for file in self.files:
-            kind = str(self._kind or formats.kind_of(file))
-            yield from formats.read(file, kind, self._reading, start)
+            yield from formats.read(file, self._reading, start)
             start += file.stat().st_size
 
     def _data_among(self, patterns: list[str]) -> list[str]:
@@ -131,14 +121,14 @@ class FileCorpus:
                 self.left_out[str(path)] = _DESCRIBES
             elif saved is not None and path.name not in saved:
                 self.left_out[str(path)] = "it is not among the saved dataset's files"
-            elif not path.is_file() or (not self._kind and _holds_no_records(path)):
+            elif not path.is_file() or (not self._reading.kind and _holds_no_records(path)):
                 self.left_out[str(path)] = "it holds no records"
             else:
                 yield path
 
     def _is_excluded(self, path: Path) -> bool:
         """Returns whether --exclude matches the end of a path. Refuses any other broken link."""
-        for pattern in self._excluded:
+        for pattern in self._reading.excluded:
             ending = pattern.removeprefix("./").removeprefix("**/").rstrip("/")
             if fnmatch.fnmatchcase(f"/{path}", f"*/{ending}"):
                 self.left_out[str(path)] = "--exclude names it"

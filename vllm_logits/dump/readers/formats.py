@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from vllm_logits.dump.readers import arrow, compression, json_values, lines, tables
-from vllm_logits.dump.readers.items import InputError, Item, ParseError, Reading, Records
+from vllm_logits.dump.readers.items import InputError, Item, ParseError, Reading
 
 
 class Format(NamedTuple):
-    read: Callable[[Any, Reading], Records]  # It takes the open, decompressed file.
+    read: Callable[[Any, Reading], Iterator[Item]]  # It takes the open, decompressed file.
     suffixes: tuple[str, ...] = ()
     is_text: bool = True  # Whether `read` takes a text stream. Otherwise it takes a binary one.
     newline: str | None = None  # This has the meaning that it has for `open`.
@@ -39,15 +39,17 @@ def kind_of(file: Path) -> str | None:
     return next((kind for kind in KINDS if plain.suffix.lower() in KINDS[kind].suffixes), None)
 
 
-def read(file: Path, kind: str, reading: Reading, start: int = 0) -> Iterator[Item]:
+def read(file: Path, reading: Reading, start: int) -> Iterator[Item]:
     """Yields a file's records. Their offsets are bytes of the file on disk, plus `start`."""
-    line, size, (parse, _, is_text, newline) = 0, file.stat().st_size, KINDS[kind]
+    parse, _, is_text, newline = KINDS[str(reading.kind or kind_of(file))]
+    line, size = 0, file.stat().st_size
     try:
         with file.open("rb") as raw, compression.decompressed(raw, file) as content:
             stream = open_text(content, reading.encoding, newline) if is_text else content
-            for line, value, problem, warnings, progress in parse(stream, reading):
-                offset = raw.tell() if progress is None else int(progress * size)
-                yield Item(str(file), line, start + offset, value, problem, warnings or {})
+            for item in parse(stream, reading):
+                offset = raw.tell() if item.progress is None else int(item.progress * size)
+                line, item.file, item.offset = item.line, str(file), start + offset
+                yield item
     except ParseError as error:
         raise InputError(f"{file}, line {error.args[0]}: {error.args[1]}.") from None
     except Exception as error:  # Each decompressor raises its own type.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vllm_logits.dump.readers import arrow, items, splits
-from vllm_logits.dump.readers.items import BadRecord, InputError, Item, Parsed, Reading, Records
+from vllm_logits.dump.readers.items import BadRecord, InputError, Item, Reading
 
 # This stands for a value that is not copied. Its repr could hold an address, which would give the
 # same data another checksum in the next run.
@@ -19,13 +19,18 @@ _NOT_READ = "<not read>"
 
 
 class MemoryCorpus:
-    """Data in memory, as a `Corpus`. Its `size` and its items' offsets count records."""
+    """Data in memory. Its `size` and its items' offsets count records."""
 
-    def __init__(self, data: Any, reading: Reading, wanted_splits: Sequence[str]) -> None:
+    def __init__(self, data: Any, reading: Reading) -> None:
+        flags = {"format": reading.kind, "encoding": reading.encoding, "exclude": reading.excluded}
+        if flag := next(filter(flags.get, flags), None):
+            raise InputError(
+                f"--{flag} is only for files, and the data is in memory. Leave it out."
+            )
         self.left_out: dict[str, str] = {}
         if isinstance(data, Mapping) and data and all(map(_is_from_datasets, data.values())):
-            sources = self._choose_splits(data, wanted_splits)
-        elif wanted_splits:
+            sources = self._choose_splits(data, reading.splits)
+        elif reading.splits:
             raise InputError("--split is only for folders and for a DatasetDict. Leave it out.")
         else:
             sources = {items.IN_MEMORY: data}
@@ -52,9 +57,10 @@ class MemoryCorpus:
     def __iter__(self) -> Iterator[Item]:
         offset = 0
         for name, read in self._readers.items():
-            for index, record in enumerate(read()):
+            for index, item in enumerate(read()):
                 offset += 1
-                yield Item(name, index, offset, record.value, record.problem, record.warnings or {})
+                item.file, item.line, item.offset = name, index, offset
+                yield item
 
     def _choose_splits(self, data: Mapping[Any, Any], wanted: Sequence[str]) -> dict[str, Any]:
         """Returns the wanted splits in the order of their names, as a saved folder gives them."""
@@ -91,7 +97,7 @@ def _is_table(data: Any) -> bool:
     return hasattr(data, "columns") and hasattr(data, "shape")
 
 
-def _reader(data: Any, reading: Reading) -> Callable[[], Records]:
+def _reader(data: Any, reading: Reading) -> Callable[[], Iterator[Item]]:
     """Returns a function that reads `data` from its start, or refuses it with the fix."""
     if _is_sequence(data):
         return lambda: (_record(index, each, reading) for index, each in enumerate(_entries(data)))
@@ -111,7 +117,7 @@ def _reader(data: Any, reading: Reading) -> Callable[[], Records]:
     raise InputError(f"The data ({type(data).__name__}) is {cause}.")
 
 
-def _dataset_reader(dataset: Any, reading: Reading) -> Callable[[], Records]:
+def _dataset_reader(dataset: Any, reading: Reading) -> Callable[[], Iterator[Item]]:
     if dataset.format["type"] == "custom":
         raise InputError(
             "The dataset has a transform, which may give other records each time it is read. Apply "
@@ -127,21 +133,21 @@ def _dataset_reader(dataset: Any, reading: Reading) -> Callable[[], Records]:
     return lambda: arrow.records(selected.iter(arrow.BATCH_ROWS), reading)
 
 
-def _record(index: int, given: Any, reading: Reading) -> Parsed:
+def _record(index: int, given: Any, reading: Reading) -> Item:
     """Returns a copy of a sequence's entry, as a line of JSON Lines would give it."""
     try:
         if isinstance(given, Mapping):
             fields = {str(name): _field(str(name), x, reading) for name, x in given.items()}
-            return Parsed(index, fields)
+            return Item(index, fields)
         value = _plain("it", given)
     except BadRecord as error:
-        return Parsed(index, _NOT_READ, str(error))
+        return Item(index, _NOT_READ, str(error))
     if isinstance(value, str):
-        return Parsed(index, value)
+        return Item(index, value)
     if isinstance(value, list) and value and type(value[0]) in (dict, int):
-        return Parsed(index, {"messages" if isinstance(value[0], dict) else "input_ids": value})
+        return Item(index, {"messages" if isinstance(value[0], dict) else "input_ids": value})
     problem = f"{reprlib.repr(value)} is not a text, a dict, or a list of messages or token ids"
-    return Parsed(index, value, problem)
+    return Item(index, value, problem)
 
 
 def _field(name: str, value: Any, reading: Reading) -> Any:

@@ -2,9 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm_logits.tokens import TokenError, Warnings
 from vllm_logits.tokens.messages import parsed
@@ -29,7 +29,7 @@ class ParseError(Exception):
 
 @dataclass(frozen=True)
 class Reading:
-    """The options that every reader is given.
+    """How to read the input. `kind`, `splits` and `excluded` are --format, --split and --exclude.
 
     Attributes:
         columns: The fields that can hold a record's content, such as "text".
@@ -41,34 +41,26 @@ class Reading:
     others: list[str]
     encoding: str | None = None
     drops_nulls: bool = False
+    kind: str | None = None
+    splits: Sequence[str] = ()
+    excluded: Sequence[str] = ()
 
     def needs(self, name: str) -> bool:
         return normal_name(name) in self.columns or normal_name(name) in self.others
 
 
-class Parsed(NamedTuple):
-    """One record, as a format's reader yields it. `problem` says why it is a bad record."""
-
-    line: int
-    value: Any
-    problem: str | None = None
-    warnings: Warnings | None = None
-    progress: float | None = None  # The fraction of the file done, if `tell()` does not show it.
-
-
-Records = Iterator[Parsed]
-
-
-@dataclass(frozen=True)
+@dataclass
 class Item:
-    """A parsed record with its place. `offset` is how much of `Corpus.size` has been read."""
+    """One record, as it was read. `problem` says why it is a bad record."""
 
-    file: str
     line: int
-    offset: int
     value: Any
     problem: str | None = None
     warnings: Warnings = field(default_factory=dict)
+    progress: float | None = None  # The fraction of the file done, if `tell()` does not show it.
+    # A format's reader leaves these two to its caller.
+    file: str = ""
+    offset: int = 0  # This is how much of the corpus's `size` has been read.
 
     @property
     def place(self) -> str:

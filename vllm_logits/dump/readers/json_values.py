@@ -6,16 +6,17 @@ editors write, and it would silently turn half a surrogate pair into "?".
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from vllm_logits.dump.readers import items, lines
-from vllm_logits.dump.readers.items import TOO_LONG, Parsed, ParseError, Reading, Records
+from vllm_logits.dump.readers.items import TOO_LONG, Item, ParseError, Reading
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def read(text: TextIO, reading: Reading) -> Records:
+def read(text: TextIO, reading: Reading) -> Iterator[Item]:
     """Yields the elements of one JSON array, or JSON values that simply follow each other."""
     scanner = _Scanner(text)
     in_array = scanner.take("[")
@@ -27,7 +28,7 @@ def read(text: TextIO, reading: Reading) -> Records:
         raise ParseError(scanner.line, "the JSON array is cut short, or text follows it")
 
 
-def read_lines(text: TextIO, reading: Reading) -> Records:
+def read_lines(text: TextIO, reading: Reading) -> Iterator[Item]:
     for line in lines.read(text, reading):
         try:
             yield line if line.problem else _record(line.line, _DECODER.decode(line.value))
@@ -36,15 +37,15 @@ def read_lines(text: TextIO, reading: Reading) -> Records:
             if isinstance(error, json.JSONDecodeError):
                 cause = f"{error.msg} at column {error.colno}"
             problem = f"it is not JSON ({cause}). If records span lines, give --format json"
-            yield line._replace(problem=problem)
+            yield Item(line.line, line.value, problem)
 
 
-def _record(line: int, value: Any) -> Parsed:
+def _record(line: int, value: Any) -> Item:
     """Makes a record of a JSON value. A record that was encoded twice is decoded once more."""
     if isinstance(inner := items.parse_if_json(value), list) and inner is not value:
         hint = 'Write it as {"text": ...} or {"messages": ...}'
-        return Parsed(line, value, f"it is a string that holds a JSON list. {hint}")
-    return Parsed(line, inner)
+        return Item(line, value, f"it is a string that holds a JSON list. {hint}")
+    return Item(line, inner)
 
 
 class _Scanner:

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from vllm_logits.dump.readers import items
-from vllm_logits.dump.readers.items import TOO_LONG, Parsed, Reading, Records
+from vllm_logits.dump.readers.items import TOO_LONG, Item, Reading
 
 
-def read(text: TextIO, reading: Reading) -> Records:
+def read(text: TextIO, reading: Reading) -> Iterator[Item]:
     """Yields each line that is not blank as a record."""
     for number, line in numbered(text):
         if line is None:
-            yield Parsed(number, None, TOO_LONG)
+            yield Item(number, None, TOO_LONG)
         elif (content := line.removesuffix("\n").lstrip("\ufeff")).strip():
-            yield Parsed(number, content)
+            yield Item(number, content)
 
 
 def numbered(text: TextIO) -> Iterator[tuple[int, str | None]]:

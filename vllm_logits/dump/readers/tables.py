@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from vllm_logits.dump.readers import items
-from vllm_logits.dump.readers.items import Parsed, ParseError, Reading, Records, normal_name
+from vllm_logits.dump.readers.items import Item, ParseError, Reading, normal_name
 from vllm_logits.dump.readers.lines import numbered
 from vllm_logits.dump.readers.table_header import Header, find_header
 
@@ -21,7 +21,7 @@ _LIST_OF_INTEGERS = re.compile(r"\s*\[\s*\d+([\s,]+\d+)*\s*\]\s*")
 _Row = tuple[int, list[str], bool]
 
 
-def read(kind: str, text: TextIO, reading: Reading) -> Records:
+def read(kind: str, text: TextIO, reading: Reading) -> Iterator[Item]:
     """Yields each row as a dict. `text` must keep its line endings, as the csv module requires."""
     csv.field_size_limit(items.MAX_RECORD_CHARS)
     header, lines = find_header(_lines(text), kind, columns := reading.columns)
@@ -57,7 +57,7 @@ def read(kind: str, text: TextIO, reading: Reading) -> Records:
                 "its lists could be token ids or text. Save the file as JSON Lines, which tells "
                 "them apart, or name a column of ids input_ids"
             )
-        yield Parsed(number, cells if problem else fields, problem, warnings)
+        yield Item(number, cells if problem else fields, problem, warnings)
         warnings = {}
 
 

@@ -29,6 +29,9 @@ def reading(task: Task) -> Reading:
         [name for name in others if name and name not in task.ignore],
         task.encoding,
         drops_nulls=task.allow_dropped,
+        kind=task.format,
+        splits=task.split,
+        excluded=task.exclude,
     )
 
 

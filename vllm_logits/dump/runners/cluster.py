@@ -6,6 +6,7 @@ its block again. A shard's name holds its checksum, so two tries never overwrite
 """
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +24,6 @@ from vllm_logits.dump.writer import PLAN
 from vllm_logits.scoring.backend import Backend
 
 _TRIES = 6
-_ARRAYS = ("token_ids", "positions")
 
 
 class Replica:
@@ -39,9 +39,10 @@ class Replica:
             block = _load(self._folder, number)
             _count_try(self._folder, str(number), _TRIES, f"Block {number} keeps killing replicas")
             results = list(self._score(block.examples))
-            lengths = list(map(pipeline.num_tokens, block.examples, results))
+            tokens = sum(map(pipeline.num_tokens, block.examples, results))
             shard = pipeline.write_shard(self._folder, block, results)
-            done.append(json.dumps([number, shard, lengths, block.rejects, block.warnings]))
+            offset = block.examples[-1].item.offset if block.examples else None
+            done.append(json.dumps([vars(block) | {"examples": []}, shard, offset, tokens]))
         return {"done": done}
 
 
@@ -53,8 +54,6 @@ def run(
     folder = folder.absolute()
     (folder / PLAN).mkdir()
     numbers = [_save(folder, block) for block in blocks]
-    if not numbers:
-        return
     ray.init(ignore_reinit_error=True, include_dashboard=False)
     try:
         replicas = _fit(replicas, gpus_each)
@@ -73,14 +72,13 @@ def run(
         )
         finished, expected = {}, numbers[0]
         for row in results.iter_rows():
-            number, *outcome = json.loads(row["done"])
-            finished[number] = outcome
+            outcome = json.loads(row["done"])
+            finished[outcome[0]["number"]] = outcome
             while expected in finished:
-                block = _load(folder, expected)
-                shard, lengths, block.rejects, block.warnings = finished.pop(expected)
-                commit(block, shard)
-                for example, length in zip(block.examples, lengths, strict=True):
-                    advance(example, length)
+                block, shard, offset, tokens = finished.pop(expected)
+                commit(Block(**block), shard)
+                if tokens:
+                    advance(offset, tokens)
                 expected += 1
         if expected <= numbers[-1]:
             raise RuntimeError(f"Ray ended without block {expected}. Run the same command again.")
@@ -117,28 +115,24 @@ def _count_try(folder: Path, name: str, most: int, failure: str) -> None:
 
 
 def _save(folder: Path, block: Block) -> int:
-    examples = [
-        vars(each) | {"item": vars(each.item)} | {n: getattr(each, n).tolist() for n in _ARRAYS}
-        for each in block.examples
-    ]
-    plain = vars(block) | {"examples": examples, "format_version": 2}
-    (folder / PLAN / f"{block.number}.json").write_text(json.dumps(plain, default=repr))
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.tolist()
+        return vars(value) if dataclasses.is_dataclass(value) else repr(value)
+
+    text = json.dumps({"format_version": 3, "block": block}, default=plain)
+    (folder / PLAN / f"{block.number}.json").write_text(text)
     return block.number
 
 
 def _load(folder: Path, number: int) -> Block:
     try:
-        plain = json.loads((folder / PLAN / f"{number}.json").read_bytes())
+        plain = json.loads((folder / PLAN / f"{number}.json").read_bytes())["block"]
     except FileNotFoundError:
         raise OSError(
             f"This node cannot see {folder}. Use a folder that all nodes share."
         ) from None
-    examples = [
-        Example(
-            **each
-            | {"item": Item(**each["item"])}
-            | {n: np.array(each[n], np.int32) for n in _ARRAYS}
-        )
-        for each in plain["examples"]
-    ]
-    return Block(number, examples, plain["rejects"], plain["warnings"], plain["checkpoint"])
+    for each in plain["examples"]:
+        each["item"] = Item(**each["item"])
+        each |= {name: np.array(each[name], np.int32) for name in ("token_ids", "positions")}
+    return Block(**plain | {"examples": [Example(**each) for each in plain["examples"]]})

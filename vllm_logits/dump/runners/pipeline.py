@@ -21,7 +21,7 @@ from vllm_logits.logits import Logits
 from vllm_logits.scoring.backend import Backend
 from vllm_logits.store import shard
 
-NOT_FINITE = (
+_NOT_FINITE = (
     "its rows hold NaN or infinity. If float16 overflowed, begin a new store with bfloat16 as "
     "--dtype and --store-dtype"
 )
@@ -35,14 +35,14 @@ class Work(NamedTuple):
     Attributes:
         prepare: Makes the scorer for a running model. It can be pickled, for Ray.
         commit: Takes each block in order, with its shard's entry for the manifest.
-        advance: Takes each example that has been scored, with its number of tokens.
+        advance: Takes the `Item.offset` up to which all is scored, and the tokens that this adds.
     """
 
     blocks: Iterator[Block]
     prepare: Callable[[Backend], Scorer]
     folder: Path
     commit: Callable[[Block, dict[str, Any] | None], None]
-    advance: Callable[[Example, int], None]
+    advance: Callable[[int, int], None]
 
 
 def run(work: Work, backend: Backend) -> None:
@@ -77,7 +77,7 @@ def run(work: Work, backend: Backend) -> None:
             for result in score(examples(reader)):
                 scored.put(result)
                 example = waiting.popleft()
-                advance(example, num_tokens(example, result))
+                advance(example.item.offset, num_tokens(example, result))
                 most = 1 + _UNWRITTEN_BYTES / max(1, example.result_bytes)
                 while scored.qsize() > most and not writing.done():
                     concurrent.futures.wait([writing], 0.01)
@@ -107,7 +107,7 @@ def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[s
         if isinstance(result, BadRecord):
             block.reject(example.item, result)
         elif not is_finite(result.record.logits):
-            block.reject(example.item, BadRecord(NOT_FINITE))
+            block.reject(example.item, BadRecord(_NOT_FINITE))
         else:
             records.append(result.record)
             if result.record.sparse is not None:

@@ -1,13 +1,17 @@
 """Turns examples into records, on any `Backend`."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from vllm_logits.client import ServerError
-from vllm_logits.dump.examples import Example, Result, Scorer, answered, example_of, scored
+from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of
 from vllm_logits.dump.readers.items import BadRecord, short_of_memory
 from vllm_logits.dump.runners import sparse
 from vllm_logits.dump.task import Task
@@ -15,7 +19,7 @@ from vllm_logits.head import Head
 from vllm_logits.protocol.errors import Code
 from vllm_logits.scoring.backend import Backend, Generation, Refusal
 from vllm_logits.scoring.scorer import score_each
-from vllm_logits.store import manifest
+from vllm_logits.store import Record, manifest
 from vllm_logits.tokens import Tokens
 
 
@@ -41,26 +45,33 @@ def prepare(backend: Backend, task: Task, folder: Path, background: list[list[in
 def run(backend: Backend, task: Task, examples: Iterable[Example]) -> Iterator[Result]:
     """Yields each example's result, in order."""
     to_send, sent = itertools.tee(examples)
+    results: Any
     if task.generate:
-        answers = backend.generate(
+        results = backend.generate(
             Generation(x.token_ids.tolist(), task.sampling_of(x), task.view_of(x)) for x in to_send
         )
-        for answer, example in zip(answers, sent, strict=False):
-            if isinstance(answer, Refusal):
-                yield _bad_record(answer, example)
-            else:
-                yield answered(example, answer)
     else:
         prompts = ((Tokens(example.token_ids), task.view_of(example)) for example in to_send)
-        for rows, example in zip(score_each(backend, prompts, task.windows), sent, strict=False):
-            yield _bad_record(rows, example) if isinstance(rows, Refusal) else scored(example, rows)
+        results = score_each(backend, prompts, task.windows)
+    # A notebook keeps the last traceback, and with it any generator that was left unclosed. That
+    # one's requests would stay in the engine, and their outputs would go to the user's next call.
+    with contextlib.closing(results):
+        for result, example in zip(results, sent, strict=False):
+            if isinstance(result, Refusal):
+                if getattr(result, "code", None) == Code.SHORT_OF_MEMORY:  # It may fit next time.
+                    raise short_of_memory(example.item, str(result))
+                yield BadRecord(str(result))
+            elif task.generate:
+                yield _answered(example, result)
+            else:
+                yield Scored(Record(example.id, torch.from_numpy(example.token_ids), result))
 
 
-def _bad_record(refusal: Refusal, example: Example) -> BadRecord:
-    """A passing lack of memory is raised instead, so that the next run tries the record again."""
-    if getattr(refusal, "code", None) == Code.SHORT_OF_MEMORY:
-        raise short_of_memory(example.item, str(refusal))
-    return BadRecord(str(refusal))
+def _answered(example: Example, answer: Any) -> Scored:
+    """Joins a prompt and its answer. The first row is that of the prompt's last position."""
+    token_ids = torch.tensor([*example.token_ids.tolist(), *answer.token_ids], dtype=torch.int32)
+    rows = dataclasses.replace(answer.logits, start=len(example.token_ids) - 1)
+    return Scored(Record(example.id, token_ids, rows), answer.finish_reason == "length")
 
 
 def _head(backend: Backend, given: Head | Path | None) -> Head:

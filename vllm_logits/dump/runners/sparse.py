@@ -9,7 +9,7 @@ from vllm_logits import transforms
 from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of
 from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.dump.readers.items import BadRecord
-from vllm_logits.dump.runners.pipeline import NOT_FINITE, is_finite
+from vllm_logits.dump.runners.pipeline import is_finite
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record, manifest
 from vllm_logits.tokens import Input, Options
@@ -60,13 +60,11 @@ def with_vectors(score: Scorer, top_n: int, texts: list[list[int]], folder: Path
 
     def vectors(examples: Iterable[Example]) -> Iterator[Result]:
         for result in score(examples):
-            if isinstance(result, BadRecord):
-                yield result
-            elif not is_finite(result.record.logits):
-                yield BadRecord(NOT_FINITE)
-            else:
+            # Rows that are not finite pass as they are, and `write_shard` rejects them.
+            if isinstance(result, Scored) and is_finite(result.record.logits):
                 [vector] = transforms.sparse_vectors([result.record.logits], background, top_n)
-                yield Scored(Record(result.record.id, *nothing, vector))
+                result = Scored(Record(result.record.id, *nothing, vector))
+            yield result
 
     return vectors
 
