@@ -1,5 +1,6 @@
 """`vllm-logits dump`: starts or finds a model, and runs the code of `write_store` on it."""
 
+import enum
 import functools
 import itertools
 import os
@@ -31,6 +32,11 @@ _rows = functools.partial(Option, rich_help_panel="Which rows")
 _view = functools.partial(Option, rich_help_panel="What to keep of each row")
 _input = functools.partial(Option, rich_help_panel="Input")
 _where = functools.partial(Option, rich_help_panel="Where to run")
+
+
+class OnError(enum.StrEnum):
+    stop = "stop"
+    skip = "skip"
 
 
 def dump(
@@ -102,7 +108,7 @@ def dump(
         bool, _input("--no-special-tokens", help="Add no BOS to a text.")
     ] = False,
     truncate: Annotated[bool, _input("--truncate", help="Cut over-long records.")] = False,
-    on_error: Annotated[str, _input(help="What to do at a bad record: stop or skip.")] = "stop",
+    on_error: Annotated[OnError, _input(help="What to do at a bad record.")] = OnError.stop,
     server: Annotated[
         str | None, _where(metavar="URL", help="A running vllm serve, or Dynamo.")
     ] = None,
