@@ -13,7 +13,7 @@ _LAZY = {
     "dump.write_store": ("write_store",),
     "head": ("Head",),
     "request.options": ("LogitsParams", "View"),
-    "scoring.score": ("score",),
+    "scoring.engine_backend": ("score",),
     "store": ("open_store",),
 }
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vllm_logits.dump.write_store import write_store
     from vllm_logits.head import Head
     from vllm_logits.request.options import LogitsParams, View
-    from vllm_logits.scoring.score import score
+    from vllm_logits.scoring.engine_backend import score
     from vllm_logits.store import open_store
 else:
 

@@ -139,7 +139,7 @@ class Logits:
             return dataclasses.replace(self, start=self.start + first, **arrays)
         positions = self._host_positions()
         after = int(positions[first]) if first < len(self) else int(positions[-1]) + 1
-        return dataclasses.replace(self, **placed_at(positions[rows], after), **arrays)
+        return dataclasses.replace(self, **position_fields(positions[rows], after), **arrays)
 
     @staticmethod
     def concat(pieces: Iterable["Logits"]) -> "Logits":
@@ -160,7 +160,7 @@ class Logits:
         }
         joined.update(**functools.reduce(merge_aggregates, map(aggregates, pieces)))
         positions = torch.cat([piece._host_positions() for piece in pieces])
-        return dataclasses.replace(first, **placed_at(positions, first.start), **joined)
+        return dataclasses.replace(first, **position_fields(positions, first.start), **joined)
 
     def to(
         self,
@@ -273,13 +273,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def placed_at(positions: torch.Tensor, start_if_empty: int) -> dict[str, Any]:
+def position_fields(positions: torch.Tensor, start_if_empty: int) -> dict[str, Any]:
     """Returns the keyword arguments that give a `Logits` these `[R]` positions."""
     start = int(positions[0]) if len(positions) else start_if_empty
-    return {
-        "start": start,
-        "_offsets": None if (positions.diff() == 1).all() else positions - start,
-    }
+    is_consecutive = (positions.diff() == 1).all()
+    return {"start": start, "_offsets": None if is_consecutive else positions - start}
 
 
 def stored_arrays(rows: Logits) -> dict[str, torch.Tensor]:
@@ -298,7 +296,7 @@ def from_description(description: dict[str, Any], arrays: dict[str, Any]) -> Log
     """Rebuilds a result from its `description` and `stored_arrays`. The numbers may be strings."""
     fields: dict[str, Any] = {"start": int(description["start"])} | arrays
     if "positions" in fields:
-        fields |= placed_at(fields.pop("positions"), fields["start"])
+        fields |= position_fields(fields.pop("positions"), fields["start"])
     return Logits(
         vocab_size=int(description["vocab_size"]),
         temperature=float(description["temperature"]),

@@ -29,7 +29,7 @@ def from_output(output: Any, part: str | None = None, choice: int = 0) -> Logits
     if not hasattr(output, "outputs"):
         refuse("output", "one RequestOutput, such as llm.generate(...)[0]", type(output))
     own = [each for each in output.outputs if each.index == choice]
-    _check_not_failed(own)
+    check_not_failed(own)
     if not own and (part != "prompt" or choice):
         raise ValueError(f"The output has no choice {choice}.")
     found = {
@@ -47,13 +47,13 @@ def from_output(output: Any, part: str | None = None, choice: int = 0) -> Logits
     if len(found) > 1:
         raise ValueError(f"The output has {' and '.join(found)} logits. Choose one with part.")
     if "prompt" in found:  # With n > 1, the first choice computes the prompt's rows for all.
-        _check_not_failed(each for each in output.outputs if each.index == 0)
+        check_not_failed(each for each in output.outputs if each.index == 0)
     [rows] = found.values()
     return rows
 
 
-def _check_not_failed(completions: Iterable[Any]) -> None:
+def check_not_failed(completions: Iterable[Any], reasons: Iterable[str] = ("error",)) -> None:
     for each in completions:
-        if each.finish_reason == "error":
+        if each.finish_reason in reasons:
             cause = getattr(each, "stop_reason", None) or "The engine's log has the cause."
             raise RuntimeError(f"The request failed, so its rows are not whole. {cause}")

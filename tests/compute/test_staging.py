@@ -20,7 +20,7 @@ def test_bytes_of_any_size_arrive_whole_through_a_small_ring(monkeypatch):
     staging = Staging(CopyStream(device) if ON_GPU else LateStream(), 4096)
 
     def check(mark, step):
-        staging.land(mark)
+        staging.wait_until(mark)
         for source, destination in step:
             assert destination.tobytes() == source.numpy().tobytes()
 
@@ -41,5 +41,5 @@ def test_it_waits_only_when_the_ring_is_full(size, waits):
     staging = Staging(stream := LateStream(), 4096)
     staging.send(torch.ones(size, dtype=torch.uint8), destination := np.zeros(size, np.uint8))
     assert (stream.waits > 0, destination.any()) == (waits, waits)
-    staging.land(staging.sent)
+    staging.wait_until(staging.sent)
     assert destination.all()

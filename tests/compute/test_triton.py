@@ -43,9 +43,9 @@ def unchecked(monkeypatch):
 
 
 def test_they_pass_their_check_once(unchecked, monkeypatch):
-    assert cuda.trusted(DEVICE, torch.bfloat16, 9000, 20)
+    assert cuda.is_verified(DEVICE, torch.bfloat16, 9000, 20)
     monkeypatch.setattr(cuda, "reduce", None)
-    assert cuda.trusted(DEVICE, torch.bfloat16, 9000, 20)
+    assert cuda.is_verified(DEVICE, torch.bfloat16, 9000, 20)
 
 
 @pytest.mark.parametrize("array", ["entropy", "top_ids"])
@@ -57,22 +57,22 @@ def test_a_mismatch_gives_way_to_torch_with_a_warning(unchecked, monkeypatch, ar
 
     monkeypatch.setattr(cuda, "reduce", wrong)
     with pytest.warns(RuntimeWarning, match=f"slower torch kernel.*their {array} differ"):
-        assert not cuda.trusted(DEVICE, torch.float32, 300, 5)
-    assert not cuda.trusted(DEVICE, torch.float16, 300, 0)
+        assert not cuda.is_verified(DEVICE, torch.float32, 300, 5)
+    assert not cuda.is_verified(DEVICE, torch.float16, 300, 0)
 
 
 def test_a_monitor_that_forbids_compiling_rules_out_only_that_shape(unchecked, monkeypatch):
     def forbidden(*_):
         raise RuntimeError("compiled after start-up")
 
-    assert cuda.trusted(DEVICE, torch.float32, 300, 5)
+    assert cuda.is_verified(DEVICE, torch.float32, 300, 5)
     monkeypatch.setattr(cuda, "_launch", forbidden)
     with pytest.warns(RuntimeWarning, match="compiled after start-up"):
-        assert not cuda.trusted(DEVICE, torch.float16, 300, 5)
-    assert cuda.trusted(DEVICE, torch.float32, 300, 5)
+        assert not cuda.is_verified(DEVICE, torch.float16, 300, 5)
+    assert cuda.is_verified(DEVICE, torch.float32, 300, 5)
 
 
 def test_a_missing_triton_gives_way_too(unchecked, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm_logits.compute.kernels.triton_kernels", None)
     with pytest.warns(RuntimeWarning, match="ModuleNotFoundError"):
-        assert not cuda.trusted(DEVICE, torch.float32, 300, 5)
+        assert not cuda.is_verified(DEVICE, torch.float32, 300, 5)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from vllm_logits import LogitsParams, View
-from vllm_logits.request import arrays
+from vllm_logits.request import id_lists
 from vllm_logits.request.options import parse_params, view_options
 
 
@@ -119,8 +119,8 @@ def test_a_list_is_counted_before_its_entries_are_read(option, message):
 
 @pytest.mark.parametrize("option", ["spans", "gather"])
 def test_a_long_table_is_checked_with_no_python_call_for_each_row(option, monkeypatch):
-    table, calls, is_list = [[2 * i, 2 * i + 1] for i in range(1000)], [], arrays._is_list
-    monkeypatch.setattr(arrays, "_is_list", lambda value: calls.append(1) or is_list(value))
+    table, calls, is_list = [[2 * i, 2 * i + 1] for i in range(1000)], [], id_lists._is_list
+    monkeypatch.setattr(id_lists, "_is_list", lambda value: calls.append(1) or is_list(value))
     for given in (table, np.array(table)):
         assert np.array(getattr(View(**{option: given}), option)).tolist() == table
     assert len(calls) < 10

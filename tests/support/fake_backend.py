@@ -12,7 +12,7 @@ import transformers
 
 from vllm_logits import Head, Logits
 from vllm_logits.client.replies import Choice
-from vllm_logits.logits import placed_at
+from vllm_logits.logits import position_fields
 from vllm_logits.request.options import given_options
 from vllm_logits.request.spec import prompt_positions
 from vllm_logits.scoring import identity
@@ -68,7 +68,7 @@ class FakeBackend(Backend):
 
     def _rows(self, states, positions, targets, view):
         arrays = {"hidden": states, "target_ids": torch.tensor(targets)}
-        where = placed_at(torch.tensor(positions), 0)
+        where = position_fields(torch.tensor(positions), 0)
         rows = Logits(vocab_size=self.vocab_size, head_id=self._head.id, **arrays, **where)
         everywhere = dataclasses.replace(view, start=0, spans=None, next_ids=None)
         return self._head.view(rows, **given_options(everywhere))

@@ -5,6 +5,7 @@ import typer
 from vllm_logits.cli import compare, doctor, dump, evaluate, export, head, score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.info.help = "Raw logits from vLLM."
 # With these settings, flags that a command does not know are kept, for vLLM's engine.
 _ENGINE_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=_ENGINE_ARGUMENTS)(score.score)
@@ -14,11 +15,6 @@ app.command()(export.export)
 app.command(context_settings=_ENGINE_ARGUMENTS)(compare.compare)
 app.command("eval", context_settings=_ENGINE_ARGUMENTS)(evaluate.evaluate)
 app.command(context_settings=_ENGINE_ARGUMENTS)(doctor.doctor)
-
-
-@app.callback()
-def _root() -> None:
-    """Raw logits from vLLM."""
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from vllm_logits.cli import engine
 from vllm_logits.cli.terminal import engine_log, fail
@@ -14,13 +15,9 @@ from vllm_logits.escaping import printable
 
 def doctor(
     context: typer.Context,
-    model: Annotated[
-        str | None, typer.Argument(help="A model to check against transformers.")
-    ] = None,
-    server: Annotated[str | None, typer.Option(metavar="URL", help="A server to check.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's.")
-    ] = None,
+    model: Annotated[str | None, Argument(help="A model to check against transformers.")] = None,
+    server: Annotated[str | None, Option(metavar="URL", help="A server to check.")] = None,
+    api_key: engine.ApiKey = None,
     verbose: engine.Verbose = False,
 ) -> None:
     """Check the installation, and exit with 1 on trouble.
@@ -30,9 +27,9 @@ def doctor(
     """
     if model is not None:
         engine.check_not_a_flag(model)
-    if server is not None and context.args:
-        fail("--server does not take the engine's flags.")
     if server is not None:
+        if context.args:
+            fail("--server does not take the engine's flags.")
         with engine_log(verbose):
             findings = list(parity.of_server(server, api_key, model))
         all_passed = _report(findings)
@@ -48,10 +45,11 @@ def _of_engine(model: str, flags: list[str], verbose: bool) -> list[Finding]:
     # On a GPU, Triton would otherwise multiply float32 in TF32, which is 2e-3 off transformers.
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     engine.announce(model)
+    logits = {"logits": parity.OPTIONS}
     with engine_log(verbose):
         args = engine.engine_args(model, flags, max_num_seqs=1, max_model_len=128)
         with engine.running(args) as llm:
-            output = engine.generate(llm, parity.TEXT, parity.OPTIONS, parity.TOKENS)
+            output = engine.generate(llm, parity.TEXT, extra_args=logits, **parity.SAMPLING)
         options = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
         return [parity.against_transformers(output, model, **options)]
 

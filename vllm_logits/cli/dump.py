@@ -1,11 +1,10 @@
 """`vllm-logits dump`: starts or finds a model, and runs the code of `write_store` on it."""
 
-import enum
 import functools
 import itertools
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -34,11 +33,6 @@ _input = functools.partial(Option, rich_help_panel="Input")
 _where = functools.partial(Option, rich_help_panel="Where to run")
 
 
-class OnError(enum.StrEnum):
-    stop = "stop"
-    skip = "skip"
-
-
 def dump(
     context: typer.Context,
     model: engine.Model,
@@ -51,23 +45,19 @@ def dump(
     sample: Annotated[int | None, _view(help="N draws from the distribution.")] = None,
     seed: Annotated[int | None, _view(help="Seeds the draws; 0 by default.")] = None,
     max_pool: Annotated[bool, _view("--max-pool", help="Each token's highest logit.")] = False,
-    sparse: Annotated[int | None, _view(min=1, help="Only a record's best N weights.")] = None,
+    sparse: Annotated[int | None, _view(help="Only a record's best N weights.")] = None,
     temperature: Annotated[
         float, _view(help="The temperature of the statistics and the draws.")
     ] = 1.0,
     store_dtype: Annotated[str | None, _view(help="float32, bfloat16 or float16.")] = None,
     start: Annotated[int, _rows(help="The first position; negative counts from the end.")] = 0,
     assistant_only: Annotated[
-        bool,
-        _rows("--assistant-only", help="Keep only the rows that predict the assistant's tokens."),
+        bool, _rows("--assistant-only", help="Keep only the rows of the assistant's tokens.")
     ] = False,
-    window: Annotated[int | None, _rows(min=1, help="Score long records in windows.")] = None,
-    stride: Annotated[
-        int | None, _rows(min=1, help="The step between windows; by default, half of one.")
-    ] = None,
+    window: engine.Window = None,
+    stride: engine.Stride = None,
     generate: Annotated[
-        int | None,
-        _rows(min=1, help="Let the model answer with up to N tokens, and keep those rows."),
+        int | None, _rows(help="Keep the rows of an answer of up to N tokens.")
     ] = None,
     sampling: Annotated[
         str | None,
@@ -108,11 +98,13 @@ def dump(
         bool, _input("--no-special-tokens", help="Add no BOS to a text.")
     ] = False,
     truncate: Annotated[bool, _input("--truncate", help="Cut over-long records.")] = False,
-    on_error: Annotated[OnError, _input(help="What to do at a bad record.")] = OnError.stop,
+    on_error: Annotated[
+        Literal["stop", "skip"], _input(help="What to do at a bad record.")
+    ] = "stop",
     server: Annotated[
         str | None, _where(metavar="URL", help="A running vllm serve, or Dynamo.")
     ] = None,
-    api_key: Annotated[str | None, _where(envvar="VLLM_API_KEY", help="The server's.")] = None,
+    api_key: engine.ApiKey = None,
     head: Annotated[Path | None, _where(help="For --hidden, if the server offers none.")] = None,
     ray: Annotated[bool, _where("--ray", help="Several engines, on Ray.")] = False,
     replicas: Annotated[

@@ -9,9 +9,11 @@ import torch
 import typer
 
 from vllm_logits.cli.terminal import fail, say, without_secrets
-from vllm_logits.scoring.engine_loop import unless_failed
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's API key.")]
+Window = Annotated[int | None, typer.Option(help="Score in windows of this many tokens.")]
+Stride = Annotated[int | None, typer.Option(help="The step between windows; by default, half one.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
 
 
@@ -71,11 +73,7 @@ def running(args: Any) -> Iterator[Any]:
         llm.llm_engine.engine_core.shutdown()
 
 
-def generate(llm: Any, text: str, logits: dict[str, Any], tokens: int) -> Any:
-    """Returns the `RequestOutput` of a greedy answer of exactly `tokens` tokens."""
+def generate(llm: Any, text: str, **sampling: Any) -> Any:
     from vllm import SamplingParams
 
-    params = SamplingParams(
-        max_tokens=tokens, temperature=0, ignore_eos=True, extra_args={"logits": logits}
-    )
-    return unless_failed(llm.generate(text, params, use_tqdm=False)[0])
+    return llm.generate(text, SamplingParams(**sampling), use_tqdm=False)[0]

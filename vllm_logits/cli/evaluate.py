@@ -16,7 +16,7 @@ def evaluate(
     context: typer.Context,
     model: engine.Model,
     server: Annotated[str | None, Option(metavar="URL", help="A running vllm serve.")] = None,
-    api_key: Annotated[str | None, Option(envvar="VLLM_API_KEY", help="The server's.")] = None,
+    api_key: engine.ApiKey = None,
     verbose: engine.Verbose = False,
 ) -> None:
     """Run lm-evaluation-harness's tasks, as in: eval MODEL --tasks arc_easy --num_fewshot 5

@@ -1,37 +1,32 @@
 """`vllm-logits export`: converts a store into a file that other tools read."""
 
-import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from vllm_logits.cli.terminal import check_writable, fail, needing, reporting, say
 from vllm_logits.store import anserini, open_store
 
-
-class Layout(enum.StrEnum):
-    records = "records"
-    axolotl = "axolotl"
-    anserini = "anserini"
+Layout = Literal["records", "axolotl", "anserini"]
 
 
 def export(
     store: Annotated[Path, typer.Argument(help="A folder that dump wrote.")],
     file: Annotated[Path, typer.Argument(help="The file to write.")],
-    layout: Annotated[Layout, typer.Option(help="Our arrays, or a tool's.")] = Layout.records,
+    layout: Annotated[Layout, typer.Option(help="Our arrays, or a tool's.")] = "records",
     top_k: Annotated[int | None, typer.Option(min=1, help="For the axolotl layout.")] = None,
 ) -> None:
     """Write a store as Parquet, with a row for each record; for Anserini, as JSON Lines."""
     check_writable(file)
-    if top_k and layout != Layout.axolotl:
+    if top_k and layout != "axolotl":
         fail("--top-k needs --layout axolotl.")
-    if layout == Layout.anserini and file.suffix == ".parquet":
+    if layout == "anserini" and file.suffix == ".parquet":
         fail("--layout anserini writes JSON Lines. Give a name that ends in .jsonl.")
     if file.resolve().parent == store.resolve() and file.suffix != ".parquet":
         fail(f"{file} could replace a file of the store. Write it to another folder.")
     with reporting():
-        if layout == Layout.anserini:
+        if layout == "anserini":
             anserini.export(records := open_store(store), file)
         else:
             with needing("parquet"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
+from typer import Argument, Option
 
 from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine, report
@@ -16,7 +17,7 @@ from vllm_logits.dump.readers.formats import open_text
 from vllm_logits.logits import Logits
 from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.scoring.arguments import Windows, read_windows
-from vllm_logits.scoring.score import score as score_on
+from vllm_logits.scoring.engine_backend import score as score_on
 from vllm_logits.tokens import Encoder, Input
 
 _MOST_TABLE_ROWS = 1000  # This limits the table only with --file or --window.
@@ -25,22 +26,16 @@ _MOST_TABLE_ROWS = 1000  # This limits the table only with --file or --window.
 def score(
     context: typer.Context,
     model: engine.Model,
-    text: Annotated[
-        str | None, typer.Argument(help="The text to score; - reads standard input.")
-    ] = None,
+    text: Annotated[str | None, Argument(help="The text to score; - reads standard input.")] = None,
     file: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Read the text from a file instead.")
+        Path | None, Option(metavar="PATH", help="Read the text from a file instead.")
     ] = None,
-    window: Annotated[
-        int | None, typer.Option(min=1, help="Score a long text in windows of this many tokens.")
-    ] = None,
-    stride: Annotated[
-        int | None, typer.Option(min=1, help="The step between windows; by default, half of one.")
-    ] = None,
-    top_k: Annotated[int, typer.Option(min=1, help="Alternatives for each token.")] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    window: engine.Window = None,
+    stride: engine.Stride = None,
+    top_k: Annotated[int, Option(min=1, help="Alternatives for each token.")] = 3,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the rows, for Logits.load.")
+        Path | None, Option(metavar="FILE", help="Also write the rows, for Logits.load.")
     ] = None,
     verbose: engine.Verbose = False,
 ) -> None:
@@ -67,10 +62,8 @@ def score(
     else:
         report.show(report.describe(logits, token_ids, tokenizer))
     if save is not None:
-        try:
+        with reporting():
             logits.save(save)
-        except OSError as error:
-            fail(str(error))
         say(f"Saved {logits!r} to {save}")
 
 
@@ -86,10 +79,10 @@ def _read_text(argument: str | None, file: Path | None) -> str:
         text.encode()  # This fails on the lone surrogates that stand for bad bytes.
     except UnicodeError as error:
         fail(f"The text is not UTF-8 ({error}). Convert it, with iconv for example.")
+    if file is not None and "\0" in text:
+        fail(f"{file} holds NUL characters, as binary files do. Give a file of text.")
     if not text:
         fail("The text is empty. Give at least one character to score.")
-    if file is not None and "\0" in text:
-        fail(f"{file} holds NUL characters, as UTF-16 and binary files do. Convert it to UTF-8.")
     return text if file is None else text.replace("\r\n", "\n")
 
 
@@ -110,8 +103,8 @@ def _run(
             [rows] = score_on(llm, token_ids, window=size, stride=stride, top_k=top_k)
             return tokenizer, token_ids, rows
     except ValueError as error:
-        asked, args.max_model_len = args.max_model_len, None
-        if asked <= (limit := args.create_model_config().max_model_len):
+        wanted, args.max_model_len = args.max_model_len, None
+        if wanted <= (limit := args.create_model_config().max_model_len):
             raise
         raise OptionError(
             f"The text has {len(token_ids):,} tokens,",

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from typing import Any, Self, overload
+from contextlib import AbstractAsyncContextManager
+from typing import Any, overload
 
 from vllm_logits.checks import OptionError, check_count, is_integer, refuse
 from vllm_logits.client import batches, calls, routes
@@ -24,7 +25,7 @@ _FOR_ONE_PROMPT = ("echo", "prompt_embeds", "kv_transfer_params", "ec_transfer_p
 _CHAT = "chat/completions"
 
 
-class AsyncClient:
+class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
     """Gets `Logits` from `vllm serve`, or through NVIDIA Dynamo.
 
     Args:
@@ -156,16 +157,14 @@ class AsyncClient:
         [reply] = await send(messages)
         return reply
 
-    def stream(
-        self, prompt: TextOrIds, logits: Params, **options: Any
-    ) -> AsyncGenerator[Reply, None]:
+    def stream(self, prompt: TextOrIds, logits: Params, **options: Any) -> AsyncGenerator[Reply]:
         """Like `generate` for one prompt, but yields each chunk. Closing it ends the request."""
         body = self._body(logits, **options, prompt=_read_prompt(prompt), stream=True)
         return routes.generate(self.transport, "completions", body)
 
     def stream_chat(
         self, messages: Messages, logits: Params, **options: Any
-    ) -> AsyncGenerator[Reply, None]:
+    ) -> AsyncGenerator[Reply]:
         """Like `chat`, but yields each chunk."""
         body = self._body(logits, **options, messages=messages, stream=True)
         return routes.generate(self.transport, _CHAT, body)
@@ -180,9 +179,6 @@ class AsyncClient:
 
     async def close(self) -> None:
         await self.transport.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()

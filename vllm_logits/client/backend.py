@@ -16,6 +16,7 @@ from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.client import batches, errors, retries, routes
 from vllm_logits.client.blocking import Client, submit, wait_on
 from vllm_logits.client.errors import ServerError
+from vllm_logits.client.retries import Say, logger
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.protocol.errors import Code
@@ -44,10 +45,7 @@ class ServerBackend(Backend):
     """
 
     def __init__(
-        self,
-        client: Client,
-        max_model_len: int | None = None,
-        say: Callable[[str], None] = retries.logger.warning,
+        self, client: Client, max_model_len: int | None = None, say: Say = logger.warning
     ) -> None:
         self.client = client.with_options()
         self._waiter = retries.Waiter(say, self.client.transport.is_dynamo)
@@ -84,14 +82,14 @@ class ServerBackend(Backend):
             self._first_chat = inputs[0], tokens[0]
         return tokens
 
-    def prefill(self, requests: Iterable[Prefill]) -> Generator[Logits | Refusal, None, None]:
+    def prefill(self, requests: Iterable[Prefill]) -> Generator[Logits | Refusal]:
         def size_of(request: Prefill) -> batches.Size:
             return batches.size_of_prompt(request.prompt, request.view, self._head_shape)
 
         packed = batches.pack(requests, size_of, self.client.transport.max_prompts)
         return self._in_order(packed, size_of, self._prefill)
 
-    def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal, None, None]:
+    def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal]:
         def size_of(request: Generation) -> batches.Size:
             ids, sampling = request.token_ids, request.sampling
             return batches.size_of_generation(ids, _params(request), sampling, self._head_shape)
@@ -182,7 +180,7 @@ class ServerBackend(Backend):
         packed: Iterable[list[_R]],
         size_of: Callable[[_R], batches.Size],
         send: Callable[[list[_R]], Awaitable[list[_T]]],
-    ) -> Generator[_T | Refusal, None, None]:
+    ) -> Generator[_T | Refusal]:
         """Keeps several batches in flight, within the client's slots and `_BYTES_IN_FLIGHT`."""
         pending = collections.deque[tuple[Future[list[_T | Refusal]], int, int]]()
         slots, held_slots, held_bytes = self.client.transport.max_concurrency, 0, 0

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from vllm_logits.checks import is_integer
-from vllm_logits.request.arrays import TokenIds
 from vllm_logits.request.columns import HeadShape, result_bytes
+from vllm_logits.request.id_lists import TokenIds
 from vllm_logits.request.options import LogitsParams, View
 from vllm_logits.request.spec import wanted_by
 from vllm_logits.tokens import Input

@@ -7,7 +7,8 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from contextlib import AbstractContextManager
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from vllm_logits.client.asynchronous import AsyncClient, Params
 from vllm_logits.client.replies import Reply
@@ -30,7 +31,7 @@ def _blocking(
     return call
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """`AsyncClient` without `await`: the same arguments, and the same methods.
 
     It may be shared between threads, used in a notebook, inherited by a forked process, and
@@ -54,29 +55,18 @@ class Client:
     def chat(self, messages: Sequence[Messages], logits: Params, **options: Any) -> list[Reply]: ...
 
     def chat(self, messages: Any, logits: Params, **options: Any) -> Reply | list[Reply]:
-        """Returns a conversation's reply, or a list of replies for a list of conversations.
+        """See `AsyncClient.chat`."""
+        return wait(self._client().chat(messages, logits, **options))
 
-        `options` are the other fields of `/v1/chat/completions`.
-        """
-        replies: Reply | list[Reply] = wait(self._client().chat(messages, logits, **options))
-        return replies
-
-    def stream(
-        self, prompt: TextOrIds, logits: Params, **options: Any
-    ) -> Generator[Reply, None, None]:
+    def stream(self, prompt: TextOrIds, logits: Params, **options: Any) -> Generator[Reply]:
         return self._iterate(self._client().stream(prompt, logits, **options))
 
-    def stream_chat(
-        self, messages: Messages, logits: Params, **options: Any
-    ) -> Generator[Reply, None, None]:
+    def stream_chat(self, messages: Messages, logits: Params, **options: Any) -> Generator[Reply]:
         return self._iterate(self._client().stream_chat(messages, logits, **options))
 
     def close(self) -> None:
         if (client := self._by_process.pop(os.getpid(), None)) is not None:
             wait(client.close())
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -100,7 +90,7 @@ class Client:
             client = self._by_process.setdefault(os.getpid(), client)
         return client
 
-    def _iterate(self, chunks: AsyncGenerator[Reply, None]) -> Generator[Reply, None, None]:
+    def _iterate(self, chunks: AsyncGenerator[Reply]) -> Generator[Reply]:
         """This generator holds `self`, which keeps the client open while the stream is read."""
 
         # A loop closes an abandoned async generator only if that was started on the loop's thread.

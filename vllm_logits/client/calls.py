@@ -6,7 +6,8 @@ A call goes on after a refusal, so that the caller gets the results of all the o
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Generic, Self, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -32,7 +33,7 @@ _R = TypeVar("_R")
 _T = TypeVar("_T")
 
 
-class ListCall(Generic[_R]):
+class ListCall(Generic[_R], AbstractContextManager["ListCall[_R]"]):
     """Bounds the concurrency of a call with `count` prompts, and shows its progress.
 
     Attributes:
@@ -46,9 +47,6 @@ class ListCall(Generic[_R]):
         self.refused: dict[int, ServerError] = {}
         hidden = not progress or count < MIN_PROMPTS_FOR_BAR
         self._bar = tqdm(total=count, unit="prompt", disable=hidden)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._bar.close()

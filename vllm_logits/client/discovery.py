@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_logits.client import routes
 from vllm_logits.client.blocking import Client, wait
-from vllm_logits.client.errors import ServerError, require_list
+from vllm_logits.client.errors import ServerError
 from vllm_logits.client.retries import Waiter
 
 # An entry of /v1/models. Its `id` is the served name, and its `root` is where it was loaded from.
@@ -16,7 +16,7 @@ def find(url: str, api_key: str | None, model: str) -> tuple[str, Card]:
     """Returns the `frontend` to give a client, and the model's card, with `max_model_len`."""
 
     async def look() -> tuple[str, Card]:
-        if _is_dynamo(cards := await _list_models(client)):
+        if _is_dynamo(cards := await client.transport.models()):
             return "dynamo", await _find_in_dynamo(client, cards, model)
         return "vllm", find_card(cards, model)
 
@@ -30,7 +30,7 @@ def client_options(url: str, api_key: str | None, model: str | None) -> dict[str
     with Client(url, api_key, max_retries=0) as client:
         cards = []
         with contextlib.suppress(ServerError):  # A proxy may not pass the list of models.
-            cards = wait(_list_models(client))
+            cards = wait(client.transport.models())
         if not _is_dynamo(cards):
             return {}
         if model is None or len(cards) == 1:
@@ -46,10 +46,6 @@ def find_card(cards: list[Card], name: str) -> Card:
                 return card
     served = ", ".join(str(card.get("root") or card["id"]) for card in cards)
     raise ValueError(f"The server runs {served}, not {name}. Give that as the model.")
-
-
-async def _list_models(client: Client) -> list[Card]:
-    return require_list(await client.transport.get("models"), "data")
 
 
 def _is_dynamo(cards: list[Card]) -> bool:

@@ -26,7 +26,7 @@ _LOST = (
 class DynamoTransport(Transport):
     is_dynamo = True
 
-    async def replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    async def replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any]:
         body = body | {"model": body.get("model") or await self._default_model()}
         if "logits" not in body:
             yield await self._call_own_route(path.rpartition("/")[2], body)
@@ -54,7 +54,7 @@ class DynamoTransport(Transport):
 
     async def _default_model(self) -> str:
         if self.model is None:
-            names = [card["id"] for card in errors.require_list(await self.get("models"), "data")]
+            names = [card["id"] for card in await self.models()]
             if len(names) != 1:
                 listed = ", ".join(sorted(names)) or "nothing yet"
                 raise ServerError(f"This front end serves {listed}. Name the model.")

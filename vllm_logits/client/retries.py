@@ -32,6 +32,7 @@ _OVERLOADED = (429, 529)  # Dynamo uses 529.
 _QUEUE_FULL = 503
 _DOWN = (502, 503, 504)
 
+Say = Callable[[str], None]
 _T = TypeVar("_T")
 
 
@@ -130,9 +131,7 @@ class Waiter:
         is_dynamo: Dynamo's front end also answers 404 while a model has no worker.
     """
 
-    def __init__(
-        self, say: Callable[[str], None] = logger.warning, is_dynamo: bool = False
-    ) -> None:
+    def __init__(self, say: Say = logger.warning, is_dynamo: bool = False) -> None:
         self._awaited = (*_OVERLOADED, *_DOWN, *[404] * is_dynamo)
         self._say, self._has_succeeded = say, False
         self._deadline: float | None = None

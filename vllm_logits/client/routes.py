@@ -15,7 +15,7 @@ from vllm_logits.client import errors, replies
 from vllm_logits.client.errors import ServerError, decoding, require_list
 from vllm_logits.client.replies import Reply
 from vllm_logits.client.transport import Transport
-from vllm_logits.head.head import Head, fetched
+from vllm_logits.head.head import Head, fetch_head
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import ATTRIBUTES
 from vllm_logits.protocol.errors import Code
@@ -61,7 +61,7 @@ def generation_body(transport: Transport, params: LogitsParams, options: Body) -
     return defaults | options | {"logits": logits}
 
 
-async def generate(transport: Transport, path: str, body: Body) -> AsyncGenerator[Reply, None]:
+async def generate(transport: Transport, path: str, body: Body) -> AsyncGenerator[Reply]:
     """Yields the reply to one prompt or conversation, or each chunk of its stream."""
     missing = _parts(body)
     async with contextlib.aclosing(transport.replies(path, body)) as responses:
@@ -117,7 +117,7 @@ async def head(transport: Transport, holder: Any) -> Head:
             return _as_bytes(require_list(reply, "answers"))
 
     try:
-        return await asyncio.to_thread(fetched, call_workers, holder)
+        return await asyncio.to_thread(fetch_head, call_workers, holder)
     finally:
         abandoned.set()
 

@@ -42,21 +42,21 @@ class Transport:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def get(self, path: str) -> Any:
-        [reply] = [reply async for reply in self._request("GET", path, {})]
-        return reply
+    async def models(self) -> list[dict[str, Any]]:
+        [reply] = [reply async for reply in self._request("GET", "models", {})]
+        return errors.require_list(reply, "data")
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
         [reply] = [reply async for reply in self.replies(path, body)]
         return reply
 
-    def replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+    def replies(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         """Yields the decoded reply, or each chunk of a stream."""
         return self._request("POST", path, body)
 
     async def _request(
         self, method: str, path: str, body: dict[str, Any]
-    ) -> AsyncGenerator[dict[str, Any], None]:
+    ) -> AsyncGenerator[dict[str, Any]]:
         prompts = body.get("prompt")
         can_halve = isinstance(prompts, list) and len(prompts) > 1 and not is_integer(prompts[0])
         content = to_json(body) if method == "POST" else None

@@ -115,7 +115,7 @@ class _Pass:
             arrays |= views.apply_views(
                 table, logits, targets, positions, self._pooled, self._workspace
             )
-        if "hidden" in table.asked:
+        if "hidden" in table.requested:
             arrays["hidden"] = table.rows_with("hidden", source.hidden(rows))
         self._has_written = True
         for name, values in arrays.items():

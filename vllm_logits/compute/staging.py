@@ -54,7 +54,7 @@ class Staging:
     """
 
     def __init__(self, stream: CopyStream, size: int) -> None:
-        self.sent = self._landed = 0
+        self.sent = self._completed = 0
         self._stream, self._size = stream, size
         self._pending: collections.deque[_Transfer] = collections.deque()
         self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(_THREADS)
@@ -67,21 +67,21 @@ class Staging:
             at = self.sent % self._size
             size = min(len(raw) - done, self._size - at, self._size // _PIECES)
             end = self.sent + size + -size % _ALIGNMENT
-            self.land(end - self._size)
+            self.wait_until(end - self._size)
             there, own = slice(at, at + size), slice(done, done + size)
             # Clone it, since the LM head may reuse its buffer before the copy to the host runs.
             event = self._stream.copy(raw[own].clone(), ring[there])
             self._pending.append(_Transfer(end, event, staged[there], destination[own]))
             self.sent, done = end, done + size
 
-    def land(self, until: int) -> None:
-        while self._landed < until:
+    def wait_until(self, until: int) -> None:
+        while self._completed < until:
             with self._lock:
-                if self._landed < until:
+                if self._completed < until:
                     transfer = self._pending.popleft()
                     transfer.event.synchronize()
                     self._move(transfer.staged, transfer.destination)
-                    self._landed = transfer.end
+                    self._completed = transfer.end
 
     def _move(self, staged: NDArray[np.uint8], destination: NDArray[np.uint8]) -> None:
         if len(staged) < _BYTES_FOR_THREADS:

@@ -22,7 +22,7 @@ class RowTable:
 
     Attributes:
         columns: The uploaded arrays, by name.
-        asked: Those of "dense", "sample" and "hidden" that any row asks for.
+        requested: Those of "dense", "sample" and "hidden" that any row asks for.
         largest_id: The largest id to gather.
         top, gather: The layouts of the top-k and the gathered values. Each row has its own count.
         draws: The layout of the sampled ids. It covers only the rows that sample.
@@ -43,9 +43,9 @@ class RowTable:
         host = {"temperatures": each_row([view.temperature for view in views], np.float32)}
         host["top_offsets"] = offsets_of(top_k)
         chosen = {"dense": dense, "sample": sample, "hidden": hidden}
-        self.asked = {option for option, column in chosen.items() if column.any()}
+        self.requested = {option for option, column in chosen.items() if column.any()}
         for option, column in chosen.items():
-            if option in self.asked and not column.all():
+            if option in self.requested and not column.all():
                 host[f"{option}_rows"] = np.flatnonzero(column)
         self.largest_id = 0
         if gather.any():
@@ -88,7 +88,7 @@ def apply_views(
     check_vocabulary(int(table.top.counts.max()), table.largest_id, logits.shape[1])
     backend, columns = kernels.backend_for(logits, table.top), table.columns
     arrays = backend.reduce(logits, target_ids, columns["temperatures"], table.top)._asdict()
-    if "dense" in table.asked:
+    if "dense" in table.requested:
         arrays["dense"] = table.rows_with("dense", logits)
     if table.gather is not None:
         ids, starts = columns["ids"], columns["id_starts"]

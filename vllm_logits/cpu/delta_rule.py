@@ -66,12 +66,8 @@ def _step(
 def _heads(layer: Any, mixed: Tensor, count: int) -> tuple[Tensor, ...]:
     """Returns L2-normalized queries and keys, and values, each `[tokens, count, head size]`."""
     queries, keys, values = (x[0] for x in layer.rearrange_mixed_qkv(mixed.contiguous()))
-    queries, keys = (
-        (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
-            count // x.shape[1], dim=1
-        )
-        for x in (queries, keys)
-    )
+    normalized = (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
+    queries, keys = (x.repeat_interleave(count // x.shape[1], dim=1) for x in normalized)
     return queries * queries.shape[2] ** -0.5, keys, values
 
 

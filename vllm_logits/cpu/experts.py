@@ -37,9 +37,8 @@ def _mix(
         inner = linear(states[tokens], up[expert], None if up_bias is None else up_bias[expert])
         bias = None if down_bias is None else down_bias[expert]
         result = linear(_gated(inner, activation), down[expert], bias)
-        total.index_add_(
-            0, tokens, result if is_weighted else result.mul_(weights[tokens, places, None])
-        )
+        weighted = result if is_weighted else result.mul_(weights[tokens, places, None])
+        total.index_add_(0, tokens, weighted)
     out.copy_(total)
 
 

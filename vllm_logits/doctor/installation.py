@@ -14,6 +14,8 @@ from vllm_logits.compute.kernels import cuda, native
 from vllm_logits.doctor import Finding
 from vllm_logits.plugin.compat import survey, versions
 
+_TYPICAL = torch.float16, 151_936, 128  # The kernel is tried on this dtype, vocabulary and top_k.
+
 
 def examine() -> Iterator[Finding]:
     packages = (f"{name} {_version(name)}" for name in ("torch", "triton", "transformers"))
@@ -47,11 +49,7 @@ def _device() -> Iterator[Finding]:
     fallback = os.environ.get("LOGITS_DEVICE", "").strip().lower() == "cpu"
     on_gpu = torch.cuda.is_available() and not fallback
     with warnings.catch_warnings(record=True, action="always") as caught:
-        fast = (
-            cuda.trusted(torch.device(0), torch.float16, 151_936, 128)
-            if on_gpu
-            else native.available()
-        )
+        fast = cuda.is_verified(torch.device(0), *_TYPICAL) if on_gpu else native.available()
     if on_gpu:
         yield Finding("device", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
     else:

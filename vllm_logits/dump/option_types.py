@@ -16,22 +16,9 @@ from vllm_logits.checks import OptionError, check_names, is_integer, refuse
 from vllm_logits.dump.readers.items import normal_name
 from vllm_logits.head import Head
 from vllm_logits.request.fields import expecting
+from vllm_logits.scoring.backend import SAMPLING_OPTIONS
 
-# An engine and /v1/completions both take these, and with them a prompt still has one answer.
-_SAMPLING_OPTIONS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "min_tokens",
-    "ignore_eos",
-    "stop",
-    "stop_token_ids",
-)
+_SAMPLING_OPTIONS = (*SAMPLING_OPTIONS, "ignore_eos", "stop", "stop_token_ids")
 
 
 def _texts(value: Any) -> list[str]:

@@ -6,6 +6,7 @@ finds a change in the input, in the chat template, or in how this release reads 
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -14,15 +15,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
 from vllm_logits.dump.blocks import Encoded
-from vllm_logits.dump.examples import Example, Scored, add_to_checksum
+from vllm_logits.dump.examples import Example, Scored, Scorer, add_to_checksum
 from vllm_logits.dump.readers.items import BadRecord, Item
-from vllm_logits.dump.runners import scorer
+from vllm_logits.dump.runners import scorer, sparse
 from vllm_logits.dump.task import Task
 from vllm_logits.scoring import identity
 from vllm_logits.scoring.backend import Backend
-from vllm_logits.store import Store, StoreError, manifest
+from vllm_logits.store import Record, Store, StoreError, manifest
 from vllm_logits.store.shard import Outline, Shard
 
 
@@ -79,14 +81,25 @@ def check_model(
         ids, positions = stored.token_ids.int().numpy(), stored.logits.positions.numpy()
         first = dataclasses.replace(first, token_ids=ids, positions=positions)
         task = dataclasses.replace(task, generate=None)
-    for result in scorer.run(backend, task, filter(None, [first])):
+    score: Scorer = functools.partial(scorer.run, backend, task)
+    if task.sparse:
+        score = sparse.with_vectors(score, task.sparse, [], store.path)
+    for result in score(filter(None, [first])):
         if isinstance(result, Scored):
-            old, new = store[0].logits, result.record.logits
-            if old.head_id != new.head_id:
-                _refuse_if(f"its head_id is {new.head_id}, and was {old.head_id}")
-            for name in old.arrays().keys() & {"hidden", "target_logits"}:
-                a, b = (x.arrays()[name].float().nan_to_num().flatten() for x in (old, new))
+            old, new = store[0].logits.head_id, result.record.logits.head_id
+            _refuse_if(None if old == new else f"its head_id is {new}, and was {old}")
+            for a, b in zip(_values(store[0]), _values(result.record), strict=True):
                 _refuse_if(identity.difference_in_values(a, b, now["dtype"]))
+
+
+def _values(record: Record) -> list[torch.Tensor]:
+    """Returns those of a record's values that rounding changes only a little, unlike its ids."""
+    found = (
+        record.logits.hidden,
+        record.logits.target_logits,
+        record.sparse and record.sparse.weights,
+    )
+    return [x.float().nan_to_num().flatten() for x in found if x is not None]
 
 
 def check_same_model(earlier: identity.Observed, now: identity.Observed) -> None:

@@ -13,13 +13,10 @@ def describe(
     folder: Path, stored: manifest.Manifest, left_out: dict[str, str], ending: str
 ) -> list[str]:
     records, tokens, size = (manifest.total(stored, n) for n in ("records", "tokens", "bytes"))
-    counts = (
-        f"{_count(records, 'record')}, {format_bytes(size)} ({size / records:,.0f} bytes a record)"
-    )
-    if tokens:
-        counts = f"{_count(records, 'record')}, {tokens:,} tokens, {format_bytes(size)} "
-        counts += f"({size / tokens:,.0f} bytes a token)"
-    if not stored["inputs"][0]["name"].startswith(IN_MEMORY):
+    counts = _count(records, "record") + f", {tokens:,} tokens" * bool(tokens)
+    unit, number = ("token", tokens) if tokens else ("record", records)
+    counts += f", {format_bytes(size)} ({size / number:,.0f} bytes a {unit})"
+    if stored["inputs"][0]["name"] != IN_MEMORY:
         counts += f", from {_count(len(stored['inputs']), 'file')}"
     lines = [f"{folder}: {counts}. {ending}"]
     lines += left_out_lines(left_out)

@@ -12,8 +12,8 @@ from vllm_logits.dump import option_types as types
 from vllm_logits.dump.examples import Example
 from vllm_logits.dump.readers import formats
 from vllm_logits.request import fields
-from vllm_logits.request.arrays import TokenIds
 from vllm_logits.request.fields import Count, Flag, one_of
+from vllm_logits.request.id_lists import TokenIds
 from vllm_logits.request.options import View, given_options
 from vllm_logits.scoring.arguments import Windows, read_windows
 from vllm_logits.scoring.plan import spans_of

@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from weakref import WeakValueDictionary
 
 from vllm_logits.dump import tally
@@ -38,7 +38,7 @@ _LEFTOVER = re.compile(r"\d{6,}-[0-9a-f]{8}\.safetensors|\.[0-9a-f]{32}\.partial
 _writers: "WeakValueDictionary[tuple[int, Path], Writer]" = WeakValueDictionary()
 
 
-class Writer:
+class Writer(contextlib.AbstractContextManager["Writer"]):
     """Locks the folder for as long as it is open."""
 
     def __init__(self, folder: Path) -> None:
@@ -63,9 +63,6 @@ class Writer:
         self.manifest: manifest.Manifest = {}
         # This names the flags that differ from those of the run that began the store.
         self.changed_flags = ""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._locks.close()

@@ -17,7 +17,7 @@ WorkerCall = Callable[..., list[Any]]
 
 BLOCK_BYTES, PROBE_ROWS = 4 << 20, 4
 # These tolerances are relative to a row's largest logit. They allow for a few roundings, or TF32.
-ROUNDING = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _WAY_OUT = "Ask for dense, top_k or sample rows instead of hidden states."
 _NO_PLUGIN = "The engine's workers have not loaded vllm-logits. Add vllm_logits to VLLM_PLUGINS."
 NOT_REPRODUCED = (
@@ -37,7 +37,7 @@ def worker_call_of(llm: Any) -> WorkerCall:
     if llm.llm_engine.is_sleeping():
         raise ValueError("The engine is asleep, and its weights are away. Call wake_up first.")
 
-    def ask(question: str, *arguments: Any) -> list[Any]:
+    def call(question: str, *arguments: Any) -> list[Any]:
         try:
             answers = llm.collective_rpc(HEAD_METHOD, args=(question, *arguments))
         except Exception as error:
@@ -48,10 +48,10 @@ def worker_call_of(llm: Any) -> WorkerCall:
             raise ValueError(_NO_PLUGIN) from error
         return [answer for answer in answers if answer is not None]
 
-    return ask
+    return call
 
 
-def agreed(answers: list[dict[str, Any]]) -> dict[str, Any]:
+def head_description(answers: list[dict[str, Any]]) -> dict[str, Any]:
     """Returns the head's id, shape, dtypes, soft cap and scale, if all ranks report the same."""
     problems = [answer["problem"] for answer in answers if "problem" in answer]
     if not answers:
@@ -67,14 +67,16 @@ def rows_per_block(row_bytes: int) -> int:
     return max(1, BLOCK_BYTES // row_bytes)
 
 
-def download(ask: WorkerCall, facts: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
+def download(
+    workers: WorkerCall, facts: dict[str, Any]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Returns the `[V, H]` weight and the `[V]` bias, which it reads a block of rows at a time."""
     dtype, (vocab_size, width) = VALUE_DTYPES[facts["dtype"]], facts["shape"]
     weight = torch.zeros(vocab_size, width, dtype=dtype)
     bias = torch.zeros(vocab_size, dtype=dtype) if facts["has_bias"] else None
     rows = rows_per_block(weight[0].nbytes)
     for first in range(0, vocab_size, rows):
-        for pieces in ask("rows", first, first + rows):
+        for pieces in workers("rows", first, first + rows):
             for start, stop, weight_bytes, bias_bytes in pieces:
                 weight[start:stop] = _tensor(weight_bytes, dtype).view(-1, width)
                 if bias is not None:
@@ -83,7 +85,7 @@ def download(ask: WorkerCall, facts: dict[str, Any]) -> tuple[torch.Tensor, torc
 
 
 def reproduces(
-    ask: WorkerCall, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor
+    workers: WorkerCall, head: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor
 ) -> bool:
     """Returns whether `head` gives the engine's logits for a few random hidden states.
 
@@ -94,8 +96,8 @@ def reproduces(
     hidden *= torch.tensor([0.3, 1, 4, 30])[:, None] / typical.clamp(min=1e-2)
     hidden = hidden.bfloat16().half().float()  # These values are exact in every dtype.
     want = head(hidden).float()
-    slack = ROUNDING[weight.dtype] * want.abs().amax(1, keepdim=True)
-    answers = ask("apply", hidden.tolist())
+    slack = TOLERANCES[weight.dtype] * want.abs().amax(1, keepdim=True)
+    answers = workers("apply", hidden.tolist())
     engines = [_tensor(answer, torch.float32).view(len(hidden), -1) for answer in answers]
     return bool(engines) and all(
         e.shape == want.shape and ((e - want).abs() <= slack).all() for e in engines

@@ -50,7 +50,7 @@ class Head:
 
         The same object comes back until the engine's weights change.
         """
-        return fetched(fetch.worker_call_of(llm), llm)
+        return fetch_head(fetch.worker_call_of(llm), llm)
 
     def __call__(self, hidden: torch.Tensor | Logits) -> torch.Tensor:
         """Returns `[..., V]` logits from `[..., H]` hidden states, or a result that has them."""
@@ -119,22 +119,22 @@ class Head:
         return hidden
 
 
-def fetched(ask: fetch.WorkerCall, holder: Any) -> Head:
+def fetch_head(workers: fetch.WorkerCall, holder: Any) -> Head:
     """Downloads and checks an engine's head. It is cached on `holder` until the weights change."""
-    facts = fetch.agreed(ask("describe"))
+    facts = fetch.head_description(workers("describe"))
     head = getattr(holder, "_logits_head", None)
     if head is not None and head.id == facts["id"]:
         return head
     for _ in range(_TRIES):
         holder._logits_head = head = None  # This frees the old weights before the download.
-        head = Head(*fetch.download(ask, facts), facts["soft_cap"], facts["scale"])
+        head = Head(*fetch.download(workers, facts), facts["soft_cap"], facts["scale"])
         if head.id == facts["id"]:
             head = head.to(VALUE_DTYPES[facts["head_dtype"]])
-            if fetch.reproduces(ask, head, head.weight):
+            if fetch.reproduces(workers, head, head.weight):
                 holder._logits_head = head
                 return head
         # A mismatch may be due to an update of the weights. Without one, a retry is useless.
-        earlier, facts = facts, fetch.agreed(ask("describe"))
+        earlier, facts = facts, fetch.head_description(workers("describe"))
         if head.id == earlier["id"] == facts["id"]:
             raise ValueError(fetch.NOT_REPRODUCED)
     raise ValueError(

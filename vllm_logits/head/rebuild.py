@@ -15,7 +15,7 @@ from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.plan import Segment
 from vllm_logits.compute.projection import OutputBuffer, Projection
 from vllm_logits.compute.results import as_rows
-from vllm_logits.logits import NO_TARGET, Logits, placed_at
+from vllm_logits.logits import NO_TARGET, Logits, position_fields
 from vllm_logits.memory import may_share
 from vllm_logits.request.columns import Column, HeadShape, columns
 from vllm_logits.request.options import View
@@ -61,7 +61,7 @@ def apply(
         vocab_size=shape.vocab_size,
         temperature=view.temperature,
         head_id=head_id if view.hidden else None,
-        **placed_at(torch.from_numpy(positions[chosen]), states.start),
+        **position_fields(torch.from_numpy(positions[chosen]), states.start),
         **arrays,
     )
 

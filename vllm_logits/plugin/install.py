@@ -51,10 +51,9 @@ def _refuse_logits(missing: list[str]) -> str:
     logger.warning(message)
 
     def guard(original: Original, *args: Any, **kwargs: Any) -> Any:
-        if any(
-            wants_logits(each) or field_wants_logits(each) for each in (*args, *kwargs.values())
-        ):
-            raise refusal(message)
+        for each in (*args, *kwargs.values()):
+            if wants_logits(each) or field_wants_logits(each):
+                raise refusal(message)
         return original(*args, **kwargs)
 
     def add_guard(cls: str, method: str, module: ModuleType) -> None:

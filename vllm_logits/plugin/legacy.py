@@ -12,7 +12,7 @@ import torch
 
 from vllm_logits.checks import OptionError
 from vllm_logits.request.columns import Column
-from vllm_logits.request.cost import Asked, Cost
+from vllm_logits.request.cost import Cost, Specs
 from vllm_logits.request.options import LogitsParams, View
 from vllm_logits.request.spec import Spec
 
@@ -59,9 +59,9 @@ def views(options: LogitsParams, params: Any, offline: bool) -> list[tuple[str, 
     return [("prompt" if options.prompt is None else _OPTION, "prompt", _OPTION, _VIEW)]
 
 
-def costs(asked: Asked) -> list[Cost]:
+def costs(specs: Specs) -> list[Cost]:
     """Returns the cost of the tables. Each is a copy of the rows, and over HTTP it is JSON."""
-    parts = [part for spec, _ in asked for part in spec.parts.values() if part.option == _OPTION]
+    parts = [part for spec, _ in specs for part in spec.parts.values() if part.option == _OPTION]
     if not parts:
         return []
     row = Column(torch.float32, (parts[0].head.vocab_size + 1,))

@@ -38,7 +38,7 @@ _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 _LIST_DTYPES = {name: dtype_name(x.dtype or torch.float32) for name, x in ARRAYS.items()}
 _LIST_DTYPES["positions"] = "int64"
 
-Piece = bytes | memoryview
+Bytes = bytes | memoryview
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -87,7 +87,7 @@ class RawRows:
         return from_description(self.description, arrays)[rows]
 
 
-def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
+def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Bytes]:
     """Yields the reply as JSON, with results in `encoding` and bare tensors as nested lists."""
     marker, results = uuid.uuid4().hex, []
 
@@ -112,7 +112,7 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Piece]:
         yield text
 
 
-def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
+def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Bytes]]:
     """Returns the reply as a safetensors file: its length, and its pieces, without copying rows."""
     arrays, has_positions = [], False
     for prefix, holder, field in _places(reply):
@@ -123,7 +123,7 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Piece]]:
     response = _dumps(reply, _description).decode()
     metadata = {"format": _FORMAT, "format_version": _VERSIONS[has_positions], "response": response}
     header, body = encode_safetensors(metadata, arrays)
-    pieces: Iterator[Piece] = itertools.chain([header], *map(_raw_pieces, body))
+    pieces: Iterator[Bytes] = itertools.chain([header], *map(_raw_pieces, body))
     return len(header) + sum(map(len, body)), pieces
 
 
@@ -175,7 +175,7 @@ class BinaryDecoder:
         self._arrays: dict[str, Any] = {}
         self._received = 0  # This counts the bytes after the header.
 
-    def feed(self, piece: Piece) -> None:
+    def feed(self, piece: Bytes) -> None:
         data = memoryview(piece) if self._entries is not None else self._read_header(piece)
         first, self._received = self._received, self._received + len(data)
         while self._awaited:
@@ -206,7 +206,7 @@ class BinaryDecoder:
             holder[field] = from_description(holder[field], arrays)
         return reply
 
-    def _read_header(self, piece: Piece) -> memoryview:
+    def _read_header(self, piece: Bytes) -> memoryview:
         """Adds a piece to the header. Once that is complete, returns the bytes after it."""
         self._header += piece
         end = 8 + int.from_bytes(self._header[:8], "little")
@@ -252,13 +252,13 @@ def _raw_pieces(data: memoryview) -> Iterable[memoryview]:
     return (data[first : first + PIECE_BYTES] for first in range(0, len(data), PIECE_BYTES))
 
 
-def _base64(array: RawArray) -> Iterator[Piece]:
+def _base64(array: RawArray) -> Iterator[Bytes]:
     yield _dumps({"dtype": dtype_name(array.dtype), "shape": array.shape})[:-1] + b',"data":"'
     yield from map(pybase64.b64encode, _raw_pieces(array.data))
     yield b'"}'
 
 
-def _nested_list(array: torch.Tensor) -> Iterator[Piece]:
+def _nested_list(array: torch.Tensor) -> Iterator[Bytes]:
     rows = max(1, PIECE_BYTES // 12 // max(1, math.prod(array.shape[1:])))
     yield b"["
     for first in range(0, len(array), rows):

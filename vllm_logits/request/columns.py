@@ -53,11 +53,12 @@ def columns(wanted: Wanted, head: HeadShape) -> Mapping[str, Column]:
     sizes: dict[str, tuple[int, ...]]
     sizes = {name: (len(x) if isinstance(x, tuple) else x,) for name, x in options.items()}
     sizes |= {"vocab_size": head.logits.shape, "hidden_size": head.hidden.shape}
-    found, asked = {}, VALUE_DTYPES[wanted.dtype] if wanted.dtype else None
+    found, chosen = {}, VALUE_DTYPES[wanted.dtype] if wanted.dtype else None
     for name, array in ARRAYS.items():
         if options[array.option] if array.option else wanted.needs_head or not array.needs_head:
-            dtype = array.dtype or asked or (head.logits if array.needs_head else head.hidden).dtype
-            found[name] = Column(dtype, tuple(n for each in array.shape for n in sizes[each]))
+            source = head.logits if array.needs_head else head.hidden
+            shape = tuple(n for each in array.shape for n in sizes[each])
+            found[name] = Column(array.dtype or chosen or source.dtype, shape)
     return found
 
 

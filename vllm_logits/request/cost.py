@@ -16,7 +16,7 @@ from vllm_logits.request.spec import Spec
 _ALWAYS_FITS = 32 << 20  # Results up to this size are accepted without checking free memory.
 _OPTION_OF = {name: f".{array.option}" for name, array in ARRAYS.items() if array.option}
 
-Asked = Sequence[tuple[Spec, int]]  # Each pair is a request's spec and its number of choices, `n`.
+Specs = Sequence[tuple[Spec, int]]  # Each spec comes with its number of choices, `n`.
 
 
 class ShortOfMemory(OptionError):
@@ -42,10 +42,10 @@ class Cost(NamedTuple):
         return self.rows * self.column.row_bytes
 
 
-def costs(asked: Asked) -> list[Cost]:
+def costs(specs: Specs) -> list[Cost]:
     # The prompts of a call mostly want the same arrays, so their rows are counted together first.
     by_kind: dict[tuple[str, bool, Wanted, HeadShape], list[int]] = {}
-    for spec, n in asked:
+    for spec, n in specs:
         for part in spec.parts.values():
             of_prompt, view = part.source == "prompt", part.view
             counts = by_kind.setdefault((part.option, of_prompt, view.wanted, part.head), [0, 0, 0])

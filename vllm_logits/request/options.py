@@ -10,18 +10,18 @@ from pydantic import AfterValidator, PlainValidator
 
 from vllm_logits.arrays import HEAD_OPTIONS, HEADLESS_OPTIONS
 from vllm_logits.checks import VALUE_DTYPES, OptionError
-from vllm_logits.request import arrays, fields
-from vllm_logits.request.arrays import IdList, TokenIds
+from vllm_logits.request import fields, id_lists
 from vllm_logits.request.fields import Count, Flag, Integer, Seed, Temperature
+from vllm_logits.request.id_lists import IdList, TokenIds
 
 PARTS = ("prompt", "output", "processed")
 ENCODINGS = ("base64", "json", "binary")
 
-
+_List = Sequence[int] | np.ndarray | torch.Tensor
 _Table = Sequence[Sequence[int]] | np.ndarray | torch.Tensor
-Gather = Annotated[Sequence[int] | _Table | TokenIds, PlainValidator(arrays.read_gather)]
-NextIds = Annotated[Sequence[int] | np.ndarray | torch.Tensor, PlainValidator(arrays.read_next_ids)]
-Spans = Annotated[_Table, PlainValidator(arrays.read_spans)]
+Gather = Annotated[_List | _Table | TokenIds, PlainValidator(id_lists.read_gather)]
+NextIds = Annotated[_List, PlainValidator(id_lists.read_next_ids)]
+Spans = Annotated[_Table, PlainValidator(id_lists.read_spans)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class View:
     dense: Flag = False
     top_k: Count | None = None
     gather: Gather | None = None
-    sample: Annotated[Count, AfterValidator(arrays.check_width)] | None = None
+    sample: Annotated[Count, AfterValidator(id_lists.check_width)] | None = None
     seed: Seed | None = None
     max_pool: Flag = False
     hidden: Flag = False
@@ -79,7 +79,7 @@ def parse_view(value: object, path: str) -> View:
     return fields.parse(View, value, path, 'a mapping of options, such as {"top_k": 5}')
 
 
-def lay_over(shared: Mapping[str, Any], own: object, path: str) -> View:
+def merge_view(shared: Mapping[str, Any], own: object, path: str) -> View:
     """Returns one prompt's view, in which its `own` options override the `shared` ones."""
     if isinstance(own, View) and shared:
         raise OptionError(

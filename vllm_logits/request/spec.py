@@ -193,7 +193,7 @@ def check_lists_of_ids(view: View, num_rows: int) -> None:
         )
 
 
-def no_room(max_model_len: int) -> str:
+def too_long_message(max_model_len: int) -> str:
     """Returns the message for a prompt that leaves no room for the token that vLLM generates."""
     return (
         f"is too long: the model takes {max_model_len:,} tokens, and vLLM keeps one of those to "

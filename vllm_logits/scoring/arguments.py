@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from vllm_logits.checks import OptionError, check_count, check_names, is_integer, refuse
-from vllm_logits.request.arrays import read_gather
-from vllm_logits.request.options import View, lay_over, parse_view
+from vllm_logits.request.id_lists import read_gather
+from vllm_logits.request.options import View, merge_view, parse_view
 from vllm_logits.tokens import Input, Options
 from vllm_logits.tokens.inputs import as_plain_data, read_content
 from vllm_logits.tokens.messages import read_chat, read_tools
@@ -44,9 +44,8 @@ def read_options(
 ) -> Options:
     given = {"tools": tools, "template_kwargs": template_kwargs}
     given = {name: as_plain_data(x, name) for name, x in given.items() if x is not None}
-    options = Options.read(
-        given | {"assistant_only": assistant_only, "allow_dropped": allow_dropped}
-    )
+    given |= {"assistant_only": assistant_only, "allow_dropped": allow_dropped}
+    options = Options.read(given)
     return options.replace(tools=read_tools(options.tools))
 
 
@@ -78,12 +77,10 @@ def read_prompts(
     for index, (prompt, reply, own_view) in enumerate(zip(given, replies, own, strict=True)):
         with noting_index(index):
             completion = None if completions is None else read_content(reply, "A completion")
-            one = Prompt(
-                Input(read_content(prompt, "A prompt"), completion, options),
-                shared if views is None else lay_over(view, own_view, f"views[{index}]"),
-            )
-            _check(one)
-            checked.append(one)
+            pair = Input(read_content(prompt, "A prompt"), completion, options)
+            chosen = shared if views is None else merge_view(view, own_view, f"views[{index}]")
+            _check(pair, chosen)
+            checked.append(Prompt(pair, chosen))
     return checked
 
 
@@ -141,10 +138,10 @@ def _check_length(name: str, entries: list[Any], prompts: list[Any], advice: str
         )
 
 
-def _check(one: Prompt) -> None:
+def _check(given: Input, view: View) -> None:
     """Refuses what is wrong under any model, so that a client need not send it."""
-    prompt, completion, options = one.input
-    if one.input.is_chat():
+    prompt, completion, options = given
+    if given.is_chat():
         read_chat(prompt, completion)
     elif options.tools or options.template_kwargs:
         name = "tools" if options.tools else "template_kwargs"
@@ -153,7 +150,7 @@ def _check(one: Prompt) -> None:
         raise OptionError("assistant_only", "needs messages. Give the prompt as messages.")
     chooser = "assistant_only" if completion is None else "completions"
     for option in ("start", "spans", "next_ids"):
-        if getattr(one.view, option) and (completion is not None or options.assistant_only):
+        if getattr(view, option) and (completion is not None or options.assistant_only):
             raise OptionError(
                 option, f"cannot go with {chooser}, by which the rows are chosen. Slice the result."
             )

@@ -1,6 +1,5 @@
 """The interface through which `score`, `dump`, `eval` and the TRL teachers run a model."""
 
-import abc
 import contextlib
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +15,11 @@ from vllm_logits.tokens import Input, Tokens
 # The error with which one request was refused. It is yielded in place of that request's result, and
 # not raised, because the other requests go on.
 Refusal = Exception
+# `SamplingParams` and `/v1/completions` both take these options, which choose how to draw a token.
+SAMPLING_OPTIONS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "min_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 class Generation(NamedTuple):
@@ -40,7 +44,7 @@ class Answer(Protocol):
     logits: Logits | None
 
 
-class Backend(abc.ABC):
+class Backend(Protocol):
     """A model that runs in this program or behind a server.
 
     `prefill` and `generate` take requests only as the model has room for them, and yield one result
@@ -51,23 +55,18 @@ class Backend(abc.ABC):
     max_model_len: int
     vocab_size: int
 
-    @abc.abstractmethod
     def tokenize(self, inputs: Sequence[Input]) -> list[Tokens]:
         """Runs `tokens/` with the model's own tokenizer and chat template."""
 
-    @abc.abstractmethod
-    def prefill(self, requests: Iterable[Prefill]) -> Generator[Logits | Refusal, None, None]:
+    def prefill(self, requests: Iterable[Prefill]) -> Generator[Logits | Refusal]:
         """Yields the prompt rows of each request."""
 
-    @abc.abstractmethod
-    def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal, None, None]:
+    def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal]:
         """Yields the answer to each request."""
 
-    @abc.abstractmethod
     def head(self) -> Head:
         """Returns the model's LM head."""
 
-    @abc.abstractmethod
     def observe(self) -> Observed:
         """Returns the facts by which `identity.difference` tells this model from another."""
 

@@ -1,12 +1,12 @@
-"""The `Backend` for a `vllm.LLM` in this program."""
+"""The `Backend` for a `vllm.LLM` in this program, and the public `score`, which uses it."""
 
 import functools
-from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vllm_logits.checks import OptionError
+from vllm_logits.checks import OptionError, refuse
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import from_output
@@ -16,16 +16,69 @@ from vllm_logits.request import cost
 from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.options import LogitsParams, View
 from vllm_logits.request.settings import Settings
-from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, no_room
-from vllm_logits.scoring import identity
-from vllm_logits.scoring.arguments import Windows, noting_index
+from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, too_long_message
+from vllm_logits.scoring import arguments, identity
+from vllm_logits.scoring.arguments import Prompts, Views, Windows, noting_index
 from vllm_logits.scoring.backend import Answer, Backend, Generation, Refusal
 from vllm_logits.scoring.engine_loop import Request, run_in_order
 from vllm_logits.scoring.plan import Prefill, longest_prefill, wanted_positions
+from vllm_logits.scoring.scorer import score_all
 from vllm_logits.tokens import Encoder, Input, Tokens
+
+if TYPE_CHECKING:
+    from vllm import LLM
+    from vllm.lora.request import LoRARequest
 
 # vLLM must generate one token even if only the prompt's rows are wanted.
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0, "detokenize": False}
+
+
+def score(
+    llm: "LLM",
+    prompts: Prompts,
+    completions: Prompts | None = None,
+    *,
+    views: Views | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+    assistant_only: bool = False,
+    allow_dropped: bool = False,
+    lora: "LoRARequest | None" = None,
+    **view: Any,
+) -> list[Logits]:
+    """Returns the rows of each prompt, in order, from an engine in this program.
+
+    Args:
+        llm: A `vllm.LLM`.
+        prompts: One prompt or several. Each is a text, token ids or a list of messages.
+        completions: A text, token ids or a list of messages for each prompt. There is then one row
+            for each of its tokens, and `rows.target_logprobs.sum()` is its log-likelihood. After
+            messages, a text is the assistant's reply, with no end of turn.
+        views: A mapping of options for each prompt, which override those of `view`.
+        window: Scores a text of any length, in windows of this many tokens. Each position's row
+            comes from the first window that holds it.
+        stride: The step between windows; by default, half of `window`.
+        tools: The tools that the chat template shows the model, as JSON schemas.
+        template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        assistant_only: Keeps only the rows that predict the assistant's turns.
+        allow_dropped: Accepts a chat of which the template leaves a part out.
+        lora: The adapter to score with.
+        **view: The options of `View`, such as `top_k=5`.
+
+    Raises:
+        ValueError: An argument or a prompt is refused, before any runs. A note names the prompt.
+        RuntimeError: A request failed in the engine.
+    """
+    if not hasattr(llm, "llm_engine"):
+        refuse("llm", "a vllm.LLM (for a server, use Client.score)", llm)
+    if lora is not None and not hasattr(lora, "lora_int_id"):
+        refuse("lora", 'a LoRARequest, such as LoRARequest("name", 1, "path/to/adapter")', lora)
+    windows = arguments.read_windows(window, stride)
+    options = arguments.read_options(tools, template_kwargs, assistant_only, allow_dropped)
+    checked = arguments.read_prompts(prompts, completions, views, view, options)
+    return score_all(EngineBackend(llm, lora), checked, windows, progress=True)
 
 
 class EngineBackend(Backend):
@@ -49,7 +102,7 @@ class EngineBackend(Backend):
     def tokenize(self, inputs: Sequence[Input]) -> list[Tokens]:
         return list(map(self.encoder, inputs))
 
-    def prefill(self, requests: Iterable[Prefill]) -> Generator[Logits | Refusal, None, None]:
+    def prefill(self, requests: Iterable[Prefill]) -> Generator[Logits | Refusal]:
         def for_engine(request: Prefill) -> Request:
             options = {"extra_args": {"logits": LogitsParams(prompt=request.view)}}
             return np.asarray(request.prompt).tolist(), _ONE_TOKEN | options
@@ -57,7 +110,7 @@ class EngineBackend(Backend):
         read = functools.partial(from_output, part="prompt")
         return run_in_order(self.llm, map(for_engine, requests), read, self._lora)
 
-    def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal, None, None]:
+    def generate(self, requests: Iterable[Generation]) -> Generator[Answer | Refusal]:
         defaults = self.llm.model_config.get_diff_sampling_param()
 
         def for_engine(request: Generation) -> Request:
@@ -93,7 +146,7 @@ class EngineBackend(Backend):
                 settings.check_view(view)
                 positions = wanted_positions(tokens, view, windows)
                 if longest_prefill(tokens, positions, windows) >= self.max_model_len:
-                    raise OptionError("The prompt", no_room(self.max_model_len))
+                    raise OptionError("The prompt", too_long_message(self.max_model_len))
                 part = Part("prompt", "prompt", ViewSpec.of(view, positions, self.vocab_size), head)
             specs.append((Spec({"prompt": part}, len(tokens.ids), "python", None), 1))
         cost.check_host_memory(cost.costs(specs), config.scheduler_config.max_num_batched_tokens)

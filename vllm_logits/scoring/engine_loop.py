@@ -11,6 +11,8 @@ import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
+from vllm_logits.outputs import check_not_failed
+
 # A request is a prompt's token ids and the arguments of its `SamplingParams`.
 Request = tuple[list[int], dict[str, Any]]
 
@@ -19,7 +21,7 @@ _STEPS_AHEAD = 4  # The engine's queue holds work for this many steps.
 
 def run_in_order(
     llm: Any, requests: Iterable[Request], read: Callable[[Any], Any], lora: Any
-) -> Generator[Any, None, None]:
+) -> Generator[Any]:
     """Yields `read(output)` for each request, or the error with which the engine refused it.
 
     A request is taken only once the engine has room for it. Closing the generator aborts the rest.
@@ -52,20 +54,14 @@ def run_in_order(
                 return
             while (oldest := next(iter(sizes), "")) in done:
                 tokens -= sizes.pop(oldest)
-                output = done.pop(oldest)
-                yield output if isinstance(output, Exception) else read(unless_failed(output))
+                if not isinstance(output := done.pop(oldest), Exception):
+                    check_not_failed(output.outputs, ("abort", "error"))
+                    output = read(output)
+                yield output
     finally:
         if unfinished := [request_id for request_id in sizes if request_id not in done]:
             with contextlib.suppress(Exception):  # The engine may be what has failed.
                 engine.abort_request(unfinished)
-
-
-def unless_failed(output: Any) -> Any:
-    """Returns an output as it is, but raises an error if the engine did not finish it."""
-    if output.outputs[0].finish_reason in ("abort", "error"):
-        cause = output.outputs[0].stop_reason or "The engine's log has the cause."
-        raise RuntimeError(f"The engine did not finish a request. {cause}")
-    return output
 
 
 def _add(llm: Any, request_id: str, request: Request, lora: Any) -> Exception | None:

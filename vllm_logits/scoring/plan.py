@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from vllm_logits.arrays import AGGREGATES, merge_aggregates
 from vllm_logits.checks import OptionError
 from vllm_logits.logits import Logits, aggregates, per_row_arrays
-from vllm_logits.request.arrays import MAX_NEXT_IDS, TokenIds
+from vllm_logits.request.id_lists import MAX_NEXT_IDS, TokenIds
 from vllm_logits.request.options import View
 from vllm_logits.request.spec import Positions, check_lists_of_ids, derived_seed, prompt_positions
 from vllm_logits.scoring.arguments import Windows

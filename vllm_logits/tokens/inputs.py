@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_logits.checks import OptionError, is_integer, refuse
-from vllm_logits.request.arrays import read_id_list
+from vllm_logits.request.id_lists import read_id_list
 
 Message = dict[str, Any]
 Content = str | list[int] | list[Message]

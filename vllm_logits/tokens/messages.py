@@ -62,7 +62,7 @@ def read_chat(prompt: Content, completion: Content | None) -> Chat:
             "whole chat, give it alone, with --assistant-only (assistant_only=True)."
         )
     _link_tool_calls(messages)
-    untrained = {i for i, rest in enumerate(given) if untrained_by(rest)}
+    untrained = {i for i, rest in enumerate(given) if exclusion_key(rest)}
     unused = {key for rest in given for key, value in rest.items() if is_filled(value)}
     return Chat(messages, count, untrained, unused - {*WEIGHT_KEYS}, {})
 
@@ -71,7 +71,7 @@ def read_tools(tools: list[Any]) -> list[Message]:
     return [_with_function(tool, "tool", _SCHEMA_KEYS) for tool in tools]
 
 
-def untrained_by(message: Message) -> str | None:
+def exclusion_key(message: Message) -> str | None:
     """Returns the field that excludes a message from training, such as a weight of 0, if any."""
     zeros = ("0", "0.0", "false")
     return next((key for key in WEIGHT_KEYS if str(message.get(key)).lower() in zeros), None)
@@ -84,12 +84,12 @@ def role_of(message: Any) -> str | None:
 
 
 def as_object(given: Any, name: str) -> Message:
-    if not isinstance(value := parsed(f"The {name}", given), dict):
+    if not isinstance(value := parse_json(f"The {name}", given), dict):
         raise TokenError(f"The {name} {reprlib.repr(given)} must be an object.")
     return value
 
 
-def parsed(subject: str, value: Any) -> Any:
+def parse_json(subject: str, value: Any) -> Any:
     """Parses the value if it is a string, since tables hold lists and objects as JSON text."""
     if not isinstance(value, str):
         return value
@@ -123,9 +123,10 @@ def _take_message(given: Message) -> Message:
     }
     if "tool_call_id" in message:
         message["tool_call_id"] = str(message["tool_call_id"])
-    calls = _as_list(parsed("The tool_calls", _take(given, "tool_calls", "function_call") or []))
+    listed = _take(given, "tool_calls", "function_call") or []
+    calls = _as_list(parse_json("The tool_calls", listed))
     if str(speaker).lower() == "function_call" and not calls:
-        calls, content = _as_list(parsed("The tool_calls", content)), None
+        calls, content = _as_list(parse_json("The tool_calls", content)), None
     thoughts = [text for key in _REASONING_KEYS if (text := given.pop(key, None))]
     if content is not None and (content := _content(content, role, thoughts)):
         message["content"] = content

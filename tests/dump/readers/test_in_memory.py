@@ -38,22 +38,10 @@ def dataset(records=RECORDS):
     return datasets.Dataset.from_list(records)
 
 
-class TorchDataset(torch.utils.data.Dataset):
-    """Like many, it never raises IndexError."""
-
-    def __len__(self):
-        return len(RECORDS)
-
-    def __getitem__(self, index):
-        return RECORDS[index % len(RECORDS)]
-
-
 SEQUENCES = {
     "list": lambda: RECORDS,
     "tuple": lambda: tuple(RECORDS),
     "array": lambda: np.array(RECORDS),
-    "series": lambda: pd.Series(RECORDS, index=range(150, 0, -1)),
-    "torch": TorchDataset,
     "dataset": dataset,
 }
 
@@ -185,24 +173,6 @@ def test_a_dataset_is_never_held_whole():
     assert peak < data.data.nbytes / 8
 
 
-def test_a_dataset_dict_follows_the_rule_for_splits(tmp_path):
-    data = datasets.DatasetDict(train=dataset(RECORDS[:2]), hard=dataset(RECORDS[2:3]))
-    data.save_to_disk(tmp_path)
-    with pytest.raises(InputError, match=r"has the splits hard, train.*--split train"):
-        opened(data)
-    with pytest.raises(InputError, match="has the splits a, b"):
-        opened({"a": data["train"], "b": data["hard"]})
-    with pytest.raises(InputError, match=r"has no split 'dev'.*hard, train"):
-        opened(data, splits=["dev"])
-    for splits in (["train"], ["train", "hard"], ["all"]):
-        assert values(data, splits=splits) == values(tmp_path, splits=splits)
-    assert opened(data, splits=["train"]).left_out == {"<data>/hard": "it is not in the split"}
-    *_, last = both = opened(data, splits=["all"])
-    assert (last.place, last.offset, both.size) == ("record 1 of the split train", 3, 3)
-    assert [each["name"] for each in both.describe()] == ["<data>/hard", "<data>/train"]
-    assert values(datasets.DatasetDict(test=dataset())) == RECORDS
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -210,7 +180,9 @@ def test_a_dataset_dict_follows_the_rule_for_splits(tmp_path):
         (lambda: iter(RECORDS), "resuming"),
         (lambda: {"one text", "another"}, "set.*same order"),
         (lambda: dataset().to_iterable_dataset(), "IterableDataset.*resuming"),
-        (lambda: datasets.IterableDatasetDict(a=dataset().to_iterable_dataset()), "resuming"),
+        (lambda: datasets.DatasetDict(train=dataset()), r'DatasetDict.*data\["train"\]'),
+        (lambda: torch.utils.data.Subset(RECORDS, [0]), r"Subset.*list\(data\)"),
+        (lambda: pd.Series(RECORDS), r"Series.*list\(data\)"),
         (lambda: dataset().with_transform(dict), "has a transform.*map"),
         (lambda: dataset([{"body": "a"}]), r"the columns \['body'\], but no text.*--column"),
         (lambda: pd.DataFrame(RECORDS), "DataFrame.*to_dict"),

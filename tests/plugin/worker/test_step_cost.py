@@ -11,7 +11,7 @@ from support.models import VOCAB, tokens
 from support.operations import Counting
 
 from vllm_logits.memory import return_freed_memory
-from vllm_logits.request import arrays
+from vllm_logits.request import id_lists
 
 
 def own_view(i, **more):
@@ -58,8 +58,8 @@ def test_the_operations_of_a_step(models, oracle):
 
 
 def test_ids_that_prompts_share_are_checked_once(llm, oracle, monkeypatch):
-    checks, read = [], arrays._read_ids
-    monkeypatch.setattr(arrays, "_read_ids", lambda ids: checks.append(1) or read(ids))
+    checks, read = [], id_lists._read_ids
+    monkeypatch.setattr(id_lists, "_read_ids", lambda ids: checks.append(1) or read(ids))
     ids = list(range(VOCAB))[::-1]
     asks = [{"prompt": {"gather": ids, "temperature": 1 + i}} for i in range(20)]
     outputs = generate(llm, [tokens(1)] * 20, [asking(ask, max_tokens=1) for ask in asks])

@@ -16,7 +16,7 @@ from vllm_logits.logits import Logits
 def backend_for(logits: torch.Tensor, top: Ragged) -> ModuleType:
     if logits.is_cuda:
         top_k = cuda.largest_top_k(logits.shape[1], top)
-        if cuda.trusted(logits.device, logits.dtype, logits.shape[1], top_k):
+        if cuda.is_verified(logits.device, logits.dtype, logits.shape[1], top_k):
             return cuda
     return native if logits.is_cpu and native.available() else reference
 

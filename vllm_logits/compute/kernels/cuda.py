@@ -39,7 +39,7 @@ class _Shape(NamedTuple):
 _verdicts: dict[tuple[torch.device, torch.dtype, _Shape], type[Exception] | None] = {}
 
 
-def trusted(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int) -> bool:
+def is_verified(device: torch.device, dtype: torch.dtype, vocab_size: int, top_k: int) -> bool:
     """Returns whether the kernels give right results for these sizes.
 
     The first call for a shape compiles it, and waits for the device to check a few rows. A wrong

@@ -16,8 +16,8 @@ from vllm_logits.dump.readers.corpus import FileCorpus
 from vllm_logits.dump.readers.in_memory import MemoryCorpus
 from vllm_logits.dump.readers.items import Reading
 
-# Each yields the same items in the same order whenever it is read. Its `left_out` maps the files or
-# splits that it does not read to the reason, and a resumed run compares what `describe` returns.
+# Each yields the same items in the same order whenever it is read. Its `left_out` maps each file
+# that it does not read to the reason, and a resumed run compares what `describe` returns.
 Corpus = FileCorpus | MemoryCorpus
 
 

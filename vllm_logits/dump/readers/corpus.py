@@ -35,7 +35,7 @@ class FileCorpus:
         self.left_out: dict[str, str] = {}
         found = [file for pattern in self._data_among(patterns) for file in self._expand(pattern)]
         others = dict.fromkeys(splits.unwanted_files(self._folder_of, reading.splits))
-        self.left_out |= {str(file): splits.NOT_CHOSEN for file in others}
+        self.left_out |= {str(file): "it is not in the split" for file in others}
         if not (found := [file for file in found if file not in others]):
             raise InputError("--exclude leaves no input file.")
         distinct = {file.resolve(): file for file in found}

@@ -11,7 +11,7 @@ from vllm_logits.dump.readers import arrow, compression, json_values, lines, tab
 from vllm_logits.dump.readers.items import InputError, Item, ParseError, Reading
 
 
-class Format(NamedTuple):
+class Reader(NamedTuple):
     read: Callable[[Any, Reading], Iterator[Item]]  # It takes the open, decompressed file.
     suffixes: tuple[str, ...] = ()
     is_text: bool = True  # Whether `read` takes a text stream. Otherwise it takes a binary one.
@@ -20,15 +20,15 @@ class Format(NamedTuple):
 
 # The keys are the values of --format.
 KINDS = {
-    "jsonl": Format(json_values.read_lines, (".jsonl", ".ndjson")),
-    "json": Format(json_values.read, (".json",)),
-    "parquet": Format(arrow.read_parquet, (".parquet", ".pq"), is_text=False),
-    "arrow": Format(arrow.read_ipc, (".arrow", ".feather", ".ipc"), is_text=False),
-    "csv": Format(partial(tables.read, "csv"), (".csv",), newline=""),
-    "tsv": Format(partial(tables.read, "tsv"), (".tsv", ".tab"), newline=""),
-    "tsv-quoted": Format(partial(tables.read, "tsv-quoted"), newline=""),
-    "tsv-unquoted": Format(partial(tables.read, "tsv-unquoted"), newline=""),
-    "txt": Format(lines.read, (".txt", ".text")),
+    "jsonl": Reader(json_values.read_lines, (".jsonl", ".ndjson")),
+    "json": Reader(json_values.read, (".json",)),
+    "parquet": Reader(arrow.read_parquet, (".parquet", ".pq"), is_text=False),
+    "arrow": Reader(arrow.read_ipc, (".arrow", ".feather", ".ipc"), is_text=False),
+    "csv": Reader(partial(tables.read, "csv"), (".csv",), newline=""),
+    "tsv": Reader(partial(tables.read, "tsv"), (".tsv", ".tab"), newline=""),
+    "tsv-quoted": Reader(partial(tables.read, "tsv-quoted"), newline=""),
+    "tsv-unquoted": Reader(partial(tables.read, "tsv-unquoted"), newline=""),
+    "txt": Reader(lines.read, (".txt", ".text")),
 }
 _SAMPLE_BYTES = 4096
 

@@ -1,4 +1,4 @@
-"""Reads a `datasets.Dataset`, a `DatasetDict` or a sequence of records, and never changes it.
+"""Reads a `datasets.Dataset` or a sequence of records, and never changes it.
 
 `datasets` is not a dependency of ours, so its objects are recognised by their attributes.
 """
@@ -7,10 +7,13 @@ import hashlib
 import json
 import numbers
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
-from vllm_logits.dump.readers import arrow, items, splits
+import numpy as np
+import torch
+
+from vllm_logits.dump.readers import arrow, items
 from vllm_logits.dump.readers.items import BadRecord, InputError, Item, Reading
 
 # This stands for a value that is not copied. Its repr could hold an address, which would give the
@@ -22,20 +25,12 @@ class MemoryCorpus:
     """Data in memory. Its `size` and its items' offsets count records."""
 
     def __init__(self, data: Any, reading: Reading) -> None:
-        flags = {"format": reading.kind, "encoding": reading.encoding, "exclude": reading.excluded}
-        if flag := next(filter(flags.get, flags), None):
-            raise InputError(
-                f"--{flag} is only for files, and the data is in memory. Leave it out."
-            )
+        flags: dict[str, Any] = {"format": reading.kind, "encoding": reading.encoding}
+        flags |= {"split": reading.splits, "exclude": reading.excluded}
+        self._read, self.size = _reader(data, reading), len(data)
         self.left_out: dict[str, str] = {}
-        if isinstance(data, Mapping) and data and all(map(_is_from_datasets, data.values())):
-            sources = self._choose_splits(data, reading.splits)
-        elif reading.splits:
-            raise InputError("--split is only for folders and for a DatasetDict. Leave it out.")
-        else:
-            sources = {items.IN_MEMORY: data}
-        self._readers = {name: _reader(source, reading) for name, source in sources.items()}
-        self.size = sum(map(len, sources.values()))
+        for flag in filter(flags.get, flags):
+            raise InputError(f"--{flag} is only for files, and the data is in memory. Omit it.")
         if not self.size:
             raise InputError("The data is empty. Give at least one record.")
 
@@ -44,76 +39,36 @@ class MemoryCorpus:
 
         A dataset's own fingerprint would not do, since equal data can have different ones.
         """
-        described = []
-        for name, read in self._readers.items():
-            checksum, size = hashlib.sha256(), 0
-            for record in read():
-                # Arrow has types that JSON lacks, such as bytes and dates. Their repr is stable.
-                checksum.update(line := f"{json.dumps(record.value, default=repr)}\n".encode())
-                size += len(line)
-            described.append({"name": name, "bytes": size, "sha256": checksum.hexdigest()})
-        return described
+        checksum, size = hashlib.sha256(), 0
+        for record in self._read():
+            # Arrow has types that JSON lacks, such as bytes and dates. Their repr is stable.
+            checksum.update(line := f"{json.dumps(record.value, default=repr)}\n".encode())
+            size += len(line)
+        return [{"name": items.IN_MEMORY, "bytes": size, "sha256": checksum.hexdigest()}]
 
     def __iter__(self) -> Iterator[Item]:
-        offset = 0
-        for name, read in self._readers.items():
-            for index, item in enumerate(read()):
-                offset += 1
-                item.file, item.line, item.offset = name, index, offset
-                yield item
-
-    def _choose_splits(self, data: Mapping[Any, Any], wanted: Sequence[str]) -> dict[str, Any]:
-        """Returns the wanted splits in the order of their names, as a saved folder gives them."""
-        present = sorted({str(split).lower() for split in data})
-        chosen, sources = splits.choose(present, wanted, is_certain=True), {}
-        for split in sorted(data, key=str):
-            if chosen is None or str(split).lower() in chosen:
-                sources[f"{items.IN_MEMORY}/{split}"] = data[split]
-            else:
-                self.left_out[f"{items.IN_MEMORY}/{split}"] = splits.NOT_CHOSEN
-        return sources
-
-
-def _is_sequence(data: Any) -> bool:
-    """Returns whether `data` is a list, an array, a torch dataset or the like, of records."""
-    if isinstance(data, Mapping | Iterator | bytes) or _is_from_datasets(data) or _is_table(data):
-        return False
-    is_scalar = getattr(data, "ndim", None) == 0
-    return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not is_scalar
-
-
-def _entries(sequence: Any) -> Iterator[Any]:
-    """Iterates over a sequence. A torch dataset has only `__getitem__`, which may never raise."""
-    if isinstance(sequence, Iterable):
-        return iter(sequence)
-    return (sequence[index] for index in range(len(sequence)))
-
-
-def _is_from_datasets(data: Any) -> bool:
-    return hasattr(data, "with_format") and not isinstance(data, Mapping)
-
-
-def _is_table(data: Any) -> bool:
-    return hasattr(data, "columns") and hasattr(data, "shape")
+        for index, item in enumerate(self._read()):
+            item.file, item.line, item.offset = items.IN_MEMORY, index, index + 1
+            yield item
 
 
 def _reader(data: Any, reading: Reading) -> Callable[[], Iterator[Item]]:
     """Returns a function that reads `data` from its start, or refuses it with the fix."""
-    if _is_sequence(data):
-        return lambda: (_record(index, each, reading) for index, each in enumerate(_entries(data)))
-    if _is_from_datasets(data) and hasattr(data, "__len__"):
-        return _dataset_reader(data, reading)
-    if _is_table(data):
-        cause = "a table. Give its rows, as in data.to_dict('records'), or a datasets.Dataset"
-    elif isinstance(data, Mapping):
+    is_dataset = hasattr(data, "with_format")
+    if isinstance(data, Mapping):
         cause = "one dict. Give [data] for one record, or Dataset.from_dict(data) for columns"
-    elif isinstance(data, Iterable) and not isinstance(data, bytes):
-        cause = (
-            "not a sequence, and resuming must read the same records again in the same order. "
-            "Give list(data), or write the records to a file"
-        )
+        cause = 'a dict of splits. Give one of them, as in data["train"]' if is_dataset else cause
+    elif is_dataset and isinstance(data, Sized):
+        return _dataset_reader(data, reading)
+    elif hasattr(data, "columns") and hasattr(data, "shape"):
+        cause = "a table. Give its rows, as in data.to_dict('records'), or a datasets.Dataset"
+    elif isinstance(data, Sequence | np.ndarray | torch.Tensor) and not isinstance(data, bytes):
+        return lambda: (_record(index, each, reading) for index, each in enumerate(data))
     else:
-        cause = "not paths, a datasets.Dataset or a sequence of records. Give one of those"
+        cause = (
+            "not paths, a datasets.Dataset or a sequence of records. For resuming, they must be "
+            "the same records in the same order each time. Give list(data), or a file"
+        )
     raise InputError(f"The data ({type(data).__name__}) is {cause}.")
 
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_logits.tokens import TokenError, Warnings
-from vllm_logits.tokens.messages import parsed
+from vllm_logits.tokens.messages import parse_json
 
 MAX_RECORD_CHARS = 16 << 20
 TOO_LONG = f"the record has more than {MAX_RECORD_CHARS:,} characters. Split it"
-# Data in memory has this as its `Item.file`, followed by "/SPLIT" if it is a `DatasetDict`.
-IN_MEMORY = "<data>"
+IN_MEMORY = "<data>"  # Data in memory has this as its `Item.file`.
 
 
 class InputError(ValueError):
@@ -69,10 +68,7 @@ class Item:
 
 def format_place(file: str, line: int) -> str:
     """Names a record in a message. For data in memory, `line` is the record's index, from 0."""
-    source, _, split = file.partition("/")
-    if source != IN_MEMORY:
-        return f"{file}, line {line}"
-    return f"record {line} of the split {split}" if split else f"record {line}"
+    return f"record {line}" if file == IN_MEMORY else f"{file}, line {line}"
 
 
 def short_of_memory(item: Item, cause: str) -> InputError:
@@ -90,7 +86,7 @@ def ignore_hint(name: str) -> str:
 def parse_field(name: str, value: Any, can_be_ignored: bool = True) -> Any:
     """Decodes a field that a table stores as JSON text. A text that is not JSON is an error."""
     try:
-        return parsed(f"its {name}", value)
+        return parse_json(f"its {name}", value)
     except TokenError as error:
         raise BadRecord(f"{error} {ignore_hint(name)}" if can_be_ignored else str(error)) from None
 

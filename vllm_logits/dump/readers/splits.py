@@ -8,30 +8,10 @@ from pathlib import Path
 
 from vllm_logits.dump.readers.items import InputError
 
-NOT_CHOSEN = "it is not in the split"
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(train|test)(?:ing)?(?![a-z])|(?<![a-z])(validation|valid|val|dev|eval)(?![a-z])"
 )
-
-
-def choose(present: list[str], wanted: Sequence[str], is_certain: bool) -> Sequence[str] | None:
-    """Returns the splits to read, or None for all the input. Among several, one must be wanted.
-
-    Unless `is_certain`, the splits are guessed from file names, and count only if one is "train".
-    """
-    training = [split for split in present if split.startswith("train")]
-    if not wanted and len(present) > 1 and (training or is_certain):
-        raise InputError(
-            f"The input has the splits {', '.join(present)}. Choose one, as in --split "
-            f"{(training or present)[0]}, or several, with commas. --split all reads everything."
-        )
-    if not wanted or list(wanted) == ["all"]:
-        return None
-    if missing := [split for split in wanted if split not in present]:
-        hint = f". It has {', '.join(present)}." if present else " in a folder. Leave --split out."
-        raise InputError(f"The input has no split {missing[0]!r}{hint}")
-    return wanted
 
 
 def unwanted_files(found: dict[Path, Path], wanted: Sequence[str]) -> list[Path]:
@@ -44,8 +24,19 @@ def unwanted_files(found: dict[Path, Path], wanted: Sequence[str]) -> list[Path]
     }
     split_of = {file: declared.get(file) or _named_split(file, found[file]) for file in found}
     present = sorted({split for split in split_of.values() if split})
-    chosen = choose(present, wanted, is_certain=len({*declared.values()}) > 1)
-    return [file for file, split in split_of.items() if chosen and split not in chosen]
+    training = [split for split in present if split.startswith("train")]
+    # Splits that are only guessed from file names count only if one of them is for training.
+    if not wanted and len(present) > 1 and (training or len({*declared.values()}) > 1):
+        raise InputError(
+            f"The input has the splits {', '.join(present)}. Choose one, as in --split "
+            f"{(training or present)[0]}, or several, with commas. --split all reads everything."
+        )
+    if not wanted or list(wanted) == ["all"]:
+        return []
+    if missing := [split for split in wanted if split not in present]:
+        hint = f". It has {', '.join(present)}." if present else " in a folder. Leave --split out."
+        raise InputError(f"The input has no split {missing[0]!r}{hint}")
+    return [file for file, split in split_of.items() if split not in wanted]
 
 
 def _named_split(file: Path, folder: Path) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from vllm_logits.dump.readers.items import BadRecord, ignore_hint, parse_field
 from vllm_logits.tokens import Input, Options, TokenError
 from vllm_logits.tokens.inputs import Message, is_messages
-from vllm_logits.tokens.messages import WEIGHT_KEYS, role_of, untrained_by
+from vllm_logits.tokens.messages import WEIGHT_KEYS, exclusion_key, role_of
 
 # These have the same meaning as in a request to vLLM's chat route, and can change the tokens.
 _REQUEST_FIELDS = (
@@ -68,7 +68,7 @@ def _without_weights(messages: list[Any], ignored: list[str]) -> list[Any]:
 
 def _check_all_are_trained(messages: Any) -> None:
     for message in messages if is_messages(messages) else ():
-        if role_of(message) == "assistant" and (key := untrained_by(message)):
+        if role_of(message) == "assistant" and (key := exclusion_key(message)):
             raise BadRecord(
                 f"its {key} marks a turn of the assistant as not to be learnt. Give --ignore {key} "
                 "to keep such turns, or begin a new store with --assistant-only to leave them out"

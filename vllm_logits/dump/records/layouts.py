@@ -92,10 +92,8 @@ def _cells(chosen: Columns, fields: dict[str, Any]) -> tuple[Any, Any]:
     for name in chosen:
         cell = fields[name]
         # A single JSON object is a message only after a chat. After a text it may be the answer.
-        may_be_messages = name != "text" and (
-            (isinstance(cell, str) and cell.lstrip().startswith("["))
-            or (cells and isinstance(cells[0], list))
-        )
+        is_list = isinstance(cell, str) and cell.lstrip().startswith("[")
+        may_be_messages = name != "text" and (is_list or (cells and isinstance(cells[0], list)))
         if name in (*CHATS, "input_ids") or (may_be_messages and _looks_like_messages(cell)):
             cell = items.parse_field(name, cell, can_be_ignored=False)
         if isinstance(cell, dict) and cell.keys() & {"role", "from"}:

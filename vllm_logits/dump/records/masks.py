@@ -45,9 +45,8 @@ def read(prompt: Any, completion: Any, fields: dict[str, Any]) -> Tokens:
         raise BadRecord("it has no tokens")
     positions = per_token("position_ids")
     lengths = parse_field("seq_lengths", fields.get("seq_lengths"))
-    if (positions is not None and (np.diff(positions[kept]) != 1).any()) or (
-        isinstance(lengths, list) and len(lengths) > 1
-    ):
+    restarts = positions is not None and (np.diff(positions[kept]) != 1).any()
+    if restarts or (isinstance(lengths, list) and len(lengths) > 1):
         raise BadRecord("it packs several sequences. Give each its own record")
     masks += [own for name in TARGET_MASKS if (own := mask(name)) is not None]
     if (labels := per_token("labels")) is not None:

@@ -2,23 +2,10 @@
 
 from typing import Any
 
-from lm_eval.models.utils import (
-    handle_stop_sequences,
-    normalize_gen_kwargs,
-    postprocess_generated_text,
-)
+from lm_eval.models import utils
 
-_SAMPLING = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "min_tokens",
-    "seed",
-)
+from vllm_logits.scoring.backend import SAMPLING_OPTIONS
+
 # A server takes only this many stop strings. Any others are applied to the finished answer.
 _MOST_STOP_STRINGS = 4
 
@@ -29,8 +16,9 @@ class TaskSampling:
     def __init__(
         self, given: dict[str, Any], tokenizer: Any, max_tokens: int, think_end_token: str | None
     ) -> None:
-        rest = {k: v for k, v in normalize_gen_kwargs(given, max_tokens).items() if v is not None}
-        until = handle_stop_sequences(rest.pop("until"), tokenizer.eos_token)
+        given = utils.normalize_gen_kwargs(given, max_tokens)
+        rest = {name: value for name, value in given.items() if value is not None}
+        until = utils.handle_stop_sequences(rest.pop("until"), tokenizer.eos_token)
         self._until = [stop for stop in until if stop]
         self._tokenizer, self._think_end_token = tokenizer, think_end_token
         self._skips_special = rest.pop("skip_special_tokens", True)
@@ -41,10 +29,10 @@ class TaskSampling:
             rest["min_tokens"] = rest.pop("min_new_tokens")
         if rest.get("num_beams") == 1:
             del rest["num_beams"]
-        if unknown := sorted(rest.keys() - set(_SAMPLING)):
+        if unknown := sorted(rest.keys() - set(SAMPLING_OPTIONS)):
             raise ValueError(
                 f"This back end cannot honour {', '.join(unknown)} in generation_kwargs. "
-                f"It takes until, max_gen_toks, do_sample, {', '.join(_SAMPLING)}."
+                f"It takes until, max_gen_toks, do_sample, {', '.join(SAMPLING_OPTIONS)}."
             )
         special = _special_tokens(tokenizer)
         stop_ids = [special[stop] for stop in self._until if stop in special]
@@ -60,7 +48,7 @@ class TaskSampling:
         if self._think_end_id in ids:
             ids = ids[len(ids) - ids[::-1].index(self._think_end_id) :]
         text = self._tokenizer.decode(ids, skip_special_tokens=self._skips_special)
-        return postprocess_generated_text(text, self._until, self._think_end_token)
+        return utils.postprocess_generated_text(text, self._until, self._think_end_token)
 
 
 def _special_tokens(tokenizer: Any) -> dict[str, int]:

@@ -13,13 +13,6 @@ from vllm_logits.client import Client
 from vllm_logits.client.backend import ServerBackend
 from vllm_logits.integrations.trl.remote_teacher import RemoteTeacher, check_student
 
-_FOR_A_LOCAL_TEACHER = (
-    "teacher_model",
-    "teacher_model_name_or_path",
-    "teacher_model_revision",
-    "teacher_model_init_kwargs",
-)
-
 
 class RemoteDistillationTrainer(DistillationTrainer):
     """Hidden states cross the network, and the teacher's head stays beside the student.
@@ -36,8 +29,8 @@ class RemoteDistillationTrainer(DistillationTrainer):
     def __init__(self, model: Any, teacher: Client, args: Any = None, **options: Any) -> None:
         if not isinstance(teacher, Client):
             refuse("teacher", 'a vllm_logits.Client, such as Client("http://host:8000")', teacher)
-        for name in _FOR_A_LOCAL_TEACHER:
-            if options.get(name) is not None or getattr(args, name, None):
+        for name, value in (*options.items(), *getattr(args, "__dict__", {}).items()):
+            if name.startswith("teacher_model") and value:
                 raise ValueError(f"{name} is for a local teacher. Leave it out.")
         if getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None) == 3:
             raise ValueError(
@@ -106,13 +99,9 @@ class _WithShorterHead:
 
 def _mask_of_known(inputs: dict[str, Any], size: int) -> torch.Tensor:
     """Returns TRL's tool mask, but also 0 after any id that is past the teacher's vocabulary."""
-    unknown = torch.cat(
-        [
-            (inputs[f"{x}_ids"] >= size) & inputs[f"{x}_mask"].bool()
-            for x in ("prompt", "completion")
-        ],
-        dim=1,
-    )
+    ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
+    mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
+    unknown = (ids >= size) & mask.bool()
     if unknown.any():
         warnings.warn(
             f"A sample has an id past the teacher's {size:,}. Its later tokens are left out of the "

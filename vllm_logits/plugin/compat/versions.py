@@ -158,7 +158,7 @@ def keep_error(
     return outputs if extra_args(sampling_params).get("logits") is None else _unwrapping(outputs)
 
 
-async def _unwrapping(outputs: Any) -> AsyncGenerator[Any, None]:
+async def _unwrapping(outputs: Any) -> AsyncGenerator[Any]:
     from vllm.exceptions import GenerationError
 
     try:

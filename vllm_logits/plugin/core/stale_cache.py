@@ -145,13 +145,9 @@ def _versions_of(core: Any) -> WeightVersions | None:
 
     With a KV connector, admission makes requests for prompt rows skip the cache altogether.
     """
-    manager = getattr(getattr(core, "scheduler", None), "kv_cache_manager", None)
-    config = core.vllm_config
-    if (
-        manager is None
-        or not config.cache_config.enable_prefix_caching
-        or config.kv_transfer_config
-    ):
+    manager: Any = getattr(getattr(core, "scheduler", None), "kv_cache_manager", None)
+    has_cache = manager is not None and core.vllm_config.cache_config.enable_prefix_caching
+    if not has_cache or core.vllm_config.kv_transfer_config:
         return None
     if "_logits" not in vars(manager):
         manager._logits = WeightVersions()

@@ -20,7 +20,7 @@ from vllm_logits.protocol import nvext
 from vllm_logits.protocol.errors import FAILED_IN_ENGINE, code_in
 from vllm_logits.tokens import TokenError
 
-Chunks = AsyncGenerator[dict[str, Any], None]
+Chunks = AsyncGenerator[dict[str, Any]]
 
 # The front end splits a list of prompts into requests, whose ids end with the prompt's index.
 _ID_IN_A_LIST = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}-\d+", re.IGNORECASE)

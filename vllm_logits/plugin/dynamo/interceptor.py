@@ -99,7 +99,7 @@ class DynamoInterceptor:
         self._unfinished, self.is_admitted = set(range(params.n)), True
         return admit.with_spec(params, spec) if spec.parts else params
 
-    async def follow(self, outputs: Any) -> AsyncGenerator[Any, None]:
+    async def follow(self, outputs: Any) -> AsyncGenerator[Any]:
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 self._record(output)

@@ -51,15 +51,15 @@ def admit_call(
     if not any(map(wants_logits, params)):
         return add(llm, prompts, params, *args, **kw)
     config, rendered, admitted = llm.llm_engine.vllm_config, list[Any](), list(params)
-    asked, maker = [], SpecMaker(config)
+    specs, maker = [], SpecMaker(config)
     with refusing(llm.llm_engine.renderer, rendered):
         for index, prompt in enumerate(prompts):
             rendered.append(prompt)
             if wants_logits(own := params[index]):
                 spec = maker.make(own, prompt_length(prompt))
                 admitted[index] = with_spec(own, spec)
-                asked.append((spec, own.n))
-        check_host_memory(asked, config)
+                specs.append((spec, own.n))
+        check_host_memory(specs, config)
     return add(llm, iter(rendered), admitted, *args, **kw)
 
 
@@ -152,12 +152,12 @@ def with_spec(params: Any, spec: Spec) -> Any:
     return params
 
 
-def costs(asked: cost.Asked) -> list[cost.Cost]:
-    return cost.costs(asked) + legacy.costs(asked)
+def costs(specs: cost.Specs) -> list[cost.Cost]:
+    return cost.costs(specs) + legacy.costs(specs)
 
 
-def check_host_memory(asked: cost.Asked, config: Any) -> None:
-    cost.check_host_memory(costs(asked), config.scheduler_config.max_num_batched_tokens)
+def check_host_memory(specs: cost.Specs, config: Any) -> None:
+    cost.check_host_memory(costs(specs), config.scheduler_config.max_num_batched_tokens)
 
 
 def child_params(get_child_info: Original, parent: Any, index: int) -> Any:

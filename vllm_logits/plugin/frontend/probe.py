@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vllm_logits.checks import OptionError
-from vllm_logits.head.fetch import ROUNDING
+from vllm_logits.head.fetch import TOLERANCES
 from vllm_logits.logits import Logits
 from vllm_logits.plugin.frontend.admit import SpecMaker, with_spec
 from vllm_logits.request.options import LogitsParams, View
@@ -59,7 +59,7 @@ def requests(config: Any) -> list[ProbeRequest]:
 
 def mismatch(outputs: list[Any], model_config: Any) -> str | None:
     """Returns a description of what is wrong with the finished requests' rows, or None."""
-    (first, *unseeded), rounding = outputs, ROUNDING[model_config.dtype]
+    (first, *unseeded), rounding = outputs, TOLERANCES[model_config.dtype]
     if cause := _logprob_mismatch(first, rounding):
         return cause
     checked = first.outputs[0].logits.dense[0].float()
@@ -99,10 +99,8 @@ def _follows_sampling(processed: Any, raw: Any, rounding: float) -> bool:
         kept = row[is_kept := row != -torch.inf]
         if not len(kept) or (kept > kept.min()).sum() >= _TOP:
             return False
-        untempered = kept * _SAMPLING["temperature"]
-        if not torch.allclose(
-            untempered, own[is_kept], 0, _tolerance(own, rounding), equal_nan=True
-        ):
+        untempered, slack = kept * _SAMPLING["temperature"], _tolerance(own, rounding)
+        if not torch.allclose(untempered, own[is_kept], 0, slack, equal_nan=True):
             return False
     return bool(processed.target_logits.isfinite().all())
 

@@ -7,7 +7,7 @@ import torch
 
 from vllm_logits.arrays import AGGREGATES, Aggregation
 from vllm_logits.compute.results import as_rows
-from vllm_logits.logits import Logits, describe, placed_at
+from vllm_logits.logits import Logits, describe, position_fields
 from vllm_logits.memory import may_share
 from vllm_logits.plugin.ipc.carrier import Packet, Slice
 from vllm_logits.protocol.wire import RawArray, RawRows
@@ -100,7 +100,7 @@ class RowBuffer:
             fields[name] = running.read(held - count)
         if view.positions:
             positions = view.positions_of(self.first, self.first + count).copy()
-            fields |= placed_at(torch.from_numpy(positions), view.start)
+            fields |= position_fields(torch.from_numpy(positions), view.start)
         else:
             fields["start"] = view.start + self.first
         return Logits(

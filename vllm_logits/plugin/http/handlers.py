@@ -18,7 +18,7 @@ from vllm_logits.plugin.http.writer import WRITER_KEY
 from vllm_logits.plugin.serving.limits import Refused
 from vllm_logits.plugin.serving.metrics import metrics
 from vllm_logits.request.settings import Settings
-from vllm_logits.request.spec import no_room
+from vllm_logits.request.spec import too_long_message
 
 Create = Callable[..., Awaitable[Any]]
 
@@ -114,7 +114,7 @@ def _error_response(handler: Any, error: Exception) -> Any:
     # If a prompt fills the context, newer vLLMs lower `max_tokens` to 0 and then blame that option.
     blamed, length = (parameter, getattr(error, "value", None)), handler.model_config.max_model_len
     if blamed in (("max_tokens", 0), ("input_tokens", length)):
-        error = refusal(f"The prompt {no_room(length)}", "prompt")
+        error = refusal(f"The prompt {too_long_message(length)}", "prompt")
     elif not parameter.startswith("logits"):
         return None
     metrics().refusals["invalid"].inc()

@@ -30,7 +30,7 @@ class Interceptor:
         results = self._engine.generate(prompt, params, *args, **kwargs)
         return self._follow(len(self.outputs) - 1, results)
 
-    async def _follow(self, index: int, results: Any) -> AsyncGenerator[Any, None]:
+    async def _follow(self, index: int, results: Any) -> AsyncGenerator[Any]:
         async with contextlib.aclosing(results):
             self.admit()
             async for output in results:

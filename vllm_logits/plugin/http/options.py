@@ -6,7 +6,7 @@ from typing import Any
 from vllm_logits.checks import OptionError, refuse
 from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
-from vllm_logits.request.options import LogitsParams, View, given_options, lay_over, parse_params
+from vllm_logits.request.options import LogitsParams, View, given_options, merge_view, parse_params
 
 
 class HttpOptions:
@@ -62,7 +62,7 @@ class HttpOptions:
         if self._views is None or index >= len(self._views) or self._views[index] in (None, {}):
             return self._shared
         shared = given_options(self._shared.prompt or View())
-        view = lay_over(shared, self._views[index], f"logits.views[{index}]")
+        view = merge_view(shared, self._views[index], f"logits.views[{index}]")
         return dataclasses.replace(self._shared, prompt=view)
 
     def check_num_prompts(self, num_prompts: int) -> None:

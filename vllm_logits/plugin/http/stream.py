@@ -26,7 +26,7 @@ from vllm_logits.plugin.serving.encoding import encode_chunk, generated_fields, 
 _PROMPT_CHUNK_BYTES = 4 << 20  # Clients hold a whole chunk, and some parse it in quadratic time.
 _signature = functools.cache(inspect.signature)
 
-Frames = AsyncGenerator[str | bytes, None]
+Frames = AsyncGenerator[str | bytes]
 # What a route's chunks look like: `n`, the fields of a chunk, and those of a choice with no tokens.
 _Layout = tuple[int, dict[str, Any], dict[str, Any]]
 

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Send
 
 from vllm_logits.plugin.serving.metrics import metrics
-from vllm_logits.protocol.wire import PIECE_BYTES, Piece
+from vllm_logits.protocol.wire import PIECE_BYTES, Bytes
 
 WRITER_KEY = "vllm_logits.writer"  # A request's ASGI scope holds its `ReplyWriter` under this key.
 
@@ -21,7 +21,7 @@ WRITER_KEY = "vllm_logits.writer"  # A request's ASGI scope holds its `ReplyWrit
 class Body(NamedTuple):
     content_type: str
     length: int | None
-    pieces: Iterator[Piece]
+    pieces: Iterator[Bytes]
 
 
 class ReplyWriter:
@@ -119,7 +119,7 @@ def error_response(message: str, status: HTTPStatus, param: str | None = None) -
     return json_response({"error": error}, status)
 
 
-def _next_batch(pieces: Iterator[Piece]) -> bytes:
+def _next_batch(pieces: Iterator[Bytes]) -> bytes:
     batch, size = [], 0
     while size < PIECE_BYTES and (piece := next(pieces, None)) is not None:
         batch.append(piece)

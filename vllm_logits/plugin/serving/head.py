@@ -10,8 +10,8 @@ import contextlib
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
 import numpy as np
-import pybase64
 
 from vllm_logits.checks import VALUE_DTYPES, is_integer, refuse
 from vllm_logits.head import fetch
@@ -54,12 +54,14 @@ async def answer(
         await _check_awake(engine)
         if question != "describe":
             if not hasattr(engine, "_logits_head_facts"):  # The shape and dtype never change.
-                engine._logits_head_facts = fetch.agreed(await _call_workers(engine, "describe"))
+                answers = await _call_workers(engine, "describe")
+                engine._logits_head_facts = fetch.head_description(answers)
             read = _read_rows if question == "rows" else _read_hidden
             arguments = read(arguments, engine._logits_head_facts)
         elif arguments:
             refuse("arguments", "empty for describe", arguments)
-        return {"answers": _to_base64(await _call_workers(engine, question, *arguments or ()))}
+        answers = await _call_workers(engine, question, *arguments or ())
+    return {"answers": msgspec.to_builtins(answers)}  # This turns bytes into base64.
 
 
 async def _call_workers(engine: Any, *args: Any) -> list[Any]:
@@ -96,9 +98,3 @@ def _read_hidden(arguments: Any, facts: dict[str, Any]) -> list[Any]:
     if hidden.shape != shape or not np.isfinite(hidden).all():
         refuse("arguments", f"numbers of shape {list(shape)}", arguments)
     return hidden.tolist()
-
-
-def _to_base64(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_to_base64, value))
-    return pybase64.b64encode_as_string(value) if isinstance(value, bytes) else value

@@ -73,7 +73,7 @@ class InflightBudget:
 BUDGET = InflightBudget()
 
 
-def wire_size(specs: cost.Asked, encoding: str, prompt_copies: int) -> tuple[list[cost.Cost], int]:
+def wire_size(specs: cost.Specs, encoding: str, prompt_copies: int) -> tuple[list[cost.Cost], int]:
     """Returns the cost of each array of the results, and the most bytes that all take encoded.
     A reply repeats each prompt's rows `prompt_copies` times.
     """
@@ -96,7 +96,7 @@ def wire_size(specs: cost.Asked, encoding: str, prompt_copies: int) -> tuple[lis
 
 
 def check_reply_size(
-    specs: cost.Asked, settings: Settings, encoding: str, copies: int = 1, has_binary: bool = False
+    specs: cost.Specs, settings: Settings, encoding: str, copies: int = 1, has_binary: bool = False
 ) -> int:
     """Returns the size that `wire_size` gives, and refuses the request if that exceeds a limit.
     `has_binary` says whether the server has the binary encoding, which the refusal then suggests.
@@ -115,7 +115,7 @@ def check_reply_size(
     return size
 
 
-def check_host_memory(specs: cost.Asked, config: Any) -> None:
+def check_host_memory(specs: cost.Specs, config: Any) -> None:
     """Refuses results that do not fit in RAM. A temporary shortage is a 429, so clients retry."""
     try:
         admit.check_host_memory(specs, config)

@@ -121,13 +121,9 @@ def _find(runner: Any) -> _HeadShard:
         raise _Unreadable("the model does not compute its logits with vLLM's LogitsProcessor")
 
     layer, bias = arguments["lm_head"], arguments.get("embedding_bias")
-    weight = getattr(layer, "weight", None)
-    if (
-        weight is None
-        or weight.ndim != 2
-        or weight.dtype not in VALUE_DTYPES.values()
-        or not weight.numel()
-    ):
+    weight: Any = getattr(layer, "weight", None)
+    is_matrix = weight is not None and weight.ndim == 2 and weight.numel()
+    if not is_matrix or weight.dtype not in VALUE_DTYPES.values():
         raise _Unreadable("its weight is quantised or packed")
     first_id = layer.shard_indices.org_vocab_start_index
     rows = max(0, min(layer.shard_indices.org_vocab_end_index, processor.org_vocab_size) - first_id)

@@ -103,7 +103,7 @@ class Step:
             rows.sampled = token_ids, counts, 0
             self._compute(rows)
         if (staging := self._state.workspace.staging) is not None:
-            self._packets.wait_for_copies = functools.partial(staging.land, staging.sent)
+            self._packets.wait_for_copies = functools.partial(staging.wait_until, staging.sent)
         return self._packets
 
     def _run_head_again(self) -> None:

@@ -55,7 +55,7 @@ def compile_kernels(
     largest = min(vocab_size, settings.ids_per_row) if "top_k" in settings.allowed_views else 0
     for each in {dtype, torch.float32}:
         for top_k in cuda.top_k_classes(int(largest)):
-            cuda.trusted(device, each, vocab_size, top_k)
+            cuda.is_verified(device, each, vocab_size, top_k)
 
 
 def compile_top_k_top_p(vocab_size: int, device: torch.device) -> None:

@@ -27,9 +27,8 @@ def describe(worker: Any, adapter_id: int | None = None) -> dict[str, Any] | Non
     runner = worker.model_runner
     try:
         tensors = [*runner.model.parameters()]
-        device = (
-            torch.cuda.get_device_name() if runner.device.type == "cuda" else runner.device.type
-        )
+        kind = runner.device.type
+        device = torch.cuda.get_device_name() if kind == "cuda" else kind
         layout = [importlib.metadata.version("vllm"), device, runner.model_config.quantization]
         layout += [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
         manager = getattr(runner, "lora_manager", None)
