@@ -85,5 +85,6 @@ def test_a_seed_gives_the_same_draws():
     assert surface.draws() == released("draws")
 
 
+@pytest.mark.engine
 def test_the_json_that_score_prints(models):
     assert set(released("score_json")) - set(surface.score_json(models["llama"])) == set()
