@@ -12,7 +12,6 @@ also appear there with another meaning. Add any such name to `COINCIDENCES`.
 """
 
 import dataclasses
-import enum
 import fnmatch
 import importlib.metadata
 import inspect
@@ -145,12 +144,11 @@ def command_line():
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         for p in command.params:
             flags = [arguments.index(p)] if p in arguments else [*p.opts, *p.secondary_opts]
-            default, choices = p.default, ()
-            if isinstance(default, enum.Enum):
-                default, choices = default.value, type(default)
+            hint = typing.get_type_hints(command.callback)[p.name]
+            choices = typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else ()
             for flag in flags:
-                found[f"{name} {flag}"] = "required" if p.required else repr(default)
-                found |= {f"{name} {flag}={each.value}": None for each in choices}
+                found[f"{name} {flag}"] = "required" if p.required else repr(p.default)
+                found |= {f"{name} {flag}={each}": None for each in choices}
     return found
 
 

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from vllm_logits.checks import OptionError, check_count, is_integer, refuse
 from vllm_logits.client import batches, calls, routes
@@ -25,7 +24,7 @@ _FOR_ONE_PROMPT = ("echo", "prompt_embeds", "kv_transfer_params", "ec_transfer_p
 _CHAT = "chat/completions"
 
 
-class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
+class AsyncClient:
     """Gets `Logits` from `vllm serve`, or through NVIDIA Dynamo.
 
     Args:
@@ -179,6 +178,9 @@ class AsyncClient(AbstractAsyncContextManager["AsyncClient"]):
 
     async def close(self) -> None:
         await self.transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()

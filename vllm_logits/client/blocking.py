@@ -7,8 +7,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from vllm_logits.client.asynchronous import AsyncClient, Params
 from vllm_logits.client.replies import Reply
@@ -31,7 +30,7 @@ def _blocking(
     return call
 
 
-class Client(AbstractContextManager["Client"]):
+class Client:
     """`AsyncClient` without `await`: the same arguments, and the same methods.
 
     It may be shared between threads, used in a notebook, inherited by a forked process, and
@@ -67,6 +66,9 @@ class Client(AbstractContextManager["Client"]):
     def close(self) -> None:
         if (client := self._by_process.pop(os.getpid(), None)) is not None:
             wait(client.close())
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

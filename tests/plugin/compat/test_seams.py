@@ -25,7 +25,7 @@ RUNNER, OUTPUTS = "v1/worker/gpu/model_runner.py", "v1/engine/output_processor.p
 NOT_VLLMS = {
     "Python": "get name done set_defaults ipv4_mapped is_loopback",
     "numpy": "tolist flags writeable",
-    "torch.Tensor": "all float isfinite min shape stride to view",
+    "torch.Tensor": "all float isfinite min ndim numel shape stride to view",
     "torch.device": "type",
     "torch.nn.Module": "modules parameters register_forward_pre_hook",
     "FastAPI": "add_api_route add_middleware json scope",
