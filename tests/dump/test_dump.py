@@ -63,6 +63,7 @@ def test_top_128_in_bfloat16_takes_at_most_820_bytes_a_token(models, corpus, tmp
         (["--top-k", "265"], "the vocabulary has 264 tokens"),
         (["--gather", "1,x"], "--gather"),
         (["--store-dtype", "int8"], "--store-dtype must be"),
+        (["--store-dtype", ""], "--store-dtype must be"),
         (["--replicas", "2"], "--replicas needs --ray"),
         (["--column", "body"], "line 1: it needs body"),
         (["--server", "http://127.0.0.1", "--head", "h"], "only with --hidden"),
@@ -129,3 +130,9 @@ def test_the_flags_that_choose_files_fields_and_tokens(models, tmp_path):
     assert "leaves out tools" in succeeds(forked(*command, *ENGINE))
     stored = [(x.id, tokenizer().decode(x.token_ids)) for x in open_store(tmp_path / "s")]
     assert stored == [("a", "Hi<eos>"), ("b", "Hi;Hello;")]
+
+
+def test_an_empty_encoding_is_the_default(models, corpus, tmp_path, fake_engine):
+    """A script may pass --encoding "$ENCODING" with that variable unset."""
+    command = "dump", models["llama"], corpus, tmp_path, "--top-k", "1", "--encoding", ""
+    assert "48 records" in succeeds(forked(*command))

@@ -254,7 +254,7 @@ def test_only_its_own_rejects_may_be_missing_from_a_dump(reader, tmp_path, rejec
     passed = BlockBuilder(corpus, ItemEncoder(reader.teacher, Task(view=View()))).take(2)
     given = open_store(folder, partial=True), passed, ""
     if now != "mended":
-        assert resume.check_records(*given).id == 0
+        assert resume.check_records(*given)[0].id == 0
     else:
         with pytest.raises(ValueError, match=r"it lacks .*c.jsonl, line 2"):
             resume.check_records(*given)

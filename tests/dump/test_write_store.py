@@ -18,7 +18,12 @@ from vllm_logits.dump.writer import Writer
 from vllm_logits.store import manifest
 
 OPTIONS = VIEW | {"shard_mib": 0.12}
-SPARSE = {"sparse": 8, "shard_mib": 0.001}
+# These leave little to compare: a last row has no target, and an answer is sampled.
+SCANT = {
+    "sparse": {"sparse": 8},
+    "last": {"top_k": 2, "start": -1},
+    "answers": {"generate": 300, "sampling": {"ignore_eos": True}},
+}
 
 
 @pytest.fixture
@@ -133,11 +138,11 @@ def test_weights_that_were_changed_in_memory_are_never_mixed_with_others(
 
     by_command = unfinished(shutil.copytree(store, tmp_path / "by_command"))
     with engine(models["llama"]) as llm:
-        write_store(llm, corpus, tmp_path / "sparse", **SPARSE)
-        # The command's own engine leaves no observations in the manifest.
-        begun = manifest.read(unfinished(tmp_path / "sparse"))
-        manifest.write(tmp_path / "sparse", {k: x for k, x in begun.items() if k != "observed"})
-        write_store(llm, corpus, shutil.copytree(tmp_path / "sparse", tmp_path / "same"), **SPARSE)
+        for name, options in SCANT.items():
+            write_store(llm, TEXTS[:2], folder := tmp_path / name, **options)
+            # The command's own engine leaves no observations in the manifest.
+            manifest.write(folder, manifest.read(folder) | {"observed": None})
+            write_store(llm, TEXTS[:2], folder, **options)
         write_store(llm, corpus, tmp_path / "before", **OPTIONS)
         write_store(llm, corpus, shutil.copytree(by_command, tmp_path / "resumed"), **OPTIONS)
         llm.collective_rpc("scale_layer", args=(2, False))
@@ -148,8 +153,9 @@ def test_weights_that_were_changed_in_memory_are_never_mixed_with_others(
         ):
             with pytest.raises(ValueError, match=f"was begun with: its {cause}"):
                 write_store(llm, corpus, folder, **OPTIONS)
-        with pytest.raises(ValueError, match="was begun with: its logits"):
-            write_store(llm, corpus, tmp_path / "sparse", **SPARSE)
+        for name, options in SCANT.items():
+            with pytest.raises(ValueError, match="was begun with: its logits"):
+                write_store(llm, TEXTS[:2], tmp_path / name, **options)
     assert_same_records(tmp_path / "resumed", store)
     command = "dump", models["llama"], corpus
     fails(forked(*command, unfinished(tmp_path / "after"), *FLAGS, *ENGINE), "its weights_id")

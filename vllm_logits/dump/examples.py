@@ -42,6 +42,12 @@ Result = Scored | BadRecord
 Scorer = Callable[[Iterable[Example]], Iterator[Result]]
 
 
+def record_of(result: Result) -> Record:
+    if isinstance(result, BadRecord):
+        raise result
+    return result.record
+
+
 def add_to_checksum(checksum: Any, example: Example) -> None:
     for array in (example.token_ids, example.positions):
         checksum.update(len(array).to_bytes(8, "little") + array.astype("<i4").tobytes())

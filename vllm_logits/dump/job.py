@@ -86,9 +86,9 @@ def dump(
             store = open_store(writer.folder, partial=True)
             progress.say(f"Checking the {len(store):,} records that the store holds ...")
             passed = builder.take(store.manifest["read"]["items"])
-            first_example = resume.check_records(store, passed, writer.changed_flags)
+            first_examples = resume.check_records(store, passed, writer.changed_flags)
             if backend and observed:
-                resume.check_model(store, backend, observed, task, first_example)
+                resume.check_model(store, backend, observed, task, first_examples)
         if writer.manifest["complete"]:
             ending = "It was already complete."
             return summary.describe(writer.folder, writer.manifest, corpus.left_out, ending)

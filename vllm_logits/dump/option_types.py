@@ -34,7 +34,7 @@ def _names(value: Any) -> list[str]:
 
 def _encoding(name: Any) -> str:
     try:
-        io.TextIOWrapper(io.BytesIO(), codecs.lookup(name).name)
+        io.TextIOWrapper(io.BytesIO(), codecs.lookup(name or "utf-8").name)
     except (LookupError, TypeError):
         advice = "Give a name such as cp1252 or utf-16-le."
         raise OptionError("", f"{name} is unknown. {advice}") from None

@@ -10,7 +10,8 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 
 from vllm_logits.dump.blocks import Encoded
-from vllm_logits.dump.examples import Example, Scored, Scorer, add_to_checksum
+from vllm_logits.dump.examples import Example, Scorer, add_to_checksum, record_of
 from vllm_logits.dump.readers.items import BadRecord, Item
 from vllm_logits.dump.runners import scorer, sparse
 from vllm_logits.dump.task import Task
@@ -27,10 +28,12 @@ from vllm_logits.scoring.backend import Backend
 from vllm_logits.store import Record, Store, StoreError, manifest
 from vllm_logits.store.shard import Outline, Shard
 
+_ROWS_TO_COMPARE = 48  # Over this many rows, rounding errors average out.
 
-def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) -> Example | None:
-    """Checks the store against the items that earlier runs read. Returns the first example."""
-    items, was_skipped, first = iter(encoded), _skipped_by(store), None
+
+def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) -> list[Example]:
+    """Checks the store against the items that earlier runs read. Returns the first few examples."""
+    items, was_skipped, first, rows = iter(encoded), _skipped_by(store), [], 0
     settings = store.manifest["settings"]
 
     def refuse(difference: str) -> NoReturn:
@@ -56,7 +59,8 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
             example = find(stored)
             if settings.get("sparse"):
                 add_to_checksum(checksum, example)
-            first = first or example
+            first += [example] * (rows < _ROWS_TO_COMPARE)
+            rows += len(example.positions)
         # A sparse store keeps no tokens, but each shard has a checksum of them.
         if settings.get("sparse") and checksum.hexdigest() != entry.get("tokens_sha256"):
             refuse(f"its records from {shard.ids()[0]!r} on would now have other tokens or rows")
@@ -67,39 +71,38 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
 
 
 def check_model(
-    store: Store, backend: Backend, now: identity.Observed, task: Task, first: Example | None
+    store: Store, backend: Backend, now: identity.Observed, task: Task, first: list[Example]
 ) -> None:
     """Checks that `backend` runs the model that wrote the store.
 
-    If the manifest has no observations of that model, the first record is scored again instead.
+    If the manifest has no observations of that model, the first records are scored again instead.
     """
     if store.manifest.get("observed"):
         return check_same_model(store.manifest["observed"], now)
-    # An answer would be sampled anew, so the tokens that were stored are scored in its place.
-    if first is not None and task.generate:
-        stored = store[0]
-        ids, positions = stored.token_ids.int().numpy(), stored.logits.positions.numpy()
-        first = dataclasses.replace(first, token_ids=ids, positions=positions)
-        task = dataclasses.replace(task, generate=None)
+    old = [store[index] for index in range(len(first))]
+    if task.generate:  # An answer would be sampled anew, so the stored one is scored in its place.
+        first = list(map(_with_answer, first, old))
+        task = dataclasses.replace(task, generate=None, window=backend.max_model_len - 1)
     score: Scorer = functools.partial(scorer.run, backend, task)
     if task.sparse:
         score = sparse.with_vectors(score, task.sparse, [], store.path)
-    for result in score(filter(None, [first])):
-        if isinstance(result, Scored):
-            old, new = store[0].logits.head_id, result.record.logits.head_id
-            _refuse_if(None if old == new else f"its head_id is {new}, and was {old}")
-            for a, b in zip(_values(store[0]), _values(result.record), strict=True):
-                _refuse_if(identity.difference_in_values(a, b, now["dtype"]))
+    new = list(map(record_of, score(first)))
+    was, head_id = old[0].logits.head_id, new[0].logits.head_id
+    _refuse_if(None if head_id == was else f"its head_id is {head_id}, and was {was}")
+    for a, b in zip(_values(old), _values(new), strict=True):
+        _refuse_if(identity.difference_in_values(a, b, now["dtype"]))
 
 
-def _values(record: Record) -> list[torch.Tensor]:
-    """Returns those of a record's values that rounding changes only a little, unlike its ids."""
-    found = (
-        record.logits.hidden,
-        record.logits.target_logits,
-        record.sparse and record.sparse.weights,
-    )
-    return [x.float().nan_to_num().flatten() for x in found if x is not None]
+def _with_answer(example: Example, stored: Record) -> Example:
+    ids, positions = stored.token_ids.int().numpy(), stored.logits.positions.numpy()
+    return dataclasses.replace(example, token_ids=ids, positions=positions)
+
+
+def _values(records: list[Record]) -> Iterator[torch.Tensor]:
+    """Yields each array, joined over the records, that rounding changes only a little."""
+    for name in ("logits.hidden", "logits.target_logits", "logits.logsumexp", "sparse.weights"):
+        with contextlib.suppress(AttributeError):  # The store does not have this array.
+            yield torch.cat([attrgetter(name)(x).float().nan_to_num().flatten() for x in records])
 
 
 def check_same_model(earlier: identity.Observed, now: identity.Observed) -> None:

@@ -103,7 +103,7 @@ def read_task(options: Mapping[str, Any]) -> Task:
     if "store_dtype" in given and "dtype" in given:
         raise OptionError("store_dtype", "is the view's dtype. Give only one of the two.")
     check_names(given, OPTIONS, "options")
-    given["dtype"] = given.get("store_dtype") or given.get("dtype")
+    given["dtype"] = given.get("store_dtype", given.get("dtype"))
 
     view = View(**{name: given[name] for name in _VIEW_OPTIONS if name in given})
     task = Task(view=view, **{name: given[name] for name in _FLAGS if name in given})

@@ -122,9 +122,8 @@ def _refuse_preference_pair(fields: dict[str, Any]) -> None:
         prompt = ()  # Each side is a whole chat.
     advice = _flags(*((*prompt, side) for side in sides))
     if prompt == ("PROMPT",):
-        advice += (
-            f", where PROMPT is its prompt's field. If a side holds that too, {_flags((sides[0],))}"
-        )
+        alone = _flags((sides[0],))
+        advice += f", where PROMPT is its prompt's field. If a side holds that too, {alone}"
     raise BadRecord(f"it is a preference pair. Dump each side into its own store, with {advice}")
 
 

@@ -57,9 +57,8 @@ def run(
     ray.init(ignore_reinit_error=True, include_dashboard=False)
     try:
         replicas = _fit(replicas, gpus_each)
-        items = ray.data.from_items(
-            [{"number": n} for n in numbers], override_num_blocks=len(numbers)
-        )
+        rows = [{"number": number} for number in numbers]
+        items = ray.data.from_items(rows, override_num_blocks=len(rows))
         # Ray would end the run after 30 minutes without a result, and a shard can take longer.
         items.context.execution_no_progress_timeout_s = -1
         results = items.map_batches(
@@ -103,10 +102,8 @@ def _fit(replicas: int | None, gpus_each: int) -> int:
 
 def _count_try(folder: Path, name: str, most: int, failure: str) -> None:
     """Counts a try in a file, and fails after `most`. Ray itself would keep trying for ever."""
-    with (
-        contextlib.suppress(FileNotFoundError),
-        (folder / PLAN / f"{name}.tries").open("ab") as file,
-    ):
+    path = folder / PLAN / f"{name}.tries"
+    with contextlib.suppress(FileNotFoundError), path.open("ab") as file:
         file.write(b".")
         if file.tell() > most:
             raise RuntimeError(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vllm_logits.client import ServerError
-from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of
+from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of, record_of
 from vllm_logits.dump.readers.items import BadRecord, short_of_memory
 from vllm_logits.dump.runners import sparse
 from vllm_logits.dump.task import Task
@@ -33,12 +33,11 @@ def prepare(backend: Backend, task: Task, folder: Path, background: list[list[in
         _head(backend, task.head).save(folder / manifest.HEAD)
     score = functools.partial(run, backend, task)
 
-    # If a prompt of one token is refused, the options are at fault, and no record is.
+    # If a prompt of one token is refused, the options are at fault. `record_of` raises that error.
     trial = example_of([0])
     rows = max(1, task.sampling.get("min_tokens", 1))
-    for result in score([dataclasses.replace(trial, positions=trial.positions.repeat(rows))]):
-        if isinstance(result, BadRecord):
-            raise result
+    [result] = score([dataclasses.replace(trial, positions=trial.positions.repeat(rows))])
+    record_of(result)
     return sparse.with_vectors(score, task.sparse, background, folder) if task.sparse else score
 
 

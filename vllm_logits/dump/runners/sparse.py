@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 
 from vllm_logits import transforms
-from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of
+from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of, record_of
 from vllm_logits.dump.model_info import ModelInfo
-from vllm_logits.dump.readers.items import BadRecord
 from vllm_logits.dump.runners.pipeline import is_finite
 from vllm_logits.logits import Logits
 from vllm_logits.store import Record, manifest
@@ -53,7 +52,7 @@ def with_vectors(score: Scorer, top_n: int, texts: list[list[int]], folder: Path
     """Wraps a scorer. It first scores `texts` as the background, unless the store has that."""
     if not (file := folder / manifest.BACKGROUND).exists():
         results = score(example_of(ids) for ids in texts)
-        usual = transforms.sparse_background(map(_rows, results))
+        usual = transforms.sparse_background(record_of(result).logits for result in results)
         Logits(vocab_size=len(usual), pooled=usual).save(file)
     background = Logits.load(file).pooled
     nothing = torch.zeros(0, dtype=torch.int32), Logits(vocab_size=len(background))
@@ -67,9 +66,3 @@ def with_vectors(score: Scorer, top_n: int, texts: list[list[int]], folder: Path
             yield result
 
     return vectors
-
-
-def _rows(result: Result) -> Logits:
-    if isinstance(result, BadRecord):
-        raise result
-    return result.record.logits
