@@ -10,7 +10,7 @@ from support.models import VOCAB, tokenizer, tokens
 from support.proxies import switch
 from support.servers import FORK, NAME, serve
 
-from vllm_logits import ServerError
+from vllm_logits import Client, ServerError
 
 SEQUENCES = [tokens(40), tokens(9), tokens(5), tokens(6), tokens(1), tokens(3)]
 LENGTHS = [20, 8, 5, 0, 0, 1]
@@ -116,6 +116,21 @@ def test_the_model_can_be_set_and_nothing_else(server, teacher):
             client.get_sequence_logprobs([tokens(9)], [4], 0)
     with pytest.raises(AttributeError, match="Setting base_url on a TeacherClient would have no"):
         client.base_url = server.url
+
+
+def test_a_restart_during_a_change_of_model_is_noticed(server, teacher, monkeypatch):
+    from vllm_logits.integrations.trl import TeacherClient
+
+    def restarting(*arguments, **options):
+        address.server = teacher
+        return with_options(*arguments, **options)
+
+    with switch(server) as address:
+        client, with_options = TeacherClient(address.url), Client.with_options
+        client.model = NAME
+        monkeypatch.setattr(Client, "with_options", restarting)
+        with pytest.raises(RuntimeError, match="no longer runs the model"):
+            client.get_sequence_logprobs([tokens(9)], [4], 0)
 
 
 @pytest.mark.wide

@@ -216,10 +216,8 @@ class VllmLogitsLM(TemplateLM):
 
     def _windows(self, text: str) -> Iterator[Pair]:
         ids = self._tokens.document(text)
-        for window in utils.get_rolling_token_windows(
-            ids, self.prefix_token_id, self.max_length, 1
-        ):
-            context, continuation = utils.make_disjoint_window(window)
+        windows = utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
+        for context, continuation in map(utils.make_disjoint_window, windows):
             yield None, context, continuation
 
     def _generation(self, given: dict[str, Any]) -> TaskSampling:

@@ -56,9 +56,8 @@ class RequestEncoder:
                 raise
             utils.warning_once(logger, f"The system message is left out: {error}")
             return self.render(others)
-        text = RenderedChat(
-            self._texts.vocabulary.spell(tokens.ids.tolist()).decode(errors="replace")
-        )
+        spelled = self._texts.vocabulary.spell(tokens.ids.tolist())
+        text = RenderedChat(spelled.decode(errors="replace"))
         text.messages = messages
         return text
 

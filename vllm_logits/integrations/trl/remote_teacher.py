@@ -53,11 +53,9 @@ class RemoteTeacher(torch.nn.Module):
         scored = mask[:, -width:].any(1).nonzero()[:, 0].tolist()
         prompts = [ids[row, :-width][mask[row, :-width]].tolist() for row in scored]
         completions = [ids[row, -width:][mask[row, -width:]].tolist() for row in scored]
-        results = score_all(
-            self._backend, read_prompts(prompts, completions, None, {"hidden": True})
-        )
+        pairs = read_prompts(prompts, completions, None, {"hidden": True})
         states = self.weight.new_zeros(len(ids), width, self.weight.shape[1])
-        for row, result in zip(scored, results, strict=True):
+        for row, result in zip(scored, score_all(self._backend, pairs), strict=True):
             if result.head_id != self._head_id:
                 raise identity.changed(f"its head_id is {result.head_id}, and was {self._head_id}")
             if not result.hidden.isfinite().all():

@@ -118,8 +118,9 @@ class TeacherClient:
         """Switches to `self.model`, unless the server has restarted with other weights."""
         if (name := self.model) != self._watched_model:
             self._first.check_after_restart()
-            self._server = ServerBackend(self._first.client.with_options(model=name))
-            self._watched_model = name
+            server = ServerBackend(self._first.client.with_options(model=name))
+            self._first.check_after_restart()  # `server` trusts whatever model it has just met.
+            self._server, self._watched_model = server, name
 
     def _check_trainer(self) -> None:
         tokenizer = _tokenizer_of_caller()
