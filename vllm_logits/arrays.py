@@ -13,7 +13,7 @@ import torch
 class Wanted(NamedTuple):
     """The options of a `View` that decide which arrays it returns, under the same names.
 
-    An option that is not set has its default here, and `gather` is the number of ids in a row.
+    `gather` is the number of ids in a row here, and `needs_head` is a property of the `View`.
     """
 
     top_k: int = 0

@@ -28,8 +28,8 @@ def specifier(name, requirements):
 def test_they_are_the_five_newest_and_dynamos():
     major, minor = versions.NEWEST
     [pin] = specifier("vllm", PROJECT["dependency-groups"]["dynamo"])
-    newest = {f"{major}.{minor - age}" for age in range(5)}
-    assert set(RELEASES) == newest | {pin.version.removesuffix(".0")}
+    oldest = min(minor - 4, int(pin.version.split(".")[1]))
+    assert [f"{major}.{each}" for each in range(oldest, minor + 1)] == RELEASES
 
 
 def test_every_file_names_the_same_releases():

@@ -22,7 +22,7 @@ from vllm_logits.store import compare as comparing
 
 _file = functools.partial(Option, metavar="FILE")
 _DUMP = (sys.executable, "-P", "-m", "vllm_logits.cli", "dump")
-# With these flags, the two dumps would not score the same texts, or not with the two models.
+# These flags would change the texts, replace a model or its tokenizer, or keep no rows to compare.
 _NOT_FOR_TWO_MODELS = ("--generate", "--server", "--sparse", "--model", "--tokenizer")
 _DUMP_EACH = "Dump each side with its own flags, and compare the two stores."
 

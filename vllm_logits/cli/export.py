@@ -30,6 +30,6 @@ def export(
             anserini.export(records := open_store(store), file)
         else:
             with needing("parquet"):
-                from vllm_logits.store import export as parquet
+                from vllm_logits.store import parquet
             parquet.export(records := open_store(store), file, layout, top_k)
     say(f"Wrote {len(records):,} records to {file}")

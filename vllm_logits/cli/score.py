@@ -80,7 +80,7 @@ def _read_text(argument: str | None, file: Path | None) -> str:
     except UnicodeError as error:
         fail(f"The text is not UTF-8 ({error}). Convert it, with iconv for example.")
     if file is not None and "\0" in text:
-        fail(f"{file} holds NUL characters, as binary files do. Give a file of text.")
+        fail(f"{file} holds NUL characters, as UTF-16 and binary files do. Convert it to UTF-8.")
     if not text:
         fail("The text is empty. Give at least one character to score.")
     return text if file is None else text.replace("\r\n", "\n")

@@ -247,7 +247,7 @@ class ServerBackend(Backend):
 
 
 def _params(request: Generation) -> LogitsParams:
-    """The statistics are the least that a request can ask for."""
+    """Asks for the generated rows. A request with no view gets only their statistics."""
     return LogitsParams(output=request.view or View())
 
 

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_logits.arrays import OPTIONS
 from vllm_logits.compute import kernels
 from vllm_logits.compute.device import Workspace, upload
 from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
 from vllm_logits.compute.plan import Piece
 from vllm_logits.request.spec import check_vocabulary
 
-_OPTIONS = operator.attrgetter("dense", "top_k", "gather", "sample", "max_pool", "hidden")
+_VALUES = operator.attrgetter(*OPTIONS)
+_OWN_LAYOUT = {"top_k", "gather", "max_pool"}  # The kernels of these options choose their own rows.
 
 
 class RowTable:
@@ -22,7 +24,7 @@ class RowTable:
 
     Attributes:
         columns: The uploaded arrays, by name.
-        requested: Those of "dense", "sample" and "hidden" that any row asks for.
+        requested: The options that any row asks for.
         largest_id: The largest id to gather.
         top, gather: The layouts of the top-k and the gathered values. Each row has its own count.
         draws: The layout of the sampled ids. It covers only the rows that sample.
@@ -38,33 +40,33 @@ class RowTable:
         def each_row(values: Sequence[Any], dtype: Any = np.int64) -> NDArray[Any]:
             return np.repeat(np.array(values, dtype), sizes, axis=-1)
 
-        fields = list(zip(*(_OPTIONS(view.wanted) for view in views), strict=True))
-        dense, top_k, gather, sample, max_pool, hidden = each_row(fields)
+        fields = list(zip(*(_VALUES(view.wanted) for view in views), strict=True))
+        by_row = dict(zip(OPTIONS, each_row(fields), strict=True))
+        top_k, gather, sample = by_row["top_k"], by_row["gather"], by_row["sample"]
         host = {"temperatures": each_row([view.temperature for view in views], np.float32)}
         host["top_offsets"] = offsets_of(top_k)
-        chosen = {"dense": dense, "sample": sample, "hidden": hidden}
-        self.requested = {option for option, column in chosen.items() if column.any()}
-        for option, column in chosen.items():
-            if option in self.requested and not column.all():
-                host[f"{option}_rows"] = np.flatnonzero(column)
+        self.requested = requested = {option for option in OPTIONS if by_row[option].any()}
+        for option in requested - _OWN_LAYOUT:
+            if not by_row[option].all():
+                host[f"{option}_rows"] = np.flatnonzero(by_row[option])
         self.largest_id = 0
-        if gather.any():
+        if "gather" in requested:
             host["ids"], starts = _joined_ids(pieces)
             steps = gather * each_row([not view.gather_digest for view in views])
             host["id_starts"] = np.repeat(starts, sizes) + within * steps
             host["gather_offsets"] = offsets_of(gather)
             self.largest_id = int(host["ids"].max())
-        if sample.any():
+        if "sample" in requested:
             host["seeds"] = each_row([view.seed for view in views])[sample > 0]
             host["draw_offsets"] = offsets_of(sample[sample > 0])
-        if max_pool.any():
+        if pools := "max_pool" in requested:
             host |= _groups(pieces, pool_slots)
 
         self.columns = columns = upload(host, device)
         self.top = Ragged(top_k, columns["top_offsets"])
         self.gather = Ragged(gather, columns["gather_offsets"]) if gather.any() else None
         self.draws = Ragged(sample[sample > 0], columns["draw_offsets"]) if sample.any() else None
-        self.groups = Groups(*(columns[x] for x in Groups._fields)) if max_pool.any() else None
+        self.groups = Groups(*(columns[x] for x in Groups._fields)) if pools else None
 
     def rows_with(self, option: str, array: torch.Tensor) -> torch.Tensor:
         """Returns the rows of `array` whose view has the option."""

@@ -26,7 +26,7 @@ Spans = Annotated[_Table, PlainValidator(id_lists.read_spans)]
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """What to return for each row of logits. The statistics come with every view.
+    """What to return for each row of logits. The statistics come too, unless `hidden` is alone.
 
     Attributes:
         dense: Return every logit.
@@ -36,7 +36,7 @@ class View:
         sample: Return this many draws, with replacement, from each row's distribution.
         seed: The seed and a row's position fix its draws. By default each request gets a new one.
         max_pool: Return each token's highest logit over the rows.
-        hidden: Return the LM head's input. Alone, it skips the head, and so the statistics.
+        hidden: Return the LM head's input. Alone, it skips the head.
         start: The first prompt position to return; negative counts from the end.
         spans: Instead of `start`, the prompt positions to return, as ascending `[first, stop]`.
         next_ids: The prompt's last position gets a row for each of these ids, as its target.

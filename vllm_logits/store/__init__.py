@@ -1,4 +1,7 @@
-"""A dataset of logits on disk. docs/store.md specifies the format."""
+"""A dataset of logits on disk. docs/store.md specifies the format.
+
+`dataset` reads a store, through `manifest` and `shard`. `parquet` and `anserini` export it.
+"""
 
 from vllm_logits.store.dataset import Store, open_store
 from vllm_logits.store.record import Record, StoreError

@@ -22,8 +22,8 @@ from vllm_logits.plugin.compat.seams import (
 )
 from vllm_logits.request.spec import extra_args
 
-# We test the five newest releases, and the one that Dynamo pins. The Makefile reads this line, and
-# a test checks that the other files agree with it.
+# We test the five newest releases, and any others back to the one that Dynamo pins. The Makefile
+# reads this line, and a test checks that the other files agree with it.
 TESTED = "0.31 0.32 0.33 0.34 0.35 0.36"
 
 _RELEASES = [tuple(map(int, each.split("."))) for each in TESTED.split()]

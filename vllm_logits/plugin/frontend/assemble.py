@@ -185,10 +185,5 @@ def _error_output(state: Any, message: str) -> Any:
     from vllm.v1.engine import EngineCoreOutput, FinishReason
 
     logger.error("Request %s: %s", state.request_id, message)
-    return EngineCoreOutput(
-        state.request_id,
-        [],
-        finish_reason=FinishReason.ERROR,
-        stop_reason=message,
-        **versions.error_fields(state, message),
-    )
+    fields = {"finish_reason": FinishReason.ERROR, "stop_reason": message}
+    return EngineCoreOutput(state.request_id, [], **fields, **versions.error_fields(state, message))

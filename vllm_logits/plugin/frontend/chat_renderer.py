@@ -132,7 +132,7 @@ class ChatRenderer:
     def render(self, messages: list[Message], options: Options) -> list[int]:
         is_harmony = self._route.use_harmony = self._is_gpt_oss and options.chat_template is None
         if is_harmony or self._is_mistral:
-            # These take no variables, and read the reasoning effort from a field of the request.
+            # These ignore `template_kwargs`, so the effort moves to the request's own field.
             effort = options.reasoning_effort or options.template_kwargs.get("reasoning_effort")
             options = options.replace(template_kwargs={}, reasoning_effort=effort)
         if is_harmony:

@@ -184,11 +184,8 @@ class _Stream:
         chunk = self._chunk_fields | {"choices": [choice]}
         if self._has_usage:
             prompt, generated = prompt_length(self._prompt_of(index)), self._generated[index]
-            chunk["usage"] = {
-                "prompt_tokens": prompt,
-                "total_tokens": prompt + generated,
-                "completion_tokens": generated,
-            }
+            counts = {"prompt_tokens": prompt, "completion_tokens": generated}
+            chunk["usage"] = counts | {"total_tokens": prompt + generated}
         return chunk
 
     def _prompt_of(self, choice: int) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,11 @@ from vllm_logits.store.record import Record, StoreError
 _GROUP_BYTES = 64 << 20
 _NO_PROBABILITY = -1e9  # Axolotl pads with this value, since -inf would make its loss NaN.
 
+Layout = Literal["records", "axolotl"]
 Row = dict[str, Any]
 
 
-def export(store: Store, path: Path, layout: str, top_k: int | None) -> None:
+def export(store: Store, path: Path, layout: Layout, top_k: int | None) -> None:
     if not len(store):
         raise StoreError(f"{store.path} has no records to export.")
     has_gaps = any(shard.get("has_gaps") for shard in store.manifest["shards"])
@@ -43,10 +44,8 @@ def export(store: Store, path: Path, layout: str, top_k: int | None) -> None:
 def _plain(record: Record, with_positions: bool) -> Row:
     row: Row = {"id": str(record.id)}
     if record.sparse is not None:
-        return row | {
-            "sparse_ids": record.sparse.ids.int(),
-            "sparse_weights": record.sparse.weights,
-        }
+        ids, weights = record.sparse
+        return row | {"sparse_ids": ids.int(), "sparse_weights": weights}
     row |= {"input_ids": record.token_ids.int()} | record.logits.description()
     row |= {"positions": record.logits.positions.int()} if with_positions else {}
     return row | record.logits.arrays()
