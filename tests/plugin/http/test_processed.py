@@ -1,5 +1,8 @@
 """The `processed` view over HTTP, and servers of several processes."""
 
+import re
+import time
+
 import pytest
 from support.engines import asking
 from support.models import tokens
@@ -39,14 +42,14 @@ def test_data_parallel_engines_behind_several_api_servers(models, oracle):
         models["llama"], {"OMP_NUM_THREADS": "1"}, data_parallel_size=2, api_server_count=2
     ) as server:
         prompts = [tokens(1 + i % 40, i) for i in range(120)]
-        replies = Client(server.url).generate(prompts, ask, **options)
+        # One API server may start later than the other, or accept all of a client's connections.
+        replies, deadline = [], time.monotonic() + 120
+        while {*re.findall(r"ApiServer_(\d).*POST", server.log())} != {"0", "1"}:
+            assert time.monotonic() < deadline
+            replies += Client(server.url).generate(prompts, ask, **options)
+        prompts *= len(replies) // len(prompts)
         for engine in (0, 1):
             assert server.metric(f'vllm:prompt_tokens_total{{engine="{engine}"') > 0
-        for api_server in (0, 1):
-            assert any(
-                f"ApiServer_{api_server}" in line and "POST" in line
-                for line in server.log().splitlines()
-            )
         assert server.metric('vllm_logits_rows_total{part="prompt"}') == sum(map(len, prompts))
     for reply, prompt in zip(replies, prompts, strict=True):
         assert reply.prompt_token_ids == prompt
