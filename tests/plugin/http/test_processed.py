@@ -38,13 +38,12 @@ def test_it_is_strict_json_streamed_or_not(server, body):
 def test_data_parallel_engines_behind_several_api_servers(models, oracle):
     ask = ASK | {"prompt": {"dense": True}}
     options = {"n": 2, "temperature": 0.8, "top_k": 9, "max_tokens": 12}
-    with serve(
-        models["llama"], {"OMP_NUM_THREADS": "1"}, data_parallel_size=2, api_server_count=2
-    ) as server:
+    flags = {"data_parallel_size": 2, "api_server_count": 2, "enable_log_requests": True}
+    with serve(models["llama"], {"OMP_NUM_THREADS": "1"}, **flags) as server:
         prompts = [tokens(1 + i % 40, i) for i in range(120)]
         # One API server may start later than the other, or accept all of a client's connections.
         replies, deadline = [], time.monotonic() + 120
-        while {*re.findall(r"ApiServer_(\d).*POST", server.log())} != {"0", "1"}:
+        while {*re.findall(r"ApiServer_(\d).*Received request", server.log())} != {"0", "1"}:
             assert time.monotonic() < deadline
             replies += Client(server.url).generate(prompts, ask, **options)
         prompts *= len(replies) // len(prompts)
