@@ -18,6 +18,7 @@ from vllm_logits.compute.budget import MAX_CHUNK_ROWS
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels.native import multiply
 from vllm_logits.plugin.compat import versions
+from vllm_logits.plugin.compat.seams import method_of
 
 Prompts = list[list[int]]
 Run = Callable[[], Any]
@@ -67,7 +68,7 @@ class Engine(Contestant):
             (owner, name): getattr(owner, name)
             for seam in versions.seams()
             if (owner := getattr(sys.modules.get(seam.module), seam.cls, None))
-            for name, *_ in map(str.split, seam.wraps)
+            for name in map(method_of, seam.wraps)
         }
         originals = {
             place: inspect.unwrap(method, stop=_is_vllms) for place, method in wrapped.items()

@@ -156,10 +156,9 @@ async def _whole(response: httpx2.Response, sent: dict[str, Any]) -> AsyncIterat
             reply = wire.decode_json(orjson.loads(text))
     else:
         decoder = wire.BinaryDecoder()
-        async for piece in response.aiter_bytes():
-            with decoding():
-                decoder.feed(piece)
         with decoding():
+            async for piece in response.aiter_bytes():
+                decoder.feed(piece)
             reply = decoder.finish()
     yield reply
 
