@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import os
 import pickle
 
 import numpy as np
@@ -115,8 +116,12 @@ def test_a_forked_process_can_use_its_parents_client(client):
     assert len(client.score("Hi")[0]) == 2
 
 
-def test_datasets_map_can_send_a_client_to_its_processes(guarded):
+def test_datasets_map_can_send_a_client_to_its_processes(guarded, monkeypatch):
     import datasets
+
+    # `map` replaces os.environ with a copy. Libraries that hold the original would then miss the
+    # variables that later tests set, so monkeypatch is made to put the original back.
+    monkeypatch.setattr("os.environ", os.environ)
 
     def add_length(record):
         return {"rows": len(client.score(record["text"])[0])}
