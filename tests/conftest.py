@@ -43,6 +43,8 @@ if not torch.cuda.device_count():
 # After a fork torch rebuilds its thread pool on first use, which fails if two threads race to it.
 os.register_at_fork(after_in_child=lambda: torch._C.set_num_threads(torch.get_num_threads()))
 
+LOG_LEVEL_WAS_SET = "VLLM_LOGGING_LEVEL" in os.environ
+
 pytest_plugins = [
     f"fixtures.{name}" for name in ("models", "engines", "servers", "stores", "tokenizers")
 ]
@@ -108,3 +110,10 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     is_marked = any(map(item.get_closest_marker, ("engine", "wide")))
     marking.unmarked_test = None if is_marked else item.nodeid
+
+
+def pytest_runtest_teardown():
+    # Importing TRL sets this variable. The servers of later tests would then log only errors, and
+    # would start slowly, because support/forkserver.py could not fork them.
+    if not LOG_LEVEL_WAS_SET:
+        os.environ.pop("VLLM_LOGGING_LEVEL", None)
