@@ -1,4 +1,4 @@
-"""Measures the CPU time that scoring over HTTP takes in the API server and in the client.
+"""Measures the CPU time that scoring over HTTP takes in the client, the API server and the engine.
 
 When the model runs on a GPU, this time limits throughput. To isolate it, the model here does almost
 no arithmetic. The baseline, "stock", is a server without the plugin. It is asked for the same
@@ -12,18 +12,19 @@ import contextlib
 import gc
 import io
 import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import workload  # isort: skip
 
 import aiohttp
+import cpu_time
+import decode_step
 import numpy as np
 import orjson
 import torch
+from cpu_time import Case, with_quartiles
 from support.oracle import Oracle
 from support.servers import Server, serve
 from timing import machine
@@ -44,34 +45,6 @@ FEW, IDS = SHORT[:64], [5, 50, 300, 500]
 STUDENT = np.random.default_rng(0).integers(0, 512, (32, 500, 32), np.int32)
 GREEDY = {"max_tokens": 1, "temperature": 0}
 DECODE = {"max_tokens": 32, "temperature": 0, "ignore_eos": True}
-
-
-@dataclass
-class Case:
-    """One way to get scores from a server, and the CPU time that it took in each round.
-
-    `check` raises unless the result of `run` agrees with transformers. `seconds` has a pair for
-    each round: the API server's time, and the client's.
-    """
-
-    server: Server
-    run: Callable[[], Any]
-    check: Callable[[Any], None]
-    seconds: list[tuple[float, float]] = field(default_factory=list)
-
-    def measure(self) -> None:
-        # This is how Linux numbers the CPU-time clock of another process.
-        clock = (~self.server.pid << 3) | 2
-        before = time.clock_gettime(clock), time.process_time()
-        result = self.run()
-        client = time.process_time() - before[1]
-        time.sleep(0.05)  # The server's work to free the reply should count too.
-        self.seconds.append((time.clock_gettime(clock) - before[0], client))
-        self.check(result)
-
-    def totals(self) -> np.ndarray:
-        """Returns server time plus client time for each round after the warm-up, `[rounds]`."""
-        return np.sum(self.seconds[1:], axis=1)
 
 
 @dataclass
@@ -123,12 +96,12 @@ def comparisons(
             {"token_ids": prompt, "sampling_params": each | {"detokenize": False}}
             for prompt, each in zip(prompts, params, strict=True)
         ]
-        return Case(stock, partial(post_all, stock, TOKENS, bodies), lambda got: check(got[-1]))
+        return Case(stock.pid, partial(post_all, stock, TOKENS, bodies), lambda got: check(got[-1]))
 
     def completions_route(prompts: list[Any], options: dict[str, Any], check: Any) -> Case:
         body = {"prompt": prompts, "return_tokens_as_token_ids": True} | options
         run = partial(post_all, stock, COMPLETIONS, [body])
-        return Case(stock, run, lambda replies: check(replies[0]["choices"][-1]))
+        return Case(stock.pid, run, lambda replies: check(replies[0]["choices"][-1]))
 
     def check_prompt_logprobs(holder: dict[str, Any]) -> None:
         rows = [sorted(e["logprob"] for e in row.values()) for row in holder["prompt_logprobs"][1:]]
@@ -157,7 +130,7 @@ def comparisons(
 
     def scoring(prompts: list[Any], last_view: dict[str, Any], **options: Any) -> Case:
         run = partial(client.score, prompts, **options)
-        return Case(ours, run, lambda got: oracle.check_prompt(got[-1], prompts[-1], last_view))
+        return Case(ours.pid, run, lambda got: oracle.check_prompt(got[-1], prompts[-1], last_view))
 
     def plain(prompts: list[Any], options: dict[str, Any]) -> Case:
         return completions_route(prompts, options, check_plain)
@@ -184,7 +157,7 @@ def comparisons(
         ),
         "64 prompts, 32 generated tokens each, top-20": Comparison(
             2048,
-            Case(ours, generate, lambda replies: oracle.check(replies[-1], logits)),
+            Case(ours.pid, generate, lambda replies: oracle.check(replies[-1], logits)),
             plain(FEW, DECODE),
             [
                 token_route(FEW, [top_20] * len(FEW), check_generated),
@@ -201,38 +174,41 @@ def comparisons(
 
 
 def report(name: str, comparison: Comparison) -> None:
-    def cost(case: Case) -> str:
-        return f"{np.median(case.totals()) / comparison.rows * 1e6:,.1f}"
+    """Prints a line for the API server with the client, and one for the engine's process."""
+    for label, processes in ((name, ("server", "client")), ("  in the engine", ("engine",))):
+        ours, plain, *ways = (
+            case.seconds(*processes) / comparison.rows * 1e6
+            for case in (comparison.ours, comparison.plain, *comparison.stock)
+        )
+        stock = min(ways, key=np.median)
+        costs = (f"{np.median(each):,.1f}" for each in (ours, stock, plain))
+        cells = (label, *costs, with_quartiles(stock / ours), with_quartiles(ours / plain))
+        print(f"| {' | '.join(cells)} |", flush=True)
 
-    def ratio(a: Case, b: Case) -> str:
-        low, median, high = np.percentile(a.totals() / b.totals(), [25, 50, 75])
-        return f"{median:.3g} ({low:.3g} to {high:.3g})"
 
-    ours, plain = comparison.ours, comparison.plain
-    stock = min(comparison.stock, key=lambda case: np.median(case.totals()))
-    cells = (name, cost(ours), cost(stock), cost(plain), ratio(stock, ours), ratio(ours, plain))
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        model = workload.model_path("tiny", folder)
+def report_http(model: str, rounds: int) -> None:
+    with contextlib.ExitStack() as stack:
         ours = stack.enter_context(serve(model, **ENGINE))
         stock = stack.enter_context(serve(model, {"VLLM_PLUGINS": "vllm_logits_cpu"}, **ENGINE))
         client = stack.enter_context(Client(ours.url, progress=False))
-        print(f"{machine()}; microseconds a row\n")
-        print("| case | ours | stock | plain | stock over ours | ours over plain |")
+        print("\n| microseconds a row | ours | stock | plain | stock over ours | ours over plain |")
         print("|---" * 6 + "|")
         by_name = comparisons(ours, stock, client, Oracle(model))
         gc.freeze()  # Otherwise a case could be charged for a GC pass over the oracle's objects.
         for name, comparison in by_name.items():
-            for _ in range(args.rounds + 1):
-                for case in (comparison.ours, comparison.plain, *comparison.stock):
-                    case.measure()
+            cpu_time.measure([comparison.ours, comparison.plain, *comparison.stock], rounds)
             report(name, comparison)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    print(machine())
+    with tempfile.TemporaryDirectory() as folder:
+        model = workload.model_path("tiny", folder)
+        report_http(model, args.rounds)
+        decode_step.report(model, args.rounds)
 
 
 if __name__ == "__main__":

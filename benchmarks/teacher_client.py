@@ -11,9 +11,11 @@ from typing import Any
 
 import workload  # isort: skip
 
+import cpu_time
 import numpy as np
 import torch
-from host_cost import ENGINE, LONG, Case
+from cpu_time import Case, with_quartiles
+from host_cost import ENGINE, LONG
 from support.oracle import Oracle
 from support.servers import serve
 from timing import machine
@@ -23,6 +25,7 @@ from vllm_logits.integrations.trl import TeacherClient
 
 # The prompts are short, as TRL's client also pays for rows of those that it then drops.
 SEQUENCES, PROMPT, ROUNDS = LONG[:8], 16, 5
+BOTH = ("server", "client")
 
 
 def main() -> None:
@@ -39,21 +42,20 @@ def main() -> None:
         lengths = [PROMPT] * len(SEQUENCES)
         clients = (ours, TeacherClient(ours.url)), (stock, VLLMClient(base_url=stock.url))
         cases = [
-            Case(server, partial(client.get_sequence_logprobs, SEQUENCES, lengths, 100), check)
+            Case(server.pid, partial(client.get_sequence_logprobs, SEQUENCES, lengths, 100), check)
             for server, client in clients
         ]
         gc.freeze()  # so that no contestant pays for walking the oracle's objects
-        for _ in range(ROUNDS + 1):
-            for case in cases:
-                case.measure()
+        cpu_time.measure(cases, ROUNDS)
     rows = sum(len(ids) - PROMPT for ids in SEQUENCES)
     print(f"{machine()}; microseconds a row\n")
     print("| client | server | client | both |\n|---|---|---|---|")
     for name, case in zip(("TeacherClient", "TRL's own"), cases, strict=True):
-        costs = np.array([*np.median(case.seconds[1:], axis=0), np.median(case.totals())])
+        columns = (["server"], ["client"], BOTH)
+        costs = np.array([np.median(case.seconds(*processes)) for processes in columns])
         print(f"| {name} | {' | '.join(f'{cost:,.1f}' for cost in costs / rows * 1e6)} |")
-    low, median, high = np.percentile(cases[1].totals() / cases[0].totals(), [25, 50, 75])
-    print(f"\nTRL's own over ours: {median:.3g} ({low:.3g} to {high:.3g})")
+    ratios = cases[1].seconds(*BOTH) / cases[0].seconds(*BOTH)
+    print(f"\nTRL's own over ours: {with_quartiles(ratios)}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,9 @@ class Tasks {
 // Calls work(tasks) once on each thread. `values` is how many the tasks read or write in all.
 template <class Work>
 void in_parallel(int64_t count, int64_t values, int threads, Work work) {
-  constexpr int64_t kWorthWaking = 1 << 16;
+  // A thread that has been woken spins for milliseconds before it sleeps again. Fewer values than
+  // this take one thread a small part of that time.
+  constexpr int64_t kWorthWaking = 1 << 19;
   Tasks tasks(count);
   std::atomic<bool> out_of_memory{false};
   // Use all threads or one: any other number would make OpenMP shrink and regrow the shared pool.

@@ -1,6 +1,7 @@
 """The chunk loop, on mixes of views, with each backend's kernels. It needs no engine."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_logits import View
+from vllm_logits.arrays import AGGREGATES
 from vllm_logits.compute import chunks, kernels, plan, views
 from vllm_logits.compute.budget import DEFAULT
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels import cuda, native, reference
 from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
 from vllm_logits.compute.results import as_rows
+from vllm_logits.compute.segments import Segments
 from vllm_logits.request.columns import Column, HeadShape, columns
 from vllm_logits.request.spec import ViewSpec
 
@@ -47,27 +50,36 @@ class Given:
         return self._positions[rows]
 
 
-def segment(view, logits, pools_each_row=False):
-    shape = HeadShape(Column(logits.dtype, (1,)), Column.of(logits))
-    spec = ViewSpec.of(View(**view), range(len(logits)), logits.shape[1])
-    return plan.Segment(spec, shape, 0, len(logits), pools_each_row)
+@dataclass(eq=False)
+class Numbered(Segments):
+    numbers: np.ndarray
 
 
-def computed(logits_of, is_collective=False):
-    """Maps each segment to its arrays, or to its error. Also returns the head's calls."""
-    found, calls = {}, []
-    for segments in plan.passes(logits_of):
-        source = Given(torch.cat([logits_of[s] for s in segments]), [s.count for s in segments])
+def segments_of(mix, pools_each_row=False):
+    """Returns a segment for each (view, logits), with its index in `numbers`."""
+    shape = HeadShape(Column(mix[0][1].dtype, (1,)), Column.of(mix[0][1]))
+    specs = [ViewSpec.of(View(**view), range(len(x)), x.shape[1]) for view, x in mix]
+    return Numbered(
+        **vars(Segments.whole(specs, shape, pools_each_row)), numbers=np.arange(len(mix))
+    )
+
+
+def computed(mix, device="cpu", pools_each_row=False, is_collective=False):
+    """Returns the arrays or the error of each (view, logits), and the rows of each head call."""
+    found, calls = [None] * len(mix), []
+    for segments in plan.passes(segments_of(mix, pools_each_row)):
+        logits = torch.cat([mix[number][1] for number in segments.numbers]).to(device)
+        source = Given(logits, segments.counts)
         source.is_collective, errors = is_collective, {}
         results = chunks.compute(segments, source, Workspace(), errors.__setitem__)
-        for i, each in enumerate(segments):
-            found[each] = errors.get(i) or {
-                name: as_rows(
-                    results.buffer[results.offsets[i][name] :][: each.rows_of(name) * c.row_bytes],
-                    c,
-                )
-                for name, c in columns(each.view.wanted, results.head).items()
-            }
+        offsets = {name: first for name, (first, *_) in results.layout().offsets.items()}
+        for i, (number, view) in enumerate(zip(segments.numbers, segments.views, strict=True)):
+            arrays = {}
+            for name, column in columns(view.wanted, results.head).items():
+                rows = 1 if name in AGGREGATES and not pools_each_row else view.num_rows
+                begin, offsets[name] = offsets[name], offsets[name] + rows * column.row_bytes
+                arrays[name] = as_rows(results.buffer[begin : offsets[name]], column)
+            found[number] = errors.get(i) or arrays
         calls += source.calls
     return found, calls
 
@@ -133,7 +145,7 @@ def mixes(draw):
             view["seed"] = draw(st.integers(-(2**63), 2**63 - 1))
         logits = 3 * torch.randn(rows, vocab, generator=generator)
         logits[:, 1:][torch.rand(rows, vocab - 1, generator=generator) < 0.1] = -math.inf
-        mix.append((view, logits.to(getattr(torch, dtype)), draw(st.booleans())))
+        mix.append((view, logits.to(getattr(torch, dtype))))
     return mix
 
 
@@ -145,19 +157,18 @@ def test_each_view_of_a_mix_is_what_it_would_be_alone(name, monkeypatch):
     examples = 25 if name == "triton" and device == "cpu" else 200
 
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
-    @given(mixes(), st.sampled_from([3, 256]), st.sampled_from([500, 1 << 20]))
-    def check(mix, chunk_rows, own_buffer):
+    @given(mixes(), st.sampled_from([3, 256]), st.sampled_from([500, 1 << 20]), st.booleans())
+    def check(mix, chunk_rows, own_buffer, pools_each_row):
         monkeypatch.setattr(plan, "MAX_CHUNK_ROWS", chunk_rows)
         monkeypatch.setattr(plan, "OWN_BUFFER_BYTES", own_buffer)
-        segments = {segment(*each): each for each in mix}
-        found, calls = computed({s: logits.to(device) for s, (_, logits, _) in segments.items()})
-        assert sum(calls) == sum(s.count for s in segments if s.view.wanted.needs_head)
-        for each, problem in segments.items():
-            want = textbook(*problem)
-            assert found[each].keys() == want.keys()
+        found, calls = computed(mix, device, pools_each_row)
+        assert sum(calls) == sum(len(logits) for view, logits in mix if View(**view).needs_head)
+        for got, (view, logits) in zip(found, mix, strict=True):
+            want = textbook(view, logits, pools_each_row)
+            assert got.keys() == want.keys()
             for array in want:
                 slack = 1e-5 if array in ("logsumexp", "entropy") else 0
-                torch.testing.assert_close(found[each][array], want[array], rtol=slack, atol=slack)
+                torch.testing.assert_close(got[array], want[array], rtol=slack, atol=slack)
 
     check()
 
@@ -182,11 +193,11 @@ def test_small_and_large_top_k_in_one_chunk(name, monkeypatch):
     backend, device = BACKENDS[name]
     monkeypatch.setattr(kernels, "backend_for", lambda *_: backend)
     logits = torch.randn(1, 9000, generator=torch.Generator().manual_seed(0))
-    segments = {segment({"top_k": k}, logits): k for k in (3, 9000, 100, 1025)}
-    found, calls = computed(dict.fromkeys(segments, logits.to(device)))
+    sizes = (3, 9000, 100, 1025)
+    found, calls = computed([({"top_k": k}, logits) for k in sizes], device)
     assert calls == [4]
-    for each, k in segments.items():
-        assert torch.equal(found[each]["top_logits"], logits.topk(k).values)
+    for got, k in zip(found, sizes, strict=True):
+        assert torch.equal(got["top_logits"], logits.topk(k).values)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -201,17 +212,17 @@ def test_pooling_keeps_nan_and_infinities(name, dtype):
 
 
 def test_a_small_request_never_depends_on_a_huge_buffer():
-    dense = [segment({"dense": True}, torch.empty(50, 151_936, device="meta")) for _ in range(100)]
-    passes = plan.passes([*dense, segment({"top_k": 5}, torch.empty(50, 151_936, device="meta"))])
+    logits = torch.empty(50, 151_936, device="meta")
+    passes = plan.passes(segments_of([({"dense": True}, logits)] * 100 + [({"top_k": 5}, logits)]))
     assert sum(map(len, passes)) == 101
-    assert 200 << 20 < max(sum(each.bytes for each in own) for own in passes) <= 256 << 20
+    assert 200 << 20 < max(own.array_bytes(own.head).sum() for own in passes) <= 256 << 20
 
 
 def test_a_chunk_holds_a_bounded_number_of_values():
     logits = torch.zeros(7, 5)
-    segments = [segment({"sample": 2**20}, logits) for _ in range(5)]
+    segments = segments_of([({"sample": 2**20}, logits)] * 5)
     budget = DEFAULT._replace(chunk=12 * 12 << 20)  # A drawn id takes 12 bytes.
-    sizes = [chunk.rows.stop - chunk.rows.start for chunk in plan.chunks(segments, budget)]
+    sizes = [chunk.stop - chunk.start for chunk in plan.chunks(segments, budget)]
     assert sizes == [11, 11, 11, 2]
 
 
@@ -224,14 +235,11 @@ def test_a_failure_ends_only_the_segment_that_causes_it(monkeypatch, is_collecti
 
     monkeypatch.setattr(views, "apply_views", failing)
     monkeypatch.setattr(plan, "MAX_CHUNK_ROWS", 4)
-    mix = [({"top_k": k, "max_pool": True}, torch.randn(3, 5), False) for k in (1, 4, 2)]
-    segments = [segment(*each) for each in mix]
-    found, calls = computed(
-        {s: each[1] for s, each in zip(segments, mix, strict=True)}, is_collective
-    )
-    assert isinstance(found[segments[1]], MemoryError)
+    mix = [({"top_k": k, "max_pool": True}, torch.randn(3, 5)) for k in (1, 4, 5)]
+    found, calls = computed(mix, is_collective=is_collective)
+    assert isinstance(found[1], MemoryError)
     for i in (0, 2):
-        torch.testing.assert_close(found[segments[i]], textbook(*mix[i]))
+        torch.testing.assert_close(found[i], textbook(*mix[i], False))
     assert (calls == [4, 4, 1]) == is_collective  # Other ranks make exactly these calls.
 
 

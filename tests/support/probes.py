@@ -16,13 +16,15 @@ from vllm_logits.memory import return_freed_memory
 from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.frontend.assemble import SequenceRows
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
-from vllm_logits.plugin.ipc.carrier import Packet, StepPackets
+from vllm_logits.plugin.ipc.carrier import StepPackets
+from vllm_logits.plugin.ipc.packet import Block, Packet
 from vllm_logits.plugin.worker import batch_rows
 from vllm_logits.plugin.worker.batch_rows import BatchRows
-from vllm_logits.plugin.worker.selection import LogitsRequest, SelectedRows
+from vllm_logits.plugin.worker.selection import SelectedRows
+from vllm_logits.plugin.worker.slots import LogitsRequest
 from vllm_logits.plugin.worker.step import Step
 from vllm_logits.plugin.worker.worker_state import ensure_state
-from vllm_logits.request.spec import Spec
+from vllm_logits.request.spec import Spec, ViewSpec
 
 M_MMAP_THRESHOLD = -3
 
@@ -36,7 +38,7 @@ def live_objects():
     gc.unfreeze()
     gc.collect()
     kinds = (LogitsRequest, SelectedRows, BatchRows, Step, Results, StepPackets, Packet, Spec)
-    kinds += (SequenceRows, RowBuffer)
+    kinds += (SequenceRows, RowBuffer, Block, ViewSpec)
     return [type(each).__name__ for each in gc.get_objects() if type(each) in kinds]
 
 
@@ -92,7 +94,7 @@ class Probes:
         """Returns the ids of the requests that the plugin has state for, and those of vLLM."""
         state = self.model_runner._logits
         assert state.packets is None
-        return sorted(state.requests), sorted(self.model_runner.req_states.req_id_to_index)
+        return sorted(state.slots.by_id), sorted(self.model_runner.req_states.req_id_to_index)
 
     def compare_stand_ins(self):
         """Starts comparing each kernel of the CPU fallback with the interpreted Triton original."""
@@ -107,11 +109,7 @@ class Probes:
         return live_objects()
 
     def forget_no_request(self):
-        class Leaking(dict):
-            def pop(self, key, default):
-                return default
-
-        self.model_runner._logits.requests = Leaking()
+        self.model_runner._logits.slots.remove = lambda request_id: None
 
     def preemptions(self):
         """Returns how many requests have been preempted since the last call."""
@@ -259,7 +257,8 @@ class Probes:
         head, sample, held = getattr(owner, method), runner.sampler.sample, []
 
         def fused_head(hidden):
-            params = (each._request.sampling_params for each in runner._logits.requests.values())
+            requests = runner._logits.slots.requests
+            params = (each._request.sampling_params for each in filter(None, requests))
             if held or any(each.logprobs for each in params):  # Logprobs turn off the fusion.
                 return head(hidden)
             held.append(head(hidden))
@@ -305,7 +304,7 @@ class Probes:
         def misplaced(rows, *args):
             is_hit = fault == ("prompt rows" if rows.source == "prompt" else "sampled rows")
             is_hit |= fault == "processed rows" and rows.source == "processed"
-            is_seeded = rows.segments[0].request._request.sampling_params.seed is not None
+            is_seeded = rows.segments.requests[0]._request.sampling_params.seed is not None
             is_hit |= fault == "unseeded rows" and rows.source == "output" and not is_seeded
             return logits(rows, *args).roll(int(is_hit), dims=int(rows.source != "prompt"))
 

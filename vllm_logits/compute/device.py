@@ -55,7 +55,8 @@ def upload(arrays: dict[str, NDArray[Any]], device: torch.device) -> dict[str, t
     return {name: whole[places[name]].view(_DTYPES[a.dtype]) for name, a in arrays.items()}
 
 
-def aligned(size: int) -> int:
+def aligned(size: Any) -> Any:
+    """Rounds a size in bytes, or an array of sizes, up to a whole cache line."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 

@@ -1,16 +1,32 @@
 """Holds the results of a pass in one buffer on the host."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_logits.arrays import ARRAYS
 from vllm_logits.compute.device import aligned, host_buffer
-from vllm_logits.compute.plan import Piece, Segment
+from vllm_logits.compute.segments import DTYPE_ORDER, Segments
 from vllm_logits.compute.staging import Staging
-from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
+from vllm_logits.request.columns import Column, HeadShape, dtype_of
+
+
+class Layout(NamedTuple):
+    """Says where the arrays lie in a buffer of results.
+
+    A *block* is consecutive segments that have the same arrays, with the same size of row. If the
+    requests differ only in their ids, temperatures or seeds, a pass is one block.
+
+    Attributes:
+        firsts: The index of each block's first segment.
+        offsets: For each array, the byte at which it begins in each block.
+    """
+
+    firsts: list[int]
+    offsets: dict[str, list[int]]
 
 
 class Results:
@@ -21,53 +37,63 @@ class Results:
     Attributes:
         buffer: The bytes. This is not a tensor, since a daemon thread of vLLM may hold the last
             reference, and freeing a tensor there while Python exits aborts the process.
-        offsets: For each segment, the byte at which each of its arrays begins.
     """
 
-    def __init__(
-        self, segments: Sequence[Segment], head: HeadShape, staging: Staging | None
-    ) -> None:
-        self.head, self._staging = head, staging
-        self.offsets: list[dict[str, int]] = [{} for _ in segments]
-        self._columns = [columns(segment.view.wanted, head) for segment in segments]
-        self._row_bytes = [row_bytes(segment.view.wanted, head) for segment in segments]
-        end = 0
-        for name in dict.fromkeys(itertools.chain(*self._row_bytes)):
-            for segment, own, offsets in zip(segments, self._row_bytes, self.offsets, strict=True):
-                if name in own:
-                    offsets[name], end = end, end + own[name] * segment.rows_of(name)
-            end = aligned(end)
-        self.buffer = host_buffer(end)
-        self._bytes = torch.from_numpy(self.buffer)
+    def __init__(self, segments: Segments, head: HeadShape, staging: Staging | None) -> None:
+        self.head, self._segments, self._staging = head, segments, staging
+        row_bytes = segments.row_bytes(head)
+        is_present = row_bytes.max(0) > 0
+        self._names = list(itertools.compress(ARRAYS, is_present.tolist()))
+        sizes = segments.array_bytes(head)[:, is_present]
+        lengths = aligned(sizes.sum(0))
+        # These three are `[segments, arrays]`, in bytes.
+        self._row_bytes = row_bytes[:, is_present]
+        self._ends = sizes.cumsum(0) + (lengths.cumsum() - lengths)
+        self._begins = self._ends - sizes
+        self.buffer = host_buffer(int(lengths.sum()))
 
-    def write(self, name: str, values: torch.Tensor, pieces: Iterable[Piece]) -> None:
-        """Writes the array `name`. `values` has, flat or by row, only the pieces that want it."""
+    def layout(self) -> Layout:
+        differs = (self._row_bytes[1:] != self._row_bytes[:-1]).any(1)
+        firsts = [0, *(differs.nonzero()[0] + 1).tolist()]
+        return Layout(firsts, dict(zip(self._names, self._begins[firsts].T.tolist(), strict=True)))
+
+    def places(self, rows: slice) -> dict[str, list[torch.Tensor]]:
+        """Returns where these rows go in each array: a flat tensor for each dtype that they use.
+
+        An aggregate's place is right only if the rows are those of the whole pass.
+        """
+        segments, data = self._segments, self.buffer.data
+        found: dict[str, list[torch.Tensor]] = {name: [] for name in self._names}
+        dtypes = segments.options["dtype"][segments.owners[rows]]
+        cuts = (dtypes.searchsorted(np.arange(len(DTYPE_ORDER) + 1)) + rows.start).tolist()
+        for option, (first, stop) in zip(DTYPE_ORDER, itertools.pairwise(cuts), strict=True):
+            if first == stop:
+                continue
+            begins, ends = self._bytes_at(first, 0), self._bytes_at(stop - 1, 1)
+            for name, begin, end in zip(self._names, begins, ends, strict=True):
+                if begin < end:
+                    dtype = dtype_of(name, option, self.head)
+                    found[name].append(torch.frombuffer(data[begin:end], dtype=dtype))
+        return found
+
+    def write(self, values: torch.Tensor, runs: list[torch.Tensor]) -> None:
+        """Writes an array to its `places`. `values` has, flat or by row, the rows that want it."""
         done = 0
-        for run in self.runs(name, pieces):
-            run = run.view(-1, *values.shape[1:])
-            own = values[done : done + len(run)]
-            done += len(run)
-            if own.data_ptr() == run.data_ptr():  # The LM head wrote it in place.
+        for run in runs:
+            run = run.view(-1, *values.shape[1:]) if values.ndim > 1 else run
+            own = values if len(runs) == 1 else values[done : (done := done + len(run))]
+            if own.data_ptr() == run.data_ptr():  # The LM head or a kernel wrote it in place.
                 continue
             if self._staging is None:
                 run.copy_(own)
             else:
                 self._staging.send(own.to(run.dtype), run.view(-1).view(torch.uint8).numpy())
 
-    def runs(self, name: str, pieces: Iterable[Piece]) -> list[torch.Tensor]:
-        """Returns the place of the array `name` for consecutive pieces: a flat tensor per dtype."""
-        runs = []
-        having = (piece for piece in pieces if name in self.offsets[piece.index])
-        for dtype, alike in itertools.groupby(having, lambda p: self._columns[p.index][name].dtype):
-            first, *rest = alike
-            last = rest[-1] if rest else first
-            begin = self._byte(name, first.index, first.skipped)
-            end = self._byte(name, last.index, last.skipped + last.size)
-            runs.append(self._bytes[begin:end].view(dtype))
-        return runs
-
-    def _byte(self, name: str, index: int, row: int) -> int:
-        return self.offsets[index][name] + row * self._row_bytes[index][name]
+    def _bytes_at(self, row: int, rows_after: int) -> list[int]:
+        """Returns the byte of each array at which a row of the pass begins (0) or ends (1)."""
+        index, within = self._segments.owners[row], self._segments.within[row] + rows_after
+        places = self._begins[index] + within * self._row_bytes[index]
+        return np.minimum(places, self._ends[index]).tolist()  # An aggregate has only one row.
 
 
 def as_rows(raw: NDArray[np.uint8] | memoryview, column: Column) -> torch.Tensor:

@@ -1,22 +1,22 @@
 """Applies all the views of a chunk at once. Their options become arrays with an entry per row."""
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from vllm_logits.arrays import OPTIONS
-from vllm_logits.compute import kernels
+from vllm_logits.compute import kernels, plan
 from vllm_logits.compute.device import Workspace, upload
 from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
-from vllm_logits.compute.plan import Piece
+from vllm_logits.compute.segments import Integers, Segments
 from vllm_logits.request.spec import check_vocabulary
 
-_VALUES = operator.attrgetter(*OPTIONS)
 _OWN_LAYOUT = {"top_k", "gather", "max_pool"}  # The kernels of these options choose their own rows.
+_ID_BYTES = 4
 
 
 class RowTable:
@@ -31,41 +31,29 @@ class RowTable:
         groups: The rows that `max_pool` covers.
     """
 
-    def __init__(self, pieces: Sequence[Piece], pool_slots: Sequence[int], device: Any) -> None:
-        """`pool_slots` has each segment's first row in the pass's `pooled`."""
-        views = [piece.segment.view for piece in pieces]
-        sizes = np.array([piece.size for piece in pieces])
-        within = np.arange(sizes.sum()) - np.repeat(offsets_of(sizes)[:-1], sizes)
-
-        def each_row(values: Sequence[Any], dtype: Any = np.int64) -> NDArray[Any]:
-            return np.repeat(np.array(values, dtype), sizes, axis=-1)
-
-        fields = list(zip(*(_VALUES(view.wanted) for view in views), strict=True))
-        by_row = dict(zip(OPTIONS, each_row(fields), strict=True))
+    def __init__(self, segments: Segments, chunk: slice, device: torch.device) -> None:
+        by_row = segments.options.take(segments.owners[chunk])
         top_k, gather, sample = by_row["top_k"], by_row["gather"], by_row["sample"]
-        host = {"temperatures": each_row([view.temperature for view in views], np.float32)}
-        host["top_offsets"] = offsets_of(top_k)
-        self.requested = requested = {option for option in OPTIONS if by_row[option].any()}
+        host = {"temperatures": by_row["temperature"], "top_offsets": offsets_of(top_k)}
+        self.requested = requested = {x for x in OPTIONS if np.count_nonzero(by_row[x])}
         for option in requested - _OWN_LAYOUT:
             if not by_row[option].all():
                 host[f"{option}_rows"] = np.flatnonzero(by_row[option])
         self.largest_id = 0
-        if "gather" in requested:
-            host["ids"], starts = _joined_ids(pieces)
-            steps = gather * each_row([not view.gather_digest for view in views])
-            host["id_starts"] = np.repeat(starts, sizes) + within * steps
+        if gathers := "gather" in requested:
+            host["ids"], host["id_starts"] = _joined_ids(segments, chunk, by_row)
             host["gather_offsets"] = offsets_of(gather)
             self.largest_id = int(host["ids"].max())
-        if "sample" in requested:
-            host["seeds"] = each_row([view.seed for view in views])[sample > 0]
+        if samples := "sample" in requested:
+            host["seeds"] = by_row["seed"][sample > 0]
             host["draw_offsets"] = offsets_of(sample[sample > 0])
         if pools := "max_pool" in requested:
-            host |= _groups(pieces, pool_slots)
+            host |= _groups(segments, chunk)
 
         self.columns = columns = upload(host, device)
         self.top = Ragged(top_k, columns["top_offsets"])
-        self.gather = Ragged(gather, columns["gather_offsets"]) if gather.any() else None
-        self.draws = Ragged(sample[sample > 0], columns["draw_offsets"]) if sample.any() else None
+        self.gather = Ragged(gather, columns["gather_offsets"]) if gathers else None
+        self.draws = Ragged(sample[sample > 0], columns["draw_offsets"]) if samples else None
         self.groups = Groups(*(columns[x] for x in Groups._fields)) if pools else None
 
     def rows_with(self, option: str, array: torch.Tensor) -> torch.Tensor:
@@ -81,10 +69,13 @@ def apply_views(
     positions: Callable[[], torch.Tensor],
     pooled: torch.Tensor | None,
     workspace: Workspace,
+    gathered: torch.Tensor | None,
 ) -> dict[str, torch.Tensor]:
     """Returns the arrays that come from `[R, V]` logits. Each holds only the rows that want it.
 
-    `pooled` holds the running maxima of the pass, `[slots, V]`, and is updated in place.
+    Args:
+        pooled: The running maxima of the pass, `[slots, V]`. They are updated in place.
+        gathered: The place of that array in the results, if the kernel may write there directly.
     """
     # Admission checked k and the ids, but a head may be narrower than its configuration says.
     check_vocabulary(int(table.top.counts.max()), table.largest_id, logits.shape[1])
@@ -94,7 +85,7 @@ def apply_views(
         arrays["dense"] = table.rows_with("dense", logits)
     if table.gather is not None:
         ids, starts = columns["ids"], columns["id_starts"]
-        arrays["gathered"] = backend.gather(logits, ids, starts, table.gather)
+        arrays["gathered"] = backend.gather(logits, ids, starts, table.gather, gathered)
     if table.groups is not None:
         backend.pool(logits, table.groups, pooled)
     if table.draws is not None:
@@ -108,35 +99,36 @@ def apply_views(
     return arrays
 
 
-def _groups(pieces: Sequence[Piece], pool_slots: Sequence[int]) -> dict[str, NDArray[np.int64]]:
-    """Returns the fields of `Groups` for these pieces, as host arrays."""
-    groups, first = [], 0
-    for index, segment, skipped, size in pieces:
-        slot = pool_slots[index]
-        if segment.view.wanted.max_pool and segment.pools_each_row:
-            groups += [(first + i, first + i + 1, slot + skipped + i) for i in range(size)]
-        elif segment.view.wanted.max_pool:
-            groups.append((first, first + size, slot))
-        first += size
-    return dict(zip(Groups._fields, np.array(groups).T, strict=True))
+def _groups(segments: Segments, chunk: slice) -> dict[str, Integers]:
+    """Returns the fields of `Groups` for this chunk, as host arrays."""
+    owners = segments.owners[chunk]
+    slots = offsets_of(segments.pool_slots)[owners]
+    if segments.pools_each_row:
+        slots += segments.within[chunk]
+        firsts = np.arange(len(owners))
+    else:
+        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+    stops, is_pooled = np.append(firsts[1:], len(owners)), segments.options["max_pool"] > 0
+    groups = np.stack([firsts, stops, slots[firsts]])[:, is_pooled[owners[firsts]]]
+    return dict(zip(Groups._fields, groups, strict=True))
 
 
-def _joined_ids(pieces: Sequence[Piece]) -> tuple[NDArray[np.int32], list[int]]:
-    """Returns the ids to gather, with each shared list once, and where each piece's ids begin."""
-    lists: list[NDArray[np.int32]] = []
-    starts, end, shared = [], 0, dict[bytes, int]()
-    for piece in pieces:
-        view = piece.segment.view
-        if view.gather_digest in shared:
-            starts.append(shared[view.gather_digest])
-            continue
-        ids, width = np.frombuffer(view.gather_ids, np.int32), view.wanted.gather
-        if view.gather_digest:
-            shared[view.gather_digest] = end
-        else:
-            first = piece.segment.first + piece.skipped
-            ids = ids[first * width : (first + piece.size) * width]
-        lists.append(ids)
-        starts.append(end)
-        end += len(ids)
-    return np.concatenate(lists), starts
+def _joined_ids(
+    segments: Segments, chunk: slice, by_row: NDArray[np.void]
+) -> tuple[NDArray[np.int32], Integers]:
+    """Returns the ids to gather, with each distinct list once, and where each row's ids begin."""
+    owners = segments.owners[chunk]
+    first = owners[0]
+    lists = list(map(operator.attrgetter("gather_ids"), segments.views[first : owners[-1] + 1]))
+    skipped = np.zeros_like(owners)
+    if by_row["has_ids_by_row"].any():  # Only a prompt has these, so no decode step loops here.
+        for index, rows in plan.pieces(segments, chunk):
+            if (view := segments.views[index]).has_ids_by_row:
+                width, count = view.wanted.gather, rows.stop - rows.start
+                begin = (segments.firsts[index] + segments.within[rows.start]) * width * _ID_BYTES
+                lists[index - first] = view.gather_ids[begin : begin + count * width * _ID_BYTES]
+                skipped[rows.start - chunk.start :][:count] = np.arange(count) * width
+    distinct = dict.fromkeys(lists)
+    places = dict(zip(distinct, itertools.accumulate(map(len, distinct), initial=0), strict=False))
+    starts = np.fromiter(map(places.get, lists), np.int64, len(lists)) // _ID_BYTES
+    return np.frombuffer(b"".join(distinct), np.int32), starts[owners - first] + skipped

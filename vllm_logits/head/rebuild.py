@@ -12,9 +12,9 @@ from vllm_logits.arrays import AGGREGATES
 from vllm_logits.checks import OptionError
 from vllm_logits.compute.chunks import compute
 from vllm_logits.compute.device import Workspace
-from vllm_logits.compute.plan import Segment
 from vllm_logits.compute.projection import OutputBuffer, Projection
 from vllm_logits.compute.results import as_rows
+from vllm_logits.compute.segments import Segments
 from vllm_logits.logits import NO_TARGET, Logits, position_fields
 from vllm_logits.memory import may_share
 from vllm_logits.request.columns import Column, HeadShape, columns
@@ -41,17 +41,17 @@ def apply(
         spec = ViewSpec.of(view, positions[chosen], shape.vocab_size)
     except OptionError as error:
         raise error.under("view") from None
-    segment, workspace = Segment(spec, shape, 0, len(chosen), False), Workspace()
+    workspace = Workspace()
     source = _StoredRows(states, chosen, Projection(head, shape.vocab_size, workspace), device)
-    results = compute([segment], source, workspace, _raise)
+    results = compute(Segments.whole([spec], shape), source, workspace, _raise)
 
     arrays: dict[str, Any] = {}
     for name, column in columns(spec.wanted, results.head if results else shape).items():
-        rows = segment.rows_of(name)
+        rows = 1 if name in AGGREGATES else len(chosen)
         if results is None:  # There are no rows, so only aggregates have a value.
             arrays[name] = torch.empty((rows, *column.shape), dtype=column.dtype)
             continue
-        raw = results.buffer[results.offsets[0][name] :][: rows * column.row_bytes]
+        raw = results.buffer[results.layout().offsets[name][0] :][: rows * column.row_bytes]
         own = raw if may_share(len(raw), len(results.buffer)) else raw.copy()
         arrays[name] = as_rows(own, column)
     for name in AGGREGATES.keys() & arrays.keys():

@@ -53,13 +53,19 @@ def columns(wanted: Wanted, head: HeadShape) -> Mapping[str, Column]:
     sizes: dict[str, tuple[int, ...]]
     sizes = {name: (len(x) if isinstance(x, tuple) else x,) for name, x in options.items()}
     sizes |= {"vocab_size": head.logits.shape, "hidden_size": head.hidden.shape}
-    found, chosen = {}, VALUE_DTYPES[wanted.dtype] if wanted.dtype else None
+    found = {}
     for name, array in ARRAYS.items():
         if options[array.option] if array.option else wanted.needs_head or not array.needs_head:
-            source = head.logits if array.needs_head else head.hidden
             shape = tuple(n for each in array.shape for n in sizes[each])
-            found[name] = Column(array.dtype or chosen or source.dtype, shape)
+            found[name] = Column(dtype_of(name, wanted.dtype, head), shape)
     return found
+
+
+def dtype_of(name: str, chosen: str | None, head: HeadShape) -> torch.dtype:
+    """Returns the dtype of the array `name`, in a view whose option `dtype` is `chosen`."""
+    array = ARRAYS[name]
+    source = head.logits if array.needs_head else head.hidden
+    return array.dtype or (VALUE_DTYPES[chosen] if chosen else source.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,11 +3,12 @@
 An error names only the place inside the option, such as `[2]`. `fields.validate` adds the option.
 """
 
+import contextlib
 import functools
-import hashlib
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -24,7 +25,6 @@ MAX_NEXT_IDS = 256  # Each id adds a row of logits, and all are computed in one 
 MAX_SPANS = 1 << 19  # This is enough for every other position of a million tokens.
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _INT32_MAX = 2**31 - 1
-_LONG_LIST = 256
 
 
 class TokenIds(msgspec.Struct, frozen=True):
@@ -33,7 +33,6 @@ class TokenIds(msgspec.Struct, frozen=True):
     data: bytes  # The ids are int32.
     shape: tuple[int, ...]
     largest: int
-    digest: bytes  # A worker compares these to find requests that share one `[N]` list.
 
     def __repr__(self) -> str:
         return f"TokenIds(shape={list(self.shape)})"
@@ -55,34 +54,34 @@ class IdList(tuple[int, ...]):
         return _read_ids(self)
 
 
-# Consecutive requests often share one long list, and comparing is far faster than validating.
-_last_long_list: tuple[list[int], IdList] = ([], IdList())
+# Within `checking_once`, this maps the `id` of each list, and the bytes of its ids, to the list and
+# its checked form. Holding the list keeps its `id` from being reused.
+_checked: ContextVar[dict[int | bytes, tuple[Any, IdList]]] = ContextVar("checked")
+
+
+@contextlib.contextmanager
+def checking_once() -> Iterator[None]:
+    """Checks a list that several requests of one call share only once. It must not change."""
+    token = _checked.set({})
+    try:
+        yield
+    finally:
+        _checked.reset(token)
 
 
 def read_gather(value: Any) -> IdList | TokenIds:
-    global _last_long_list
     if isinstance(value, IdList) and "checked" in vars(value):
         return value
-    values, flat = _last_long_list
-    if type(value) in (list, tuple) and value and type(value[0]) is int and _equal(value, values):
-        return flat
+    if id(value) in (known := _checked.get({})):
+        return known[id(value)][1]
     ids = value if isinstance(value, TokenIds) else _read_ids(value)
     if len(ids.shape) == 2:
         return ids
-    if not values or flat.checked != ids:
+    if ids.data not in known:  # Equal lists get one object too, which travels to the engine once.
         flat = IdList(np.asarray(ids).tolist())
-        flat.checked = ids
-    if len(flat) >= _LONG_LIST:
-        # Keep the caller's own int objects, since Python compares identical objects fastest.
-        _last_long_list = list(value if type(value) in (list, tuple) else flat), flat
-    return flat
-
-
-def _equal(given: Any, values: list[int]) -> bool:
-    try:
-        return bool((given if isinstance(given, list) else list(given)) == values)
-    except (ValueError, RuntimeError):  # The list holds arrays, whose comparison is ambiguous.
-        return False
+        flat.checked, known[ids.data] = ids, (value, flat)
+    known[id(value)] = value, known[ids.data][1]
+    return known[id(value)][1]
 
 
 def _read_ids(value: Any) -> TokenIds:
@@ -94,9 +93,7 @@ def _read_ids(value: Any) -> TokenIds:
     if by_row:
         _check_rectangular(given)
     ids = _token_ids(given, by_row)
-    data = ids.tobytes()
-    digest = b"" if by_row else hashlib.sha256(data).digest()
-    return TokenIds(data, ids.shape, int(ids.max()), digest)
+    return TokenIds(ids.tobytes(), ids.shape, int(ids.max()))
 
 
 def _token_ids(given: Any, by_row: bool) -> NDArray[np.int32]:

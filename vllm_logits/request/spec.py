@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from vllm_logits.arrays import Wanted
@@ -30,7 +31,7 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
 
     Attributes:
         gather_ids: The ids to gather, as int32 `[N]` or `[num_rows, N]`.
-        gather_digest: A hash of the ids if all rows share one list. Otherwise it is empty.
+        has_ids_by_row: Whether they are `[num_rows, N]`.
         start: The position of row 0.
         positions: Each row's position, as int64 `[num_rows]`. It is empty if they are consecutive.
         next_ids: The targets of the last rows, which are all at the prompt's last position.
@@ -39,8 +40,8 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
     wanted: Wanted
     temperature: float
     seed: int
-    gather_ids: memoryview
-    gather_digest: bytes
+    gather_ids: bytes
+    has_ids_by_row: bool
     start: int
     num_rows: int
     positions: bytes
@@ -58,8 +59,8 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
             wanted_by(view),
             view.temperature,
             seed=secrets.randbits(63) if view.sample and view.seed is None else view.seed or 0,
-            gather_ids=memoryview(ids.data if ids else b""),
-            gather_digest=ids.digest if ids else b"",
+            gather_ids=ids.data if ids else b"",
+            has_ids_by_row=ids is not None and len(ids.shape) == 2,
             start=int(positions[0]) if len(positions) else 0,
             num_rows=len(positions),
             positions=b"" if is_consecutive else np.asarray(positions, np.int64).tobytes(),
@@ -90,6 +91,9 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     view: ViewSpec
     head: HeadShape
 
+    def with_view(self, **changes: Any) -> "Part":
+        return replace(self, view=replace(self.view, **changes))
+
 
 class Spec(msgspec.Struct, frozen=True, array_like=True):
     """Describes all the logits that one sequence gets back.
@@ -111,21 +115,33 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
 
     def for_choice(self, index: int) -> "Spec":
         """Returns the spec of a later choice (n > 1), which has its own seed and no prompt rows."""
-        parts = {}
-        for name, part in self.parts.items():
-            if part.source != "prompt":
-                view = msgspec.structs.replace(part.view, seed=derived_seed(part.view.seed, index))
-                parts[name] = msgspec.structs.replace(part, view=view)
-        return msgspec.structs.replace(self, parts=parts)
+        parts = {
+            name: part.with_view(seed=derived_seed(part.view.seed, index))
+            for name, part in self.parts.items()
+            if part.source != "prompt"
+        }
+        return replace(self, parts=parts)
 
     def stamp(self, sampling_params: Any) -> None:
-        """Stores the spec in a copy of `extra_args`, since other requests may share that dict."""
-        sampling_params.extra_args = {**extra_args(sampling_params), STAMP: columns.encode(self)}
+        """Stores the spec in a copy of `extra_args`, since other requests may share that dict.
+
+        The ids to gather stay outside the encoded spec, so requests that share them copy nothing.
+        """
+        lists = [part.view.gather_ids for part in self.parts.values()]
+        bare = self._with_ids([b""] * len(lists)) if any(lists) else self
+        stamp = columns.encode(bare), lists
+        sampling_params.extra_args = {**extra_args(sampling_params), STAMP: stamp}
 
     @staticmethod
     def read(sampling_params: Any) -> "Spec | None":
-        stamp = extra_args(sampling_params).get(STAMP)
-        return None if stamp is None else _DECODER.decode(stamp)
+        if (stamp := extra_args(sampling_params).get(STAMP)) is None:
+            return None
+        spec, lists = _DECODER.decode(stamp[0]), stamp[1]
+        return spec._with_ids(lists) if any(lists) else spec
+
+    def _with_ids(self, lists: list[bytes]) -> "Spec":
+        pairs = zip(self.parts.items(), lists, strict=True)
+        return replace(self, parts={name: x.with_view(gather_ids=ids) for (name, x), ids in pairs})
 
 
 _DECODER = columns.decoder(Spec)

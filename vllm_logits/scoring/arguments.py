@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from vllm_logits.checks import OptionError, check_count, check_names, is_integer, refuse
-from vllm_logits.request.id_lists import read_gather
+from vllm_logits.request.id_lists import checking_once, read_gather
 from vllm_logits.request.options import View, merge_view, parse_view
 from vllm_logits.tokens import Input, Options
 from vllm_logits.tokens.inputs import as_plain_data, read_content
@@ -49,6 +49,7 @@ def read_options(
     return options.replace(tools=read_tools(options.tools))
 
 
+@checking_once()
 def read_prompts(
     prompts: Prompts,
     completions: Prompts | None,

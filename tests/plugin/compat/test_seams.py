@@ -204,7 +204,7 @@ def test_all_that_is_read_is_listed(sources, unlisted):
     ("source", "names"),
     [
         ("def f(runner: Any): return runner.model_config.seed", {"seed"}),  # like torch.seed
-        ("def f(batch: Any):\n  for x in batch.req_ids: x.dim, x.count", {"dim", "count"}),
+        ("def f(batch: Any):\n  for x in batch.positions: x.dim, x.count", {"dim", "count"}),
         ("def f(x: Any): return getattr(x, 'mean', None), x._private", {"mean", "_private"}),
         ("class A:\n  def f(self, x: Any): self.x = x\n  def g(self): self.x.sum()", {"sum"}),
         ("from vllm import LLM\nLLM('m').llm_engine.sleep()", {"sleep"}),

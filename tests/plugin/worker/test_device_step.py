@@ -17,6 +17,7 @@ from vllm_logits import View
 from vllm_logits.compute import budget, kernels
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.kernels import cuda, reference, triton_kernels
+from vllm_logits.compute.segments import Segments
 from vllm_logits.compute.staging import Staging
 from vllm_logits.plugin.worker import step as step_module
 from vllm_logits.plugin.worker import warmup
@@ -89,7 +90,7 @@ class MetaWorker:
         # With `is_mirrored`, a step raises its errors instead of failing single requests.
         vars(state).update(is_output_rank=True, is_mirrored=True, is_tensor_parallel=False)
         sources = ("prompt", "output", "processed")
-        selected = {source: self._segments(source, view, requests) for source in sources}
+        selected = [self._segments(source, view, requests) for source in sources]
 
         def head(rows):  # A second run on the sampled rows takes the memory that vLLM's had.
             return sampled if len(rows) == len(sampled) else self.head(rows)
@@ -101,21 +102,29 @@ class MetaWorker:
                 count = len(piece) // (1 + DRAFTS)
                 step.on_processed_logits(piece, ids[: len(piece)].view(count, -1), ids[:count])
             packets = step.finish(ids.view(-1, 3), ids)
-        slices = [each for packet in packets.packets for each in packet.header.slices]
-        assert (len(slices), packets.failures) == (3 * requests, {})
+        segments = [each for packet in packets.packets for each in packet.header.request_ids]
+        assert (len(segments), packets.failures) == (3 * requests, {})
         return memory.peak
 
     def _segments(self, source, view, requests):
         count = PROMPT_ROWS if source == "prompt" else 1 + DRAFTS
         dtype = torch.float32 if source == "processed" else DTYPE
         shape = self.shape._replace(logits=Column(dtype, (self.vocab_size,)))
-        request = types.SimpleNamespace(prompt_len=count, prompt_targets=np.zeros(count, np.int64))
-        request.id = "request"
         spec = functools.partial(ViewSpec.of, positions=range(count), vocab_size=self.vocab_size)
         specs = [spec(View(**view))] * (requests - 1) + [spec(View())]
         is_generated = source != "prompt"
-        rest = (shape, 0, count, is_generated, request, source, is_generated)
-        return [SelectedRows(own, *rest, i, np.arange(count)) for i, own in enumerate(specs)]
+        request = types.SimpleNamespace(prompt_targets=lambda *_: np.zeros(count, np.int64))
+        return SelectedRows(
+            **vars(Segments.whole(specs, shape, is_generated)),
+            part=source,
+            source=source,
+            is_generated=is_generated,
+            batch_indices=np.arange(requests),
+            begins=np.zeros(requests, np.int64),
+            request_ids=np.full(requests, "request", object),
+            requests=np.full(requests, request, object),
+            prompt_lens=np.full(requests, count),
+        )
 
 
 @pytest.fixture

@@ -81,6 +81,7 @@ def wide(models):
 )
 def test_working_memory_at_the_limit_is_in_proportion_to_the_result(wide, view, array):
     generate(wide, [tokens(7)], asking({"prompt": view}, max_tokens=1))
+    generate(wide, [tokens(1)], asking(None))  # vLLM keeps its last outputs until it has new ones.
     wide.collective_rpc("reset_peak_memory")
     [output] = generate(wide, [tokens(7)], asking({"prompt": view}, max_tokens=1))
     result, chunk = getattr(output.prompt_logits, array).nbytes, 7 * 50_000 * 4

@@ -105,11 +105,15 @@ def reduce(
 
 
 def gather(
-    logits: torch.Tensor, ids: torch.Tensor, id_starts: torch.Tensor, layout: Ragged
+    logits: torch.Tensor,
+    ids: torch.Tensor,
+    id_starts: torch.Tensor,
+    layout: Ragged,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     integers = torch.int32 if logits.itemsize == 4 else torch.int16
     rows, lowest = _aligned_rows(logits).view(integers), _MINUS_INFINITY_BITS[logits.dtype]
-    gathered = rows.new_empty(layout.total)
+    gathered = rows.new_empty(layout.total) if out is None else out.view(integers)
     inputs = (rows, rows.stride(0), ids, id_starts, layout.offsets)
     _launch("pick", (len(rows),), *inputs, gathered, lowest, _BLOCK)
     return gathered.view(logits.dtype)

@@ -30,7 +30,10 @@ class Ragged(NamedTuple):
 
 
 def offsets_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.concatenate([[0], counts.cumsum()])
+    """Returns `[N + 1]`: where each of N runs of these lengths begins, and where the last ends."""
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=offsets[1:])
+    return offsets
 
 
 class Groups(NamedTuple):

@@ -56,9 +56,13 @@ def reduce(
 
 
 def gather(
-    logits: torch.Tensor, ids: torch.Tensor, id_starts: torch.Tensor, layout: Ragged
+    logits: torch.Tensor,
+    ids: torch.Tensor,
+    id_starts: torch.Tensor,
+    layout: Ragged,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    gathered = logits.new_empty(layout.total)
+    gathered = logits.new_empty(layout.total) if out is None else out
     arrays = map(_numpy, (ids, id_starts, layout.offsets, gathered))
     _extension().gather(*_rows(logits), *arrays, torch.get_num_threads())
     return gathered

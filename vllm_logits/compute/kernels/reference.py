@@ -45,10 +45,14 @@ def reduce(
 
 
 def gather(
-    logits: torch.Tensor, ids: torch.Tensor, id_starts: torch.Tensor, layout: Ragged
+    logits: torch.Tensor,
+    ids: torch.Tensor,
+    id_starts: torch.Tensor,
+    layout: Ragged,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns the logits of each row's ids, which begin at `ids[id_starts[r]]`. -1 gives -inf."""
-    gathered = logits.new_empty(layout.total)
+    gathered = logits.new_empty(layout.total) if out is None else out
     for piece, rows, places in _pieces(layout):
         tokens = ids[id_starts[rows] + places]
         gathered[piece] = logits[rows, tokens.clamp(min=0)].masked_fill(tokens < 0, -math.inf)

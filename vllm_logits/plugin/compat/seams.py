@@ -94,6 +94,7 @@ _WRAPS = {
     # Engine core
     "vllm.v1.engine.core:EngineCore": {
         "_initialize_kv_caches vllm_config": "worker.reserve:explain_shortage",
+        "preprocess_add_request request": "ipc.shared_ids:put_back",
         "add_request request ... request_wave": "core.stale_cache:add_request",
         "collective_rpc method ... timeout args kwargs": "core.stale_cache:around_rpc",
         "add_lora lora_request": "core.stale_cache:add_lora",
@@ -136,10 +137,17 @@ _WRAPS = {
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding": {
         "weight_loader ... param loaded_weight": "ipc.weight_loads:record"
     },
-    # Front end: assembly
+    # Front end: messages to and from the engine core
     f"{_CLIENT}:InprocClient": {"get_output": "ipc.carrier:remove_carriers"},
-    f"{_CLIENT}:SyncMPClient": {"get_output": "ipc.carrier:remove_carriers"},
-    f"{_CLIENT}:AsyncMPClient": {"async get_output_async": "ipc.carrier:remove_carriers_async"},
+    f"{_CLIENT}:SyncMPClient": {
+        "_send_input request_type request": "ipc.shared_ids:leave_out",
+        "get_output": "ipc.carrier:remove_carriers",
+    },
+    f"{_CLIENT}:AsyncMPClient": {
+        "_send_input request_type request engine": "ipc.shared_ids:leave_out",
+        "async get_output_async": "ipc.carrier:remove_carriers_async",
+    },
+    # Front end: assembly
     "vllm.v1.engine.output_processor:OutputProcessor": {
         "add_request request ... prompt parent_req request_index "
         "queue": "frontend.assemble:add_request",
@@ -149,8 +157,9 @@ _WRAPS = {
     "vllm.v1.engine.output_processor:RequestState": {
         "_new_completion_output ... token_ids finish_reason "
         "stop_reason": "frontend.assemble:attach_generated",
-        "make_request_output ... new_token_ids pooling_output finish_reason stop_reason "
-        "kv_transfer_params ec_transfer_params error": "frontend.assemble:attach_prompt",
+        "_new_request_output ... external_req_id outputs finished kv_transfer_params "
+        "ec_transfer_params error num_cached_tokens "
+        "num_cache_creation_tokens": "frontend.assemble:attach_prompt",
     },
     "vllm.outputs:RequestOutput": {"add next_output aggregate": "frontend.attributes:merge"},
     # HTTP
@@ -229,7 +238,7 @@ _USES = {
     "vllm.v1.request:Request": "sampling_params client_index num_tokens lora_request cache_salt "
     "block_hashes update_block_hashes is_finished",
     "vllm.v1.engine:EngineCoreRequest": "request_id sampling_params prompt_token_ids prompt_embeds "
-    "resumable mm_features",
+    "resumable mm_features client_index",
     "vllm.v1.engine:EngineCoreOutput": "request_id new_token_ids routed_experts kv_transfer_params",
     "vllm.v1.engine:EngineCoreOutputs": "outputs",
     "vllm.v1.engine:FinishReason": "ERROR",
@@ -246,17 +255,19 @@ _USES = {
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "mm_position",
     "vllm.multimodal.inputs:PlaceholderRange": "extract_embeds_range",
     # Worker
-    RUNNER: "model is_last_pp_rank device dtype vllm_config model_config parallel_config",
+    RUNNER: "model is_last_pp_rank device dtype vllm_config model_config parallel_config "
+    "req_states",
+    f"{GPU}.states:RequestState": "req_id_to_index max_num_reqs",
     "vllm.v1.worker.worker_base:WorkerBase": "model_runner",
     "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
     "vllm.v1.core.sched.output:SchedulerOutput": "scheduled_new_reqs",
     "vllm.v1.core.sched.output:NewRequestData": "req_id sampling_params prompt_token_ids "
     "prompt_is_token_ids mm_features prefill_token_ids",
-    f"{GPU}.input_batch:InputBatch": "req_ids query_start_loc cu_num_logits logits_indices "
+    f"{GPU}.input_batch:InputBatch": "idx_mapping_np query_start_loc cu_num_logits logits_indices "
     "positions num_scheduled_tokens num_draft_tokens_per_req num_computed_prefill_tokens_np "
     "prefill_len_np",
     f"{GPU}.sample.output:SamplerOutput": "sampled_token_ids",
-    "vllm.v1.outputs:ModelRunnerOutput": "req_ids prompt_token_id_logprobs_dict",
+    "vllm.v1.outputs:ModelRunnerOutput": "prompt_token_id_logprobs_dict",
     "vllm.v1.sample.ops.topk_topp_sampler": "apply_top_k_top_p",
     "vllm.utils.gpu_sync_debug": "gpu_sync_allowed",
     "vllm.distributed.parallel_state": "get_tp_group get_pcp_group",

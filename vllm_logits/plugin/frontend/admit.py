@@ -22,6 +22,7 @@ from vllm_logits.plugin.ipc import mailbox
 from vllm_logits.protocol.errors import Code
 from vllm_logits.request import cost
 from vllm_logits.request.columns import HeadShape
+from vllm_logits.request.id_lists import checking_once
 from vllm_logits.request.options import LogitsParams, View, parse_params, views_of
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import (
@@ -52,7 +53,7 @@ def admit_call(
         return add(llm, prompts, params, *args, **kw)
     config, rendered, admitted = llm.llm_engine.vllm_config, list[Any](), list(params)
     specs, maker = [], SpecMaker(config)
-    with refusing(llm.llm_engine.renderer, rendered):
+    with refusing(llm.llm_engine.renderer, rendered), checking_once():
         for index, prompt in enumerate(prompts):
             rendered.append(prompt)
             if wants_logits(own := params[index]):

@@ -14,7 +14,8 @@ from vllm_logits.plugin.errors import failure, logger, refusal
 from vllm_logits.plugin.frontend.admit import wants_logits
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
 from vllm_logits.plugin.ipc import carrier
-from vllm_logits.plugin.ipc.carrier import Failures, Packet, Slice
+from vllm_logits.plugin.ipc.carrier import Failures
+from vllm_logits.plugin.ipc.packet import Packet
 from vllm_logits.request.columns import columns
 from vllm_logits.request.spec import Spec
 
@@ -26,42 +27,39 @@ class SequenceRows:
         is_raw: Whether the rows are for an unstreamed HTTP reply, which needs bytes, not tensors.
     """
 
-    def __init__(self, spec: Spec, is_delta: bool, sibling: "SequenceRows | None") -> None:
-        self.is_delta, self.is_raw = is_delta, spec.destination == "reply"
+    def __init__(self, spec: Spec, output_kind: str, sibling: "SequenceRows | None") -> None:
+        self.is_delta, self.is_raw = output_kind == "DELTA", spec.destination == "reply"
         prompt = spec.parts.get("prompt")
         # A prompt with an aggregate, such as `pooled`, is sent whole rather than step by step.
         streams = spec.destination == "stream" and not (
             prompt and AGGREGATES.keys() & columns(prompt.view.wanted, prompt.head)
         )
-        streamed = {"prompt": streams} | dict.fromkeys(GENERATED, is_delta)
+        streamed = {"prompt": streams} | dict.fromkeys(GENERATED, self.is_delta)
         self.parts = {
-            name: RowBuffer(part, streamed.get(name, False)) for name, part in spec.parts.items()
+            name: RowBuffer(part, streamed.get(name, False), output_kind == "FINAL_ONLY")
+            for name, part in spec.parts.items()
         }
         self.prompt: _PromptRows = (
             sibling.prompt if sibling else _PromptRows(spec, self.parts, streams)
         )
-        self._hidden_parts = {name for name, part in spec.parts.items() if part.view.wanted.hidden}
-        self._head_id: str | None = None  # All hidden states must belong to the same LM head.
+        self._spec = spec
+        self._head_id: str | None = None
         self._num_tokens = 0
 
-    def put(self, packet: Packet, slice_: Slice) -> None:
-        if slice_.part in self._hidden_parts:
-            if self._head_id not in (None, packet.header.head_id):
+    def check_head_id(self, part: str, head_id: str) -> None:
+        """Raises unless all the hidden states of the sequence belong to the same LM head."""
+        if self._spec.parts[part].view.wanted.hidden:
+            if self._head_id not in (None, head_id):
                 raise ValueError(
                     "the head's weights changed while its hidden states were collected"
                 )
-            self._head_id = packet.header.head_id
-        self.parts[slice_.part].put(packet, slice_)
+            self._head_id = head_id
 
-    def check_new_tokens(self, new_token_ids: list[int]) -> str | None:
+    def check_new_tokens(self, count: int) -> str | None:
         """Returns a failure message if rows are missing. They never arrive after their tokens."""
-        self._num_tokens += len(new_token_ids)
+        self._num_tokens += count
         for name, rows in self.parts.items():
-            if rows.is_generated:
-                arrived = rows.end == self._num_tokens and rows.ends_with(new_token_ids)
-            else:
-                arrived = rows.complete
-            if not arrived:
+            if not (rows.end == self._num_tokens if rows.is_generated else rows.complete):
                 return failure(
                     f"the engine sent tokens without their {name} rows. Check that vllm-logits "
                     "is installed, and allowed by VLLM_PLUGINS, wherever the workers run"
@@ -110,7 +108,7 @@ def add_request(add: Original, processor: Any, request: Any, *args: Any, **kw: A
         # are not stored on the parent request, which vLLM may never free after an abort.
         earlier = state.parent_req.child_requests if state.request_index else ()
         sibling = next(filter(None, map(_rows_of, map(states.get, earlier))), None)
-        state._logits = SequenceRows(spec, params.output_kind.name == "DELTA", sibling)
+        state._logits = SequenceRows(spec, params.output_kind.name, sibling)
 
 
 def process_outputs(
@@ -124,16 +122,16 @@ def process_outputs(
 ) -> Any:
     """Stores the step's rows before vLLM sees its tokens. Raising here would end all requests."""
     states, timing = processor.request_states, (engine_core_timestamp, iteration_stats)
-    failures = carrier.deliver(lambda packet: _distribute(packet, states))
+    failures = _file_arrived(states)
     for output in engine_core_outputs:
-        rows = _rows_of(states.get(output.request_id))
-        if rows and output.new_token_ids and (error := rows.check_new_tokens(output.new_token_ids)):
+        rows, tokens = _rows_of(states.get(output.request_id)), output.new_token_ids
+        if rows and tokens and (error := rows.check_new_tokens(len(tokens))):
             failures.setdefault(output.request_id, error)
     if not failures:
         return process(processor, engine_core_outputs, *timing, *args, **kw)
     # Errors are processed in a separate call, since vLLM indexes the other arguments by position
     # in its list. It ends a request at its first error, and ignores that request's later outputs.
-    errors = [_error_output(states[id_], error) for id_, error in failures.items() if id_ in states]
+    errors = [_error_output(states[id_], error) for id_, error in failures.items()]
     ended = process(processor, errors, *timing)
     result = process(processor, engine_core_outputs, *timing, *args, **kw)
     result.request_outputs += ended.request_outputs
@@ -157,7 +155,7 @@ def attach_generated(new_completion: Original, state: Any, *args: Any, **kw: Any
 
 def attach_prompt(make_output: Original, state: Any, *args: Any, **kw: Any) -> Any:
     output = make_output(state, *args, **kw)
-    if output is not None and (sequence := _rows_of(state)) is not None:
+    if (sequence := _rows_of(state)) is not None:
         sequence.prompt.attach(output, sequence.is_delta, sequence.is_raw)
     return output
 
@@ -166,18 +164,37 @@ def _rows_of(state: Any) -> SequenceRows | None:
     return getattr(state, "_logits", None)
 
 
-def _distribute(packet: Packet, states: dict[str, Any]) -> Failures:
-    """Stores each slice of a packet with its request. Returns those for which that failed."""
-    failures = {}
-    for slice_ in packet.header.slices:
-        if (sequence := _rows_of(state := states.get(slice_.request_id))) is not None:
-            try:
-                sequence.put(packet, slice_)
-                if slice_.first is not None:
-                    sequence.prompt.on_new_rows(state)
-            except Exception as error:
-                failures[slice_.request_id] = failure(f"{type(error).__name__}: {error}")
-    return failures
+def _file_arrived(states: dict[str, Any]) -> Failures:
+    """Stores a step's rows with their requests. Returns those of our requests that have failed."""
+    packets, failures, outputs = carrier.take_arrived()
+    tokens = {output.request_id: output.new_token_ids for output in outputs}
+    for packet in packets:
+        _file(packet, states, tokens, failures)
+    return {request_id: error for request_id, error in failures.items() if request_id in states}
+
+
+def _file(
+    packet: Packet, states: dict[str, Any], tokens: dict[str, list[int]], failures: Failures
+) -> None:
+    """Files one packet. A generated row is kept only if the scheduler has kept its token."""
+    header = packet.header
+    part, head_id, firsts = header.part, header.head_id, header.firsts
+    for i, (request_id, slice_) in enumerate(zip(header.request_ids, packet.slices(), strict=True)):
+        # The request may have been aborted, or may belong to another front end.
+        if (sequence := _rows_of(states.get(request_id))) is None or request_id in failures:
+            continue
+        if firsts is None and not tokens.get(request_id):
+            continue
+        try:
+            if head_id is not None:
+                sequence.check_head_id(part, head_id)
+            if firsts is None:
+                sequence.parts[part].add_generated_rows(slice_, tokens[request_id])
+            else:
+                sequence.parts[part].add_prompt_rows(slice_, firsts[i])
+                sequence.prompt.on_new_rows(states[request_id])
+        except Exception as error:
+            failures[request_id] = failure(f"{type(error).__name__}: {error}")
 
 
 def _error_output(state: Any, message: str) -> Any:

@@ -1,96 +1,84 @@
 """Collects the rows of one part of one request, as they arrive in the front end."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 
-from vllm_logits.arrays import AGGREGATES, Aggregation
+from vllm_logits.arrays import AGGREGATES, Wanted
 from vllm_logits.compute.results import as_rows
 from vllm_logits.logits import Logits, describe, position_fields
 from vllm_logits.memory import may_share
-from vllm_logits.plugin.ipc.carrier import Packet, Slice
+from vllm_logits.plugin.frontend.running_aggregate import RunningAggregate
+from vllm_logits.plugin.ipc.packet import Block, Sizes, Slice
 from vllm_logits.protocol.wire import RawArray, RawRows
-from vllm_logits.request.columns import Column, HeadShape, columns, row_bytes
+from vllm_logits.request.columns import HeadShape, columns, row_bytes
 from vllm_logits.request.spec import Part
 
 _EMPTY = memoryview(b"")
 _LARGE_BYTES = 1 << 20
-_FIRST_BYTES = 32 << 10  # Generated rows start with this much room, so small results seldom move.
+# Generated rows of up to this size wait as records, until there are this many bytes of them.
+_MOST_RECORD_BYTES, _MOST_WAITING_BYTES = 4 << 10, 256 << 10
 
 
 class RowBuffer:
-    """Holds rows `first` to `end`. Each array is one block, so reading never concatenates.
+    """Holds rows `first` to `end`. Each array is one piece of memory, so reading never joins any.
 
     An array is copied out of its packet, unless it arrives whole and is about half of the packet
-    or more. So a small result never keeps a large packet alive. `put` runs for every generated
-    token, so it works on memoryviews, which slice several times faster than numpy's arrays.
+    or more. So a small result never keeps a large packet alive.
+
+    Copying each array for each token would be slow. So if narrow generated rows are read only at
+    the end, they first wait as the records of `Block.records`, which take one copy for each token.
     """
 
-    def __init__(self, part: Part, is_streamed: bool) -> None:
+    def __init__(self, part: Part, is_streamed: bool, is_read_once: bool) -> None:
         """`is_streamed` says that rows will be taken as they arrive, and need no spare room."""
         self.first = self.end = 0
         self.is_generated = part.source != "prompt"
-        self._view, self._is_streamed = part.view, is_streamed
+        self._view, self._is_streamed, self._is_read_once = part.view, is_streamed, is_read_once
         self._head_id: str | None = None
         self._arrays: dict[str, memoryview] = {}
-        self._capacity = 0
+        self._held = self._capacity = 0  # These count the rows of `_arrays`.
+        self._waiting = bytearray()
         self._set_head(part.head)
 
     @property
     def complete(self) -> bool:
         return self.end == self._view.num_rows
 
-    def put(self, packet: Packet, slice_: Slice) -> None:
-        header, offsets, count, repeated = packet.header, slice_.offsets, slice_.count, 0
+    def add_prompt_rows(self, slice_: Slice, first: int) -> None:
+        block, index, row, count = slice_
         # A preempted prefill starts again, and sends rows that are already here.
-        if slice_.first is not None:
-            if (repeated := self.end - slice_.first) < 0:
-                raise LookupError(f"the engine skipped prompt rows {self.end} to {slice_.first}")
-            count -= repeated
-        if count <= 0:
+        if (repeated := self.end - first) < 0:
+            raise LookupError(f"the engine skipped prompt rows {self.end} to {first}")
+        if repeated < count:
+            self._check_head(block)
+            for name, running in self._aggregates:  # The worker has reduced these to one row.
+                running.add(_copy(block.cut(name, index, 1, running.column.row_bytes)), False)
+            self._add(block, row + repeated, count - repeated)
+
+    def add_generated_rows(self, slice_: Slice, token_ids: list[int]) -> None:
+        """Adds a row for each token. Any further rows are those of rejected draft tokens."""
+        block, _, row, offered = slice_
+        stop = row + (count := len(token_ids))
+        if count > offered or block.target_ids[row:stop] != token_ids:
+            raise LookupError("the engine sent rows that belong to other tokens")
+        self._check_head(block)
+        if size := self._record_bytes:
+            self._waiting += block.records(self._sizes)[row * size : stop * size]
+            self.end += count
+            if len(self._waiting) > _MOST_WAITING_BYTES:
+                self._unpack_records()
             return
-        if header.head != self._head:
-            if self.end:
-                raise ValueError(f"its rows changed from {self._head} to {header.head}")
-            self._set_head(header.head)
-        if self._view.wanted.hidden:
-            self._head_id = header.head_id
-
-        data, held = packet.data, self.end - self.first
         for name, running in self._aggregates:
-            size = (count if self.is_generated else 1) * running.column.row_bytes
-            running.add(_cut(packet, name, offsets[name], size), self.is_generated)
-        if not held and (count == self._view.num_rows or self._is_streamed):
-            self._arrays = {
-                name: _keep(
-                    _cut(packet, name, offsets[name] + repeated * size, count * size), packet
-                )
-                for name, size in self._sizes
-            }
-            self._capacity = count
-        else:
-            if (stop := held + count) > self._capacity:
-                self._grow(stop)
-            arrays = self._arrays
-            for name, size in self._sizes:
-                begin = offsets[name] + repeated * size
-                try:
-                    arrays[name][held * size : stop * size] = data[begin : begin + count * size]
-                except ValueError:
-                    raise _cut_short(name) from None
-        self.end += count
-
-    def ends_with(self, token_ids: list[int]) -> bool:
-        """Returns whether the newest rows have these tokens as their targets."""
-        if (held := self.end - self.first) < len(token_ids):
-            return False
-        targets = self._arrays["target_ids"].cast("q")
-        return targets[held - len(token_ids) : held].tolist() == token_ids
+            running.add(_copy(block.cut(name, row, count, running.column.row_bytes)), True)
+        self._add(block, row, count)
 
     def read(self, count: int | None = None) -> Logits:
         """Returns the first `count` rows held, or all. Rows that come later never change them."""
-        view, held = self._view, self.end - self.first
+        self._unpack_records()
+        view, held = self._view, self._held
         count = held if count is None else min(count, held)
         fields: dict[str, Any] = {
             name: as_rows(self._arrays.get(name, _EMPTY)[: count * size], self._columns[name])
@@ -112,7 +100,8 @@ class RowBuffer:
 
     def read_raw(self, count: int | None = None) -> Logits | RawRows:
         """Returns what `read` does, for rows that are only forwarded. It avoids making tensors."""
-        view, held = self._view, self.end - self.first
+        self._unpack_records()
+        view, held = self._view, self._held
         if self._aggregates or view.positions or not held:
             return self.read(count)
         count, arrays = held if count is None else min(count, held), {}
@@ -124,9 +113,10 @@ class RowBuffer:
 
     def take(self, count: int | None = None) -> Logits:
         """Returns what `read` does, and removes those rows from the buffer."""
-        taken, held = self.read(count), self.end - self.first
+        taken, held = self.read(count), self._held
         count = held if count is None else min(count, held)
-        self.first, self._capacity = self.first + count, held - count
+        self.first += count
+        self._held = self._capacity = held - count
         for _, running in self._aggregates:
             running.clear()
         self._arrays = {
@@ -136,23 +126,62 @@ class RowBuffer:
         }
         return taken
 
+    def _check_head(self, block: Block) -> None:
+        if block.head != self._head:
+            if self.end:
+                raise ValueError(f"its rows changed from {self._head} to {block.head}")
+            self._set_head(block.head)
+        if self._view.wanted.hidden:
+            self._head_id = block.head_id
+
     def _set_head(self, head: HeadShape) -> None:
         """Sets the arrays' types. The LM head may give other types than its configuration says."""
         self._head, self._columns = head, columns(self._view.wanted, head)
-        self._sizes: list[tuple[str, int]] = []  # This has the bytes in a row of each array.
-        self._aggregates: list[tuple[str, _RunningAggregate]] = []
-        for name, size in row_bytes(self._view.wanted, head).items():
-            if how := AGGREGATES.get(name):
-                self._aggregates.append((name, _RunningAggregate(self._columns[name], how)))
-            else:
-                self._sizes.append((name, size))
+        self._sizes, size = _sizes_by_row(self._view.wanted, head)
+        self._aggregates = [
+            (name, RunningAggregate(self._columns[name], how))
+            for name, how in AGGREGATES.items()
+            if name in self._columns
+        ]
+        may_wait = self._is_read_once and size <= _MOST_RECORD_BYTES and not self._aggregates
+        self._record_bytes = size if may_wait else 0
+
+    def _add(self, block: Block, row: int, count: int) -> None:
+        arrays = {name: block.cut(name, row, count, size) for name, size in self._sizes}
+        if not self._held and (count == self._view.num_rows or self._is_streamed):
+            self._arrays = {name: _keep(raw, block.packet_bytes) for name, raw in arrays.items()}
+            self._held = self._capacity = count
+        else:
+            self._append(arrays, count)
+        self.end += count
+
+    def _unpack_records(self) -> None:
+        """Moves the waiting records into the arrays."""
+        if not self._waiting:
+            return
+        records = np.frombuffer(self._waiting, np.uint8).reshape(-1, self._record_bytes)
+        arrays, end = {}, 0
+        for name, size in self._sizes:
+            arrays[name] = records[:, end : (end := end + size)].flatten().data
+        if self._held:
+            self._append(arrays, len(records))
+        else:
+            self._arrays, self._held, self._capacity = arrays, len(records), len(records)
+        self._waiting = bytearray()
+
+    def _append(self, arrays: dict[str, memoryview], count: int) -> None:
+        held, stop = self._held, self._held + count
+        if stop > self._capacity:
+            self._grow(stop)
+        for name, size in self._sizes:
+            self._arrays[name][held * size : stop * size] = arrays[name]
+        self._held = stop
 
     def _grow(self, rows: int) -> None:
         """Makes room for `rows` rows. A whole prompt is allocated at once; other buffers double."""
-        most, held = self._view.num_rows - self.first, self.end - self.first
+        most, held = self._view.num_rows - self.first, self._held
         if self.is_generated or self._is_streamed:
-            least = _FIRST_BYTES // sum(size for _, size in self._sizes)
-            most = min(most, max(least, 2 * self._capacity))
+            most = min(most, 2 * self._capacity)
         self._capacity = max(rows, most)
         for name, size in self._sizes:
             grown = np.empty(self._capacity * size, np.uint8).data
@@ -161,49 +190,16 @@ class RowBuffer:
             self._arrays[name] = grown
 
 
-class _RunningAggregate:
-    """Keeps the newest generated rows out of the total, since a stop string may cut some off."""
-
-    def __init__(self, column: Column, how: Aggregation) -> None:
-        self.column, self._how = column, how
-        self.clear()
-
-    def clear(self) -> None:
-        self._total: torch.Tensor | None = None
-        self._newest: torch.Tensor | None = None
-
-    def add(self, raw: memoryview, may_be_cut: bool) -> None:
-        self._total, self._newest = self._with(self._newest), as_rows(_copy(raw), self.column)
-        if not may_be_cut:
-            self._total, self._newest = self._with(self._newest), None
-
-    def read(self, cut: int) -> torch.Tensor:
-        """Returns the aggregate of all but the last `cut` rows."""
-        newest = None if self._newest is None else self._newest[: max(0, len(self._newest) - cut)]
-        if (total := self._with(newest)) is None:
-            return torch.full(self.column.shape, self._how.identity, dtype=self.column.dtype)
-        return total
-
-    def _with(self, rows: torch.Tensor | None) -> torch.Tensor | None:
-        if rows is None or not len(rows):
-            return self._total
-        reduced = self._how.reduce(rows, 0)
-        return reduced if self._total is None else self._how.merge(reduced, self._total)
+@functools.lru_cache(maxsize=4096)
+def _sizes_by_row(wanted: Wanted, head: HeadShape) -> tuple[Sizes, int]:
+    """Returns the bytes in a row of each array that is not an aggregate, and their sum."""
+    sizes = {name: x for name, x in row_bytes(wanted, head).items() if name not in AGGREGATES}
+    return tuple(sizes.items()), sum(sizes.values())
 
 
-def _cut(packet: Packet, name: str, begin: int, size: int) -> memoryview:
-    if len(raw := packet.data[begin : begin + size]) < size:
-        raise _cut_short(name)
-    return raw
-
-
-def _cut_short(name: str) -> ValueError:
-    return ValueError(f"the packet that holds its {name} is cut short")
-
-
-def _keep(raw: memoryview, packet: Packet) -> memoryview:
+def _keep(raw: memoryview, packet_bytes: int) -> memoryview:
     """Shares the packet's memory for a large array, unless that is read-only. Otherwise copies."""
-    stays = len(raw) >= _LARGE_BYTES and may_share(len(raw), len(packet.buffer))
+    stays = len(raw) >= _LARGE_BYTES and may_share(len(raw), packet_bytes)
     return raw if stays and not raw.readonly else _copy(raw)
 
 

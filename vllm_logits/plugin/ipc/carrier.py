@@ -6,22 +6,19 @@ vLLM finds a request's logprobs by the index of its output in the step's list. S
 the end of that list, and are removed before vLLM's front end reads it.
 """
 
-import functools
-from collections import defaultdict
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.errors import failure, logger
 from vllm_logits.plugin.ipc import mailbox
+from vllm_logits.plugin.ipc.packet import Packet, PacketHeader
 from vllm_logits.request import columns
-from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.spec import Spec
 
 # This is both the key of our entry in a worker's output and the request id of every carrier.
@@ -30,44 +27,6 @@ CARRIER = "\0vllm-logits"
 
 # Maps the id of each failed request to its message, as `errors.failure` writes it.
 Failures = dict[str, str]
-
-
-class Slice(msgspec.Struct, array_like=True, gc=False):
-    """The rows of a packet that belong to one part of one request.
-
-    Attributes:
-        first: The index of the first row within its part, or None for generated rows, which
-            follow the rows that were sent before.
-        offsets: The byte offset of each array in the packet's buffer.
-    """
-
-    request_id: str
-    part: str
-    first: int | None
-    count: int
-    offsets: dict[str, int]
-
-
-class PacketHeader(msgspec.Struct, array_like=True):
-    """Describes a packet's buffer. `file_id` is set if the buffer was sent through the mailbox."""
-
-    head: HeadShape
-    head_id: str | None
-    slices: list[Slice]
-    file_id: str | None = None
-
-
-@dataclass
-class Packet:
-    """One buffer of computed rows, which may belong to several requests."""
-
-    header: PacketHeader
-    buffer: NDArray[np.uint8]
-
-    @functools.cached_property
-    def data(self) -> memoryview:
-        """Returns the buffer as a memoryview, which is faster to slice than an array."""
-        return self.buffer.data
 
 
 @dataclass
@@ -80,8 +39,10 @@ class StepPackets:
 
 
 _DECODER = columns.decoder(PacketHeader)
-# This holds a step's carriers. In vLLM, the task that receives a step's outputs processes them.
-_arrived: ContextVar[Sequence[Any]] = ContextVar("arrived", default=())
+_CLIENT_INDEX = operator.attrgetter("client_index")
+# This holds a step's carriers and its other outputs, until `take_arrived` opens them. In vLLM, the
+# task that receives a step's outputs processes them.
+_arrived: ContextVar[tuple[list[Any], list[Any]] | None] = ContextVar("arrived", default=None)
 
 
 def attach_packets(get_output: Original, async_output: Any) -> Any:
@@ -111,37 +72,45 @@ def forward_packets(
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
     # The update forgets the requests that finish, so they are looked up first.
-    requests = {
-        request_id: request
-        for request_id in model_runner_output.req_ids
-        if (request := scheduler.requests.get(request_id)) is not None
-    }
+    recipients = [_recipients(each.header.request_ids, scheduler) for each in step.packets]
+    failed = {request_id: _recipients([request_id], scheduler) for request_id in step.failures}
     outputs = update(scheduler, scheduler_output, model_runner_output)
-    kept = {o.request_id: len(o.new_token_ids) for each in outputs.values() for o in each.outputs}
 
     def send(client_index: int, message: dict[str, Any], buffer: Any = None) -> None:
         # `routed_experts` is the one field whose array vLLM sends without a copy.
         carrier = EngineCoreOutput(CARRIER, [], routed_experts=buffer, kv_transfer_params=message)
         outputs.setdefault(client_index, EngineCoreOutputs()).outputs.append(carrier)
 
-    for packet in step.packets:
-        header, buffer = packet.header, packet.buffer
-        by_client = _slices_by_client(header.slices, requests, kept, step.failures)
-        for client_index, slices in by_client.items():
+    for packet, by_client in zip(step.packets, recipients, strict=True):
+        for client_index, request in by_client.items():
             try:
-                file_id = _try_mailbox(buffer, requests[slices[0].request_id], len(by_client) == 1)
-                # A read-only buffer is a view of the executor's shared memory, which is reused.
-                if file_id is None and not buffer.flags.writeable:
-                    buffer = buffer.copy()
-                encoded = columns.encode(PacketHeader(header.head, header.head_id, slices, file_id))
-                send(client_index, {"header": encoded}, None if file_id else buffer)
+                send(client_index, *_message(packet, request, is_only_copy=len(by_client) == 1))
             except (OSError, MemoryError) as error:
-                message = failure(f"the host had no memory to pass its rows on ({error})")
-                step.failures |= {each.request_id: message for each in slices}
-    for request_id, message in step.failures.items():
-        if request_id in requests:
-            send(requests[request_id].client_index, {"failures": {request_id: message}})
+                cause = f"the host had no memory to pass its rows on ({error})"
+                send(client_index, {"failures": _failures(packet.header, cause)})
+    for request_id, by_client in failed.items():
+        for client_index in by_client:
+            send(client_index, {"failures": {request_id: step.failures[request_id]}})
     return outputs
+
+
+def _recipients(request_ids: list[str], scheduler: Any) -> dict[int, Any]:
+    """Maps each front end that has some of these requests to one of them.
+
+    Each gets the whole packet, and reads only the rows of its own requests.
+    """
+    requests = list(filter(None, map(scheduler.requests.get, request_ids)))
+    return dict(zip(map(_CLIENT_INDEX, requests), requests, strict=True))
+
+
+def _message(packet: Packet, request: Any, is_only_copy: bool) -> tuple[dict[str, Any], Any]:
+    """Returns a carrier's message, and its buffer unless that went through the mailbox."""
+    header, buffer = packet.header, packet.buffer
+    spec = Spec.read(request.sampling_params) if len(buffer) >= mailbox.MIN_BYTES else None
+    if spec and spec.mailbox and (file_id := mailbox.send(spec.mailbox, buffer, is_only_copy)):
+        return {"header": columns.encode(msgspec.structs.replace(header, file_id=file_id))}, None
+    # A read-only buffer is a view of the executor's shared memory, which is reused.
+    return {"header": columns.encode(header)}, buffer if buffer.flags.writeable else buffer.copy()
 
 
 def remove_carriers(get_output: Original, client: Any) -> Any:
@@ -155,20 +124,24 @@ async def remove_carriers_async(get_output: Original, client: Any) -> Any:
 
 def _without_carriers(step: Any) -> Any:
     if carriers := [output for output in step.outputs if output.request_id == CARRIER]:
-        _arrived.set(carriers)
         # vLLM would not process an empty list, so a step that has only rows keeps one carrier.
         step.outputs = [x for x in step.outputs if x.request_id != CARRIER] or carriers[:1]
+        _arrived.set((carriers, step.outputs))
     return step
 
 
-def deliver(store: Callable[[Packet], Failures]) -> Failures:
-    """Passes each of the step's packets to `store`, once. Returns all the requests that failed."""
-    failures: Failures = {}
-    if carriers := _arrived.get():
-        _arrived.set(())
-        for opened in map(_open, carriers):
-            failures |= store(opened) if isinstance(opened, Packet) else opened
-    return failures
+def take_arrived() -> tuple[list[Packet], Failures, Sequence[Any]]:
+    """Returns a step's packets, its failed requests and all its outputs, once for each step."""
+    if (arrived := _arrived.get()) is None:
+        return [], {}, ()
+    _arrived.set(None)
+    (carriers, outputs), packets, failures = arrived, [], Failures()
+    for opened in map(_open, carriers):
+        if isinstance(opened, Packet):
+            packets.append(opened)
+        else:
+            failures |= opened
+    return packets, failures, outputs
 
 
 def _open(carrier: Any) -> Packet | Failures:
@@ -185,22 +158,8 @@ def _open(carrier: Any) -> Packet | Failures:
         return Packet(header, mailbox.local().receive(header.file_id) if header.file_id else buffer)
     except Exception as error:
         cause = f"its rows could not be opened ({error}). Check `ulimit -n` and free memory"
-        return {each.request_id: failure(cause) for each in header.slices}
+        return _failures(header, cause)
 
 
-def _slices_by_client(
-    slices: list[Slice], requests: dict[str, Any], kept: dict[str, int], failed: Failures
-) -> dict[int, list[Slice]]:
-    """Groups slices by front end, and trims generated rows to the tokens the scheduler has kept."""
-    by_client = defaultdict(list)
-    for each in slices:
-        if each.first is None:
-            each.count = min(each.count, kept.get(each.request_id, 0))
-        if each.count and each.request_id in requests and each.request_id not in failed:
-            by_client[requests[each.request_id].client_index].append(each)
-    return by_client
-
-
-def _try_mailbox(buffer: NDArray[np.uint8], request: Any, consume: bool) -> str | None:
-    spec = Spec.read(request.sampling_params) if len(buffer) >= mailbox.MIN_BYTES else None
-    return mailbox.send(spec.mailbox, buffer, consume) if spec and spec.mailbox else None
+def _failures(header: PacketHeader, cause: str) -> Failures:
+    return dict.fromkeys(header.request_ids, failure(cause))

@@ -1,7 +1,8 @@
 """Code that runs in a worker process, beside the model.
 
-In each step, `capture.py` wraps vLLM's sampling and `selection.py` finds the wanted rows. `taps.py`
-passes vLLM's logits to `step.py`, which reads rows through `batch_rows.py`, has `compute/` reduce
-them, and makes packets for `ipc/`. `worker_state.py` holds what lasts between steps. `reserve.py`
-and `warmup.py` prepare the GPU. `head_reader.py` and `weights.py` answer RPCs about the weights.
+`capture.py` wraps the model runner. It writes each new request's options into `slots.py`, and in
+each step `selection.py` finds the wanted rows. `taps.py` passes vLLM's logits to `step.py`, which
+reads rows through `batch_rows.py`, has `compute/` reduce them, and makes packets for `ipc/`.
+`worker_state.py` holds what lasts between steps. `reserve.py` and `warmup.py` prepare the GPU.
+`head_reader.py` and `weights.py` answer RPCs about the weights.
 """

@@ -1,7 +1,6 @@
 """Reads selected rows out of a step's tensors, for the chunk loop in `compute/chunks.py`."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,39 +16,37 @@ from vllm_logits.request.columns import Column
 class BatchRows:
     """The `RowSource` of one pass. It allocates only when read, as its reader handles failures.
 
+    The rows of `next_ids` are all of one token. So logits are computed or copied for each distinct
+    *token*, and repeated for its rows only when a chunk reads them.
+
     Attributes:
-        source: "prompt", "output" or "processed", as `selection.select` groups rows.
+        num_tokens: The number of those tokens.
         project: Runs the LM head. If it is None, logits come from `copy_from` or `read_from`.
         sampled: The sampled token ids `[requests, max_sampled]`, the number of valid ones
             `[requests]`, and the batch index of the first of those requests.
     """
 
     def __init__(
-        self, source: str, segments: Sequence[SelectedRows], batch: Any, hidden_states: torch.Tensor
+        self, segments: SelectedRows, batch: Any, hidden_states: torch.Tensor, workspace: Workspace
     ) -> None:
-        self.source, self.segments = source, segments
+        self.segments, self.source = segments, segments.source
         self.device, self.hidden_column = hidden_states.device, Column.of(hidden_states)
         self.is_collective = False
         self.project: Projection | None = None
         self.sampled: tuple[torch.Tensor, torch.Tensor, int]
         self._logits: torch.Tensor | Exception | None = None  # An error is raised when read.
         self._first_row: int | None = None  # It stays None if `_logits` is our own copy.
-        self._batch, self._hidden_states = batch, hidden_states
+        self._batch, self._hidden_states, self._workspace = batch, hidden_states, workspace
+        self._offsets = offsets = segments.offsets()
+        self._is_new_token = (segments.within == 0) | (offsets != np.roll(offsets, 1))
+        self._token_of_row = self._is_new_token.cumsum() - 1
+        self.num_tokens = int(self._token_of_row[-1]) + 1
+        self._has_repeats = self.num_tokens < len(offsets)
 
-    @functools.cached_property
-    def indices(self) -> torch.Tensor:
-        """Returns `[rows]` indices into the step's tokens (prompt rows) or the sampler's logits."""
-        # Adaptive draft verification changes the bounds on the device, but not their numpy copy.
-        batch, owners = self._batch, self._table["owners"]
-        bounds = batch.query_start_loc if self.source == "prompt" else batch.cu_num_logits
-        return (bounds[owners] + self._table["offsets"]).minimum(bounds[owners + 1] - 1)
-
-    def copy_from(self, logits: torch.Tensor, workspace: Workspace, use: str) -> None:
+    def copy_from(self, logits: torch.Tensor, use: str) -> None:
         """Copies our rows out of the sampler's logits. It runs inside vLLM, so it never raises."""
         try:
-            shape = (len(self.indices), logits.shape[1])
-            out = workspace.empty(use, shape, logits.dtype, logits.device)
-            self._logits = torch.index_select(logits, 0, self.indices, out=out)
+            self._logits = self._copy_rows(logits, self._indices, use)
         except Exception as error:
             self._logits = error.with_traceback(None)
 
@@ -61,53 +58,76 @@ class BatchRows:
         self._logits = None
 
     def logits(self, rows: slice, destination: OutputBuffer | None) -> torch.Tensor:
+        first, last = self._token_of_row[[rows.start, rows.stop - 1]].tolist()
+        if last - first == rows.stop - 1 - rows.start:
+            return self._logits_of(slice(first, last + 1), destination)
+        distinct = self._logits_of(slice(first, last + 1), None)
+        return self._copy_rows(distinct, self._table["token_of_row"][rows] - first, "repeated")
+
+    def hidden(self, rows: slice) -> torch.Tensor:
+        return self._hidden_states[self._batch_tokens_of(rows)]
+
+    def target_ids(self, rows: slice) -> torch.Tensor:
+        if not self.segments.is_generated:
+            return self._prompt_targets[rows]
+        owners, offsets = self._table["owners"][rows], self._table["offsets"][rows]
+        token_ids, counts, first_request = self.sampled
+        owners = owners - first_request if first_request else owners
+        targets = token_ids[owners, offsets.clamp(max=token_ids.shape[1] - 1)].long()
+        return targets.where((offsets < counts[owners]) & (targets >= 0), NO_TARGET)
+
+    def positions(self, rows: slice) -> torch.Tensor:
+        """Returns `[rows]` positions. Those of generated rows count from the first new token."""
+        positions = self._batch.positions[self._batch_tokens_of(rows)]
+        return positions - self._table["origins"][rows] if self.segments.is_generated else positions
+
+    def _logits_of(self, tokens: slice, destination: OutputBuffer | None) -> torch.Tensor:
         if self.project is not None:
-            return self.project(self.hidden(rows), destination)
+            return self.project(self._hidden_states[self._batch_tokens[tokens]], destination)
         assert self._logits is not None
         if isinstance(self._logits, Exception):
             raise self._logits.with_traceback(None)
         if self._first_row is None:
-            return self._logits[rows]
-        chosen = self._logits.index_select(0, self.indices[rows] - self._first_row)
+            return self._logits[tokens]
+        chosen = self._copy_rows(self._logits, self._indices[tokens] - self._first_row, "chosen")
         # vLLM skips its own copy to float32 when no request of the batch needs one.
         return chosen.float() if self.source == "processed" else chosen
 
-    def hidden(self, rows: slice) -> torch.Tensor:
-        return self._hidden_states[self._token_indices[rows]]
+    def _copy_rows(self, logits: torch.Tensor, indices: torch.Tensor, use: str) -> torch.Tensor:
+        shape = (len(indices), logits.shape[1])
+        out = self._workspace.empty(use, shape, logits.dtype, logits.device)
+        return torch.index_select(logits, 0, indices, out=out)
 
-    def target_ids(self, rows: slice) -> torch.Tensor:
-        if self.source == "prompt":
-            return self._prompt_targets[rows]
-        owners, offsets, generated = (
-            self._table[x][rows] for x in ("owners", "offsets", "generated")
-        )
-        token_ids, counts, first_request = self.sampled
-        owners = owners - first_request if first_request else owners
-        targets = token_ids[owners, offsets.clamp(max=token_ids.shape[1] - 1)].long()
-        # A prompt's last row has no target, even though a token is sampled from it.
-        return targets.where(generated & (offsets < counts[owners]) & (targets >= 0), NO_TARGET)
-
-    def positions(self, rows: slice) -> torch.Tensor:
-        """Returns `[rows]` positions. Those of generated rows count from the first new token."""
-        return self._batch.positions[self._token_indices[rows]] - self._table["origins"][rows]
+    def _batch_tokens_of(self, rows: slice) -> torch.Tensor:
+        return self._batch_tokens[self._table["token_of_row"][rows] if self._has_repeats else rows]
 
     @functools.cached_property
-    def _token_indices(self) -> torch.Tensor:
-        return self.indices if self.source == "prompt" else self._batch.logits_indices[self.indices]
+    def _batch_tokens(self) -> torch.Tensor:
+        """Returns `[num_tokens]` indices into the step's tokens."""
+        indices = self._indices
+        return indices if self.source == "prompt" else self._batch.logits_indices[indices]
+
+    @functools.cached_property
+    def _indices(self) -> torch.Tensor:
+        """Returns `[num_tokens]` indices into the step's tokens, or into the sampler's logits."""
+        # Adaptive draft verification changes the bounds on the device, but not their numpy copy.
+        batch, owners = self._batch, self._table["owners"]
+        bounds = batch.query_start_loc if self.source == "prompt" else batch.cu_num_logits
+        return (bounds[owners] + self._table["offsets"]).minimum(bounds[owners + 1] - 1)
 
     @functools.cached_property
     def _table(self) -> dict[str, torch.Tensor]:
-        """Uploads `[rows]` columns. `owners` has the batch index of each row's request."""
-        segments = self.segments
-        fields = [(s.count, s.batch_index, s.is_generated, s.request.prompt_len) for s in segments]
-        counts, *by_segment = np.array(fields).T
-        owners, is_generated, prompt_lens = np.repeat(by_segment, counts, axis=1)
-        columns = {"owners": owners, "offsets": np.concatenate([s.offsets for s in segments])}
-        columns |= {"generated": is_generated > 0, "origins": is_generated * (prompt_lens - 1)}
+        """Uploads each token's offset, and its owner, which is its request's index in the batch."""
+        segments, is_new = self.segments, self._is_new_token
+        owners = segments.owners[is_new]
+        columns = {"owners": segments.batch_indices[owners], "offsets": self._offsets[is_new]}
+        if segments.is_generated:  # Each generated row is a token of its own.
+            columns["origins"] = segments.prompt_lens[owners] - 1
+        if self._has_repeats:
+            columns["token_of_row"] = self._token_of_row
         return upload(columns, self.device)
 
     @functools.cached_property
     def _prompt_targets(self) -> torch.Tensor:
         """Uploads targets apart from `_table`, whose failure is fatal under tensor parallelism."""
-        targets = np.concatenate([segment.prompt_targets() for segment in self.segments])
-        return upload({"targets": targets}, self.device)["targets"]
+        return upload({"targets": self.segments.prompt_targets()}, self.device)["targets"]

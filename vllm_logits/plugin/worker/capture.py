@@ -5,7 +5,7 @@ from typing import Any
 from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.worker import head_reader, taps, warmup
-from vllm_logits.plugin.worker.selection import LogitsRequest, select
+from vllm_logits.plugin.worker.selection import select
 from vllm_logits.plugin.worker.step import Step
 from vllm_logits.plugin.worker.worker_state import ensure_state, state_of
 from vllm_logits.request.spec import Spec
@@ -16,13 +16,14 @@ def add_requests(add: Original, runner: Any, scheduler_output: Any) -> None:
     if runner.is_last_pp_rank:
         for request in scheduler_output.scheduled_new_reqs:
             if (spec := Spec.read(request.sampling_params)) is not None:
-                ensure_state(runner).requests[request.req_id] = LogitsRequest(spec, request)
+                slot = runner.req_states.req_id_to_index[request.req_id]
+                ensure_state(runner).slots.add(slot, request, spec)
 
 
 def remove_request(remove: Original, runner: Any, req_id: str) -> bool:
     """vLLM removes finished, aborted and preempted requests through this one method."""
     if (state := state_of(runner)) is not None:
-        state.requests.pop(req_id, None)
+        state.slots.remove(req_id)
     return remove(runner, req_id)
 
 
@@ -30,11 +31,11 @@ def sample(
     sample: Original, runner: Any, hidden_states: Any, input_batch: Any, *args: Any, **kw: Any
 ) -> Any:
     """Computes the step's rows. vLLM passes the LM head's input for every token, `[tokens, H]`."""
-    if (state := state_of(runner)) is None or not state.requests:
+    if (state := state_of(runner)) is None or not state.slots.by_id:
         return sample(runner, hidden_states, input_batch, *args, **kw)
     warmup.compile_once(runner)
-    selected = select(input_batch, state.requests)
-    wants_hidden = any(each.view.wanted.hidden for group in selected.values() for each in group)
+    selected = select(input_batch, state.slots)
+    wants_hidden = any(segments.options["hidden"].any() for segments in selected)
     head_id = head_reader.current_id(runner) if wants_hidden else None
     step = Step(state, selected, input_batch, hidden_states, runner.model.compute_logits, head_id)
     with taps.tapping(step, *versions.sample_logits_method(runner)):

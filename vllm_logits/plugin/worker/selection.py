@@ -1,101 +1,120 @@
 """Finds the wanted rows in a step's batch. It reads only host arrays, so it never synchronises."""
 
-import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_logits.compute.plan import Segment
+from vllm_logits.compute.segments import Integers, Segments
 from vllm_logits.logits import NO_TARGET
-from vllm_logits.request.spec import Spec
+from vllm_logits.plugin.worker.slots import PartSlots, Slots
 
 
-class LogitsRequest:
-    """What a worker keeps for a request that asks for logits."""
-
-    def __init__(self, spec: Spec, request: Any) -> None:
-        self.id, self.prompt_len, self._request = request.req_id, spec.prompt_len, request
-        # A preempted request is added again. If it has generated, its prompt rows were sent.
-        resumed = len(request.prefill_token_ids) > spec.prompt_len
-        self.parts = {
-            name: part
-            for name, part in spec.parts.items()
-            if part.source != "prompt" or not resumed
-        }
-
-    @functools.cached_property
-    def prompt_targets(self) -> NDArray[np.int64]:
-        """Returns `[prompt_len]` next tokens, with `NO_TARGET` for embeddings and images."""
-        request, tokens = self._request, np.full(self.prompt_len + 1, NO_TARGET, np.int64)
-        if request.prompt_token_ids is not None:
-            tokens[:-1] = request.prompt_token_ids[: self.prompt_len]
-        if request.prompt_is_token_ids is not None:
-            tokens[:-1][~np.asarray(request.prompt_is_token_ids)] = NO_TARGET
-        for feature in request.mm_features or ():
-            for first, last in feature.mm_position.extract_embeds_range():
-                tokens[first : last + 1] = NO_TARGET
-        return tokens[1:]
-
-
-@dataclass(slots=True, eq=False)
-class SelectedRows(Segment):
-    """The rows of one part of one request in this step.
+@dataclass(eq=False)
+class SelectedRows(Segments):
+    """The rows of one part in this step, with a segment for each request that has any.
 
     Attributes:
-        batch_index: The request's index in the batch.
-        offsets: `[count]`, each row's index among the request's tokens in this step (prompt rows),
-            or among the request's rows of the sampler's logits.
+        part: The part's name in the requests' specs.
+        source: Where the logits come from: our own call of the LM head ("prompt"), vLLM's call of
+            it ("output"), or vLLM's sampler ("processed").
+        is_generated: Whether the rows are those of generated tokens, rather than of the prompt.
+        batch_indices: Each request's index in the batch.
+        begins: The position of each request's first token in this step, if it is a prefill.
+        request_ids, requests, prompt_lens: As in `Slots`.
     """
 
-    request: LogitsRequest
     part: str
+    source: str
     is_generated: bool
-    batch_index: int
-    offsets: NDArray[np.int64]
+    batch_indices: Integers
+    begins: Integers
+    request_ids: NDArray[np.object_]
+    requests: NDArray[np.object_]
+    prompt_lens: Integers
 
-    def prompt_targets(self) -> NDArray[np.int64]:
-        view, stop = self.view, self.first + self.count
-        targets = self.request.prompt_targets[view.positions_of(self.first, stop)]
-        if view.next_ids and stop == view.num_rows:  # The `next_ids` rows come in one step.
-            targets[-len(view.next_ids) :] = view.next_ids
-        return targets
+    def offsets(self) -> Integers:
+        """Returns `[rows]`, each row's index among its request's tokens in this step if the source
+        is "prompt", and otherwise among its request's rows of the sampler's logits.
+        """
+        if self.source != "prompt":
+            return self.within if self.is_generated else np.zeros_like(self.within)
+        positions = [view.positions_of(first, stop) for view, first, stop in self._row_ranges()]
+        return np.concatenate(positions) - self.begins[self.owners]
+
+    def prompt_targets(self) -> Integers:
+        """Returns `[rows]` targets. A prompt's last position has none, unless `next_ids` has."""
+        if self.source != "prompt":
+            return np.array([x for view in self.views for x in view.next_ids or [NO_TARGET]])
+        pairs = zip(self.requests, self._row_ranges(), strict=True)
+        return np.concatenate([request.prompt_targets(*rows) for request, rows in pairs])
+
+    def _row_ranges(self) -> Iterator[tuple[Any, int, int]]:
+        stops = self.firsts + self.counts
+        return zip(self.views, self.firsts.tolist(), stops.tolist(), strict=True)
 
 
-def select(batch: Any, requests: dict[str, LogitsRequest]) -> dict[str, list[SelectedRows]]:
-    """Returns the wanted rows, which are the same on every rank, by the source of their logits.
+def select(batch: Any, slots: Slots) -> list[SelectedRows]:
+    """Returns the wanted rows of each part and source. They are the same on every rank.
 
-    The sources are our own call of the LM head ("prompt"), vLLM's call of it ("output"), and vLLM's
-    sampler ("processed").
+    Generated rows take a fixed number of array operations. Only prefills are looked at one by one.
     """
-    selected: dict[str, list[SelectedRows]] = {"prompt": [], "output": [], "processed": []}
-    begins = batch.num_computed_prefill_tokens_np.tolist()
-    lengths, prefill_lens = batch.num_scheduled_tokens.tolist(), batch.prefill_len_np.tolist()
-    for i, request_id in enumerate(batch.req_ids):
-        if (request := requests.get(request_id)) is None:
-            continue
-        begin, end = begins[i], begins[i] + lengths[i]
-        all_drafts = batch.num_draft_tokens_per_req
-        drafts = 0 if all_drafts is None else int(all_drafts[i])
-        for name, part in request.parts.items():
-            source, view, is_generated = part.source, part.view, part.source != "prompt"
-            if is_generated:
-                # Only the device knows how many draft tokens are accepted, so each gets a row.
-                first, offsets = 0, np.arange(1 + drafts if end >= prefill_lens[i] else 0)
-            elif begin >= request.prompt_len:
-                continue
-            else:
-                first = view.rows_before(begin)
-                offsets = view.positions_of(first, view.rows_before(end)) - begin
-                # vLLM runs the head on the last position anyway, to sample the first token.
-                if view.start + 1 == end == prefill_lens[i] and not (drafts or view.next_ids):
-                    source, offsets = "output", np.arange(1)
-            if count := len(offsets):
+    batch_slots = batch.idx_mapping_np
+    begins = np.array(batch.num_computed_prefill_tokens_np, np.int64)
+    ends, drafts = begins + batch.num_scheduled_tokens, np.zeros_like(begins)
+    if batch.num_draft_tokens_per_req is not None:
+        drafts += batch.num_draft_tokens_per_req
+    is_sampled = ends >= batch.prefill_len_np
+    found = []
+
+    def add(name: str, source: str, is_chosen: Any, firsts: Integers, counts: Integers) -> None:
+        """Adds the rows of the chosen requests. The arrays have an entry for each of the batch."""
+        if len(chosen := (is_chosen & (counts > 0)).nonzero()[0]):
+            part, own = slots.parts[name], batch_slots[chosen]
+            is_generated = part.source != "prompt"
+            selected = SelectedRows(
+                part.head,
                 # Generated rows are pooled in the front end, as a stop string may still cut some.
-                pools_each_row = is_generated
-                segment = (view, part.head, first, count, pools_each_row)
-                selected[source].append(
-                    SelectedRows(*segment, request, name, is_generated, i, offsets)
-                )
-    return selected
+                pools_each_row=is_generated,
+                views=part.views[own],
+                options=part.options.take(own),
+                firsts=firsts[chosen],
+                counts=counts[chosen],
+                part=name,
+                source=source,
+                is_generated=is_generated,
+                batch_indices=chosen,
+                begins=begins[chosen],
+                request_ids=slots.ids[own],
+                requests=slots.requests[own],
+                prompt_lens=slots.prompt_lens[own],
+            )
+            found.append(selected)
+
+    for name, part in slots.parts.items():
+        if not part.count:
+            continue
+        is_wanted = part.is_wanted[batch_slots]
+        if part.source != "prompt":
+            # Only the device knows how many draft tokens are accepted, so each gets a row.
+            add(name, part.source, is_wanted & is_sampled, np.zeros_like(begins), 1 + drafts)
+        elif (is_wanted := is_wanted & (begins < slots.prompt_lens[batch_slots])).any():
+            firsts, counts = _prompt_rows(part, batch_slots, is_wanted, begins, ends)
+            # vLLM runs the head on the last position anyway, to sample the first token.
+            is_last = is_sampled & (part.starts[batch_slots] + 1 == ends) & (drafts == 0)
+            add(name, "output", is_last, firsts, counts)
+            add(name, "prompt", ~is_last, firsts, counts)
+    return found
+
+
+def _prompt_rows(
+    part: PartSlots, batch_slots: Any, is_wanted: Any, begins: Integers, ends: Integers
+) -> tuple[Integers, Integers]:
+    """Returns each request's first row of this part in this step, and its number of rows."""
+    views, firsts, stops = part.views[batch_slots[is_wanted]], *np.zeros((2, len(begins)), np.int64)
+    for rows, positions in ((firsts, begins), (stops, ends)):
+        pairs = zip(views, positions[is_wanted].tolist(), strict=True)
+        rows[is_wanted] = [view.rows_before(position) for view, position in pairs]
+    return firsts, stops - firsts

@@ -6,15 +6,17 @@ draft model or a CUDA graph overwrites the hidden states.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from vllm_logits.compute import chunks, plan
 from vllm_logits.compute.projection import Projection
 from vllm_logits.plugin.errors import failure, logger
-from vllm_logits.plugin.ipc.carrier import Packet, PacketHeader, Slice, StepPackets
+from vllm_logits.plugin.ipc.carrier import StepPackets
+from vllm_logits.plugin.ipc.packet import Packet, PacketHeader
 from vllm_logits.plugin.worker.batch_rows import BatchRows
 from vllm_logits.plugin.worker.selection import SelectedRows
 from vllm_logits.plugin.worker.worker_state import WorkerState
@@ -43,7 +45,7 @@ class Step:
     def __init__(
         self,
         state: WorkerState,
-        selected: dict[str, list[SelectedRows]],
+        selected: list[SelectedRows],
         batch: Any,
         hidden_states: torch.Tensor,
         head: Callable[[torch.Tensor], torch.Tensor],
@@ -51,23 +53,25 @@ class Step:
     ) -> None:
         self._state, self._batch, self._hidden_states = state, batch, hidden_states
         self._head, self._head_id, self._packets = head, head_id, StepPackets()
-        self._prompt, self._output = (self._passes(x, selected[x]) for x in ("prompt", "output"))
-        self._raw = [rows for rows in self._output if plan.needs_head(rows.segments)]
+        by_source: dict[str, list[SelectedRows]] = {"prompt": [], "output": [], "processed": []}
+        for segments in selected:
+            by_source[segments.source].append(segments)
+        self._prompt, self._output = (self._passes(by_source[x]) for x in ("prompt", "output"))
+        self._raw = [rows for rows in self._output if rows.segments.needs_head]
         self._saw_raw = self._needs_raw_again = False
-        self._processed = selected["processed"]  # These still wait for the sampler's logits.
+        self._processed = by_source["processed"]
         self.wants_processed = bool(self._processed)
         self._requests_seen = self._rows_seen = 0
 
     def on_raw_logits(self, logits: torch.Tensor) -> None:
         """Copies our rows out of vLLM's `[rows, V]` logits, unless they exceed the budget."""
         self._saw_raw = True
-        segments = (segment for rows in self._raw for segment in rows.segments)
-        size = sum(segment.count * segment.head.logits.row_bytes for segment in segments)
+        size = sum(rows.num_tokens * rows.segments.head.logits.row_bytes for rows in self._raw)
         # A head that is fused with its sampler gives logits of width 0.
         self._needs_raw_again = size > (self._state.budget.copies if logits.shape[1] else 0)
         if self._state.is_output_rank and not self._needs_raw_again:
             for number, rows in enumerate(self._raw):
-                rows.copy_from(logits, self._state.workspace, f"raw {number}")
+                rows.copy_from(logits, f"raw {number}")
 
     def on_processed_logits(
         self, logits: torch.Tensor, token_ids: torch.Tensor, counts: torch.Tensor
@@ -81,21 +85,21 @@ class Step:
         """
         first_request, first_row = self._requests_seen, self._rows_seen
         self._requests_seen, self._rows_seen = first_request + len(counts), first_row + len(logits)
-        ready = [each for each in self._processed if each.batch_index < self._requests_seen]
-        self._processed = self._processed[len(ready) :]
-        for rows in self._passes("processed", ready):
+        ready = self._processed_between(first_request, self._requests_seen)
+        for rows in self._passes(ready):
             rows.read_from(logits, first_row)
             rows.sampled = token_ids, counts, first_request
             self._compute(rows)
 
     def finish(self, token_ids: torch.Tensor, counts: torch.Tensor) -> StepPackets:
         """Computes prompt and output rows, given the tokens sampled for the whole batch."""
-        self._packets.failures |= {each.request.id: _NO_PROCESSED_ROWS for each in self._processed}
+        for unseen in self._processed_between(self._requests_seen, len(counts)):
+            self._packets.failures |= dict.fromkeys(unseen.request_ids, _NO_PROCESSED_ROWS)
         if self._needs_raw_again:
             self._run_head_again()
         # With batch-sharded sampling, no rank ever holds all the raw logits.
         for rows in [*self._prompt, *(() if self._saw_raw else self._raw)]:
-            vocab_size = rows.segments[0].head.vocab_size
+            vocab_size = rows.segments.head.vocab_size
             rows.project = Projection(self._head, vocab_size, self._state.workspace)
             rows.is_collective = self._state.is_tensor_parallel
         # Output rows come first, since the next call of the head may overwrite their logits.
@@ -121,30 +125,46 @@ class Step:
         for rows in self._raw:
             rows.read_from(logits)
 
-    def _passes(self, source: str, segments: Iterable[SelectedRows]) -> list[BatchRows]:
-        groups = plan.passes(segments, self._state.budget)
-        return [BatchRows(source, each, self._batch, self._hidden_states) for each in groups]
+    def _processed_between(self, first: int, stop: int) -> list[SelectedRows]:
+        """Returns the processed rows of the requests with these indices in the batch."""
+        found = []
+        for segments in self._processed:
+            if len(indices := np.arange(*segments.batch_indices.searchsorted([first, stop]))):
+                found.append(segments.take(indices))
+        return found
+
+    def _passes(self, selected: list[SelectedRows]) -> list[BatchRows]:
+        return [
+            BatchRows(each, self._batch, self._hidden_states, self._state.workspace)
+            for segments in selected
+            for each in plan.passes(segments, self._state.budget)
+        ]
 
     def _compute(self, rows: BatchRows) -> None:
-        state, fail = self._state, functools.partial(self._fail, rows)
+        state, segments = self._state, rows.segments
+        fail = functools.partial(self._fail, segments)
         if not state.is_output_rank:
-            chunks.join_head_calls(rows.segments, rows, state.budget)
-        elif results := chunks.compute(rows.segments, rows, state.workspace, fail, state.budget):
-            slices = [
-                Slice(s.request.id, s.part, None if s.is_generated else s.first, s.count, offsets)
-                for s, offsets in zip(rows.segments, results.offsets, strict=True)
-            ]
-            header = PacketHeader(results.head, self._head_id, slices)
+            chunks.join_head_calls(segments, rows, state.budget)
+        elif results := chunks.compute(segments, rows, state.workspace, fail, state.budget):
+            header = PacketHeader(
+                segments.part,
+                results.head,
+                self._head_id,
+                segments.request_ids.tolist(),
+                None if segments.is_generated else segments.firsts.tolist(),
+                segments.counts.tolist(),
+                results.layout(),
+            )
             self._packets.packets.append(Packet(header, results.buffer))
         rows.release()
 
-    def _fail(self, rows: BatchRows, index: int, error: Exception) -> None:
+    def _fail(self, segments: SelectedRows, index: int, error: Exception) -> None:
         """Fails one request. An exception that left the worker would kill the whole engine."""
         if self._state.is_mirrored:  # Ending a request on this rank alone would hang the others.
             raise error
-        segment, failures = rows.segments[index], self._packets.failures
-        part = rows.source if segment.is_generated else "prompt"
+        failures = self._packets.failures
+        part = segments.source if segments.is_generated else "prompt"
         if not failures:
             logger.error("Computing %s logits failed.", part, exc_info=error)
         cause = f"computing its {part} rows raised {type(error).__name__}: {error}"
-        failures[segment.request.id] = failure(cause)
+        failures[segments.request_ids[index]] = failure(cause)

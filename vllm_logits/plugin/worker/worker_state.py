@@ -6,7 +6,7 @@ from vllm_logits.compute.budget import Budget
 from vllm_logits.compute.device import Workspace
 from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.plugin.ipc.carrier import StepPackets
-from vllm_logits.plugin.worker.selection import LogitsRequest
+from vllm_logits.plugin.worker.slots import Slots
 from vllm_logits.request.settings import Settings
 
 
@@ -24,7 +24,7 @@ class WorkerState:
     def __init__(self, runner: Any) -> None:
         from vllm.distributed import get_pcp_group, get_tp_group
 
-        self.requests: dict[str, LogitsRequest] = {}
+        self.slots = Slots(runner.req_states.max_num_reqs)
         self.packets: StepPackets | None = None
         self.is_warm = False
         tensor, context = get_tp_group(), get_pcp_group()
