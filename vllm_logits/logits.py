@@ -21,6 +21,7 @@ NO_TARGET = -100
 HEAD_ID_TAG = "_vllm_logits_head_id"
 _FORMAT = Format("vllm-logits/logits", 2, "Logits.save")
 STORED_NAMES = (*ARRAYS, "positions")
+_PER_ROW_FIELDS = operator.attrgetter(*PER_ROW)
 
 # An array is None if it was not requested. The type has Any in place of None, so that a type
 # checker does not make callers test for None before they use an array that they requested.
@@ -70,10 +71,10 @@ class Logits:
     _offsets: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        by_row = per_row_arrays(self)
-        counts = {array.shape[0] if array.ndim else None for array in by_row.values()}
+        arrays = _PER_ROW_FIELDS(self)
+        counts = {array.shape[0] if array.ndim else None for array in arrays if array is not None}
         if len(counts) > 1 or None in counts:
-            rows = {name: tuple(array.shape[:1]) for name, array in by_row.items()}
+            rows = {name: tuple(array.shape[:1]) for name, array in per_row_arrays(self).items()}
             raise ValueError(f"Every array needs the same number of rows, but they have {rows}.")
         # If `dataclasses.replace` changed the number of rows, they count up from `start` again.
         if self._offsets is not None and len(self._offsets) != len(self):

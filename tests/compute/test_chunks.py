@@ -72,7 +72,7 @@ def computed(mix, device="cpu", pools_each_row=False, is_collective=False):
         source = Given(logits, segments.counts)
         source.is_collective, errors = is_collective, {}
         results = chunks.compute(segments, source, Workspace(), errors.__setitem__)
-        offsets = {name: first for name, (first, *_) in results.layout().offsets.items()}
+        offsets = dict(zip(results.layout().names, results.layout().offsets[0], strict=True))
         for i, (number, view) in enumerate(zip(segments.numbers, segments.views, strict=True)):
             arrays = {}
             for name, column in columns(view.wanted, results.head).items():

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import torch
+from vllm import SamplingParams
 
 from support.devices import LateStream
 from vllm_logits.compute import results, views
@@ -14,8 +15,10 @@ from vllm_logits.compute.results import Results
 from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.memory import return_freed_memory
 from vllm_logits.plugin.compat import versions
-from vllm_logits.plugin.frontend.assemble import SequenceRows
+from vllm_logits.plugin.frontend.assemble import Assembler
+from vllm_logits.plugin.frontend.backlog import Backlog
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
+from vllm_logits.plugin.frontend.sequence_rows import SequenceRows
 from vllm_logits.plugin.ipc.carrier import StepPackets
 from vllm_logits.plugin.ipc.packet import Block, Packet
 from vllm_logits.plugin.worker import batch_rows
@@ -24,7 +27,7 @@ from vllm_logits.plugin.worker.selection import SelectedRows
 from vllm_logits.plugin.worker.slots import LogitsRequest
 from vllm_logits.plugin.worker.step import Step
 from vllm_logits.plugin.worker.worker_state import ensure_state
-from vllm_logits.request.spec import Spec, ViewSpec
+from vllm_logits.request.spec import Spec
 
 M_MMAP_THRESHOLD = -3
 
@@ -34,12 +37,17 @@ def status_bytes(name):
 
 
 def live_objects():
-    """Returns the type of each per-request or per-step object of ours that is still alive."""
+    """Returns the type of each per-request or per-step object of ours that is still alive.
+
+    A spec is a part of its `SamplingParams`, so it does not count while vLLM keeps those.
+    """
     gc.unfreeze()
     gc.collect()
     kinds = (LogitsRequest, SelectedRows, BatchRows, Step, Results, StepPackets, Packet, Spec)
-    kinds += (SequenceRows, RowBuffer, Block, ViewSpec)
-    return [type(each).__name__ for each in gc.get_objects() if type(each) in kinds]
+    kinds += (SequenceRows, RowBuffer, Block, Assembler, Backlog)
+    everything = gc.get_objects()
+    held = {id(Spec.read(each)) for each in everything if type(each) is SamplingParams}
+    return [type(x).__name__ for x in everything if type(x) in kinds and id(x) not in held]
 
 
 class Probes:

@@ -13,6 +13,8 @@ from vllm_logits.compute.segments import DTYPE_ORDER, Segments
 from vllm_logits.compute.staging import Staging
 from vllm_logits.request.columns import Column, HeadShape, dtype_of
 
+Bytes = bytearray | memoryview
+
 
 class Layout(NamedTuple):
     """Says where the arrays lie in a buffer of results.
@@ -21,12 +23,22 @@ class Layout(NamedTuple):
     requests differ only in their ids, temperatures or seeds, a pass is one block.
 
     Attributes:
-        firsts: The index of each block's first segment.
-        offsets: For each array, the byte at which it begins in each block.
+        names: The arrays that any block has.
+        bounds: `[blocks + 1]`, the index of each block's first segment, and then of all segments.
+        offsets: `[blocks + 1, arrays]`, the byte at which each array begins and ends in each block.
+        row_bytes: `[blocks, arrays]`, the size of a row, which is 0 if the block lacks the array.
     """
 
-    firsts: list[int]
-    offsets: dict[str, list[int]]
+    names: list[str]
+    bounds: list[int]
+    offsets: list[list[int]]
+    row_bytes: list[list[int]]
+
+    def arrays(self, buffer: NDArray[np.uint8], block: int) -> dict[str, memoryview]:
+        """Returns the bytes of each array that a block has, without a copy."""
+        data, (begins, ends) = buffer.data, self.offsets[block : block + 2]
+        places = zip(self.names, begins, ends, strict=True)
+        return {name: data[begin:end] for name, begin, end in places if begin < end}
 
 
 class Results:
@@ -55,7 +67,9 @@ class Results:
     def layout(self) -> Layout:
         differs = (self._row_bytes[1:] != self._row_bytes[:-1]).any(1)
         firsts = [0, *(differs.nonzero()[0] + 1).tolist()]
-        return Layout(firsts, dict(zip(self._names, self._begins[firsts].T.tolist(), strict=True)))
+        offsets = [*self._begins[firsts].tolist(), self._ends[-1].tolist()]
+        bounds = [*firsts, len(self._segments)]
+        return Layout(self._names, bounds, offsets, self._row_bytes[firsts].tolist())
 
     def places(self, rows: slice) -> dict[str, list[torch.Tensor]]:
         """Returns where these rows go in each array: a flat tensor for each dtype that they use.
@@ -96,7 +110,7 @@ class Results:
         return np.minimum(places, self._ends[index]).tolist()  # An aggregate has only one row.
 
 
-def as_rows(raw: NDArray[np.uint8] | memoryview, column: Column) -> torch.Tensor:
+def as_rows(raw: NDArray[np.uint8] | Bytes, column: Column) -> torch.Tensor:
     """Views bytes as rows. The storage covers only them, so saving it leaves out their buffer."""
     if not len(raw):
         return torch.empty((0, *column.shape), dtype=column.dtype)

@@ -46,14 +46,13 @@ def apply(
     results = compute(Segments.whole([spec], shape), source, workspace, _raise)
 
     arrays: dict[str, Any] = {}
-    for name, column in columns(spec.wanted, results.head if results else shape).items():
-        rows = 1 if name in AGGREGATES else len(chosen)
-        if results is None:  # There are no rows, so only aggregates have a value.
-            arrays[name] = torch.empty((rows, *column.shape), dtype=column.dtype)
-            continue
-        raw = results.buffer[results.layout().offsets[name][0] :][: rows * column.row_bytes]
-        own = raw if may_share(len(raw), len(results.buffer)) else raw.copy()
-        arrays[name] = as_rows(own, column)
+    if results is None:  # There are no rows, so only aggregates have a value.
+        for name, (dtype, row) in columns(spec.wanted, shape).items():
+            arrays[name] = torch.empty((int(name in AGGREGATES), *row), dtype=dtype)
+    else:
+        for name, raw in results.layout().arrays(results.buffer, 0).items():
+            own = raw if may_share(len(raw), len(results.buffer)) else np.array(raw)
+            arrays[name] = as_rows(own, columns(spec.wanted, results.head)[name])
     for name in AGGREGATES.keys() & arrays.keys():
         [row] = arrays[name]
         arrays[name] = row if results else row.fill_(AGGREGATES[name].identity)

@@ -78,8 +78,10 @@ class LegacyTable:
 
     @classmethod
     def of(cls, spec: Spec) -> "LegacyTable | None":
-        names = (name for name, part in spec.parts.items() if part.option == _OPTION)
-        return next((cls(name, spec.destination != "python") for name in names), None)
+        for name, part in spec.parts.items():
+            if part.option == _OPTION:
+                return cls(name, spec.destination != "python")
+        return None
 
     def fill(self, dense: torch.Tensor) -> None:
         self.values = torch.nn.functional.pad(dense, (0, 1))

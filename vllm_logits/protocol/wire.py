@@ -6,9 +6,10 @@ Encoders yield bounded pieces, so that a server never holds a second copy of a l
 import itertools
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -38,28 +39,40 @@ _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 _LIST_DTYPES = {name: dtype_name(x.dtype or torch.float32) for name, x in ARRAYS.items()}
 _LIST_DTYPES["positions"] = "int64"
 
-Bytes = bytes | memoryview
+Bytes = bytes | bytearray | memoryview
 
 
 class _Entry(msgspec.Struct, gc=False):
     """One tensor in the header of a safetensors file."""
 
     dtype: str
-    shape: list[int]
+    shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-class RawArray(NamedTuple):
+class _HeaderItem(_Entry, gc=False):
+    """What a reader finds under a key of that header: a tensor, or else the metadata."""
+
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    data_offsets: tuple[int, int] = (0, 0)
+    format_version: str = ""
+    response: str = ""
+
+
+class RawArray(msgspec.Struct, gc=False):
+    """The bytes of a tensor. A reply may have thousands, which the garbage collector skips."""
+
     dtype: torch.dtype
-    shape: list[int]
-    data: memoryview
+    shape: tuple[int, ...]
+    data: bytearray | memoryview
 
     @classmethod
     def of(cls, array: torch.Tensor) -> "RawArray":
         # numpy has no bfloat16.
         values = (array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy()
         data = np.ascontiguousarray(values).data.cast("B") if values.size else memoryview(b"")
-        return cls(array.dtype, [*array.shape], data)
+        return cls(array.dtype, tuple(array.shape), data)
 
 
 @dataclass(slots=True)
@@ -114,22 +127,22 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Bytes]:
 
 def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Bytes]]:
     """Returns the reply as a safetensors file: its length, and its pieces, without copying rows."""
-    arrays, has_positions = [], False
+    arrays, has_positions = list[tuple[str, RawArray]](), False
     for prefix, holder, field in _places(reply):
         own = RawRows.of(holder[field]).arrays
         has_positions |= "positions" in own
-        for name, array in own.items():
-            arrays.append((f"{prefix}{field}.{name}", array))
+        arrays += zip(map(f"{prefix}{field}.".__add__, own), own.values(), strict=True)
     response = _dumps(reply, _description).decode()
     metadata = {"format": _FORMAT, "format_version": _VERSIONS[has_positions], "response": response}
     header, body = encode_safetensors(metadata, arrays)
-    pieces: Iterator[Bytes] = itertools.chain([header], *map(_raw_pieces, body))
-    return len(header) + sum(map(len, body)), pieces
+    size = sum(map(len, body))
+    pieces = [b"".join(body)] if size <= PIECE_BYTES else itertools.chain(*map(_raw_pieces, body))
+    return len(header) + size, itertools.chain([header], pieces)
 
 
 def encode_safetensors(
     metadata: dict[str, str], blocks: Iterable[tuple[str, RawArray]]
-) -> tuple[bytes, list[memoryview]]:
+) -> tuple[bytes, list[Bytes]]:
     """Returns the header of a safetensors file, and the data that follows it, without a copy.
 
     Consecutive blocks with the same name become one tensor, with the rows of them all.
@@ -139,14 +152,14 @@ def encode_safetensors(
     for block in blocks:
         by_width[block[1].dtype.itemsize].append(block)
     entries: dict[str, Any] = {"__metadata__": metadata}
-    body, end = [], 0
-    for name, (dtype, shape, data) in itertools.chain(*by_width.values()):
-        begin, end = end, end + len(data)
+    body, end = list[Bytes](), 0
+    for name, array in itertools.chain(*by_width.values()):
+        shape, begin, end = array.shape, end, end + len(array.data)
         if name in entries:
             begin, rows = entries[name].data_offsets[0], entries[name].shape[0]
-            shape = [rows + shape[0], *shape[1:]]
-        entries[name] = _Entry(_CODES[dtype], shape, (begin, end))
-        body.append(data)
+            shape = (rows + shape[0], *shape[1:])
+        entries[name] = _Entry(_CODES[array.dtype], shape, (begin, end))
+        body.append(array.data)
     header = msgspec.json.encode(entries)
     header += b" " * (-len(header) % 8)
     return len(header).to_bytes(8, "little") + header, body
@@ -169,41 +182,45 @@ class BinaryDecoder:
 
     def __init__(self) -> None:
         self._header = bytearray()
-        self._entries: dict[str, Any] | None = None
-        # These are the byte ranges and names of the incomplete arrays, with the next one last.
-        self._awaited: list[tuple[int, int, str]] = []
-        self._arrays: dict[str, Any] = {}
+        self._response: str | None = None
+        self._awaited: list[
+            tuple[str, _HeaderItem]
+        ] = []  # These are incomplete, with the next one last.
+        self._partial = memoryview(b"")  # This holds the next array, if it spans several pieces.
+        self._results: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         self._received = 0  # This counts the bytes after the header.
 
     def feed(self, piece: Bytes) -> None:
-        data = memoryview(piece) if self._entries is not None else self._read_header(piece)
+        data = memoryview(piece) if self._response is not None else self._read_header(piece)
         first, self._received = self._received, self._received + len(data)
         while self._awaited:
-            begin, end, name = self._awaited[-1]
-            own = data[max(0, begin - first) : end - first]
-            if len(own) == end - begin:
-                self._arrays[name] = bytearray(own)
-            elif own:
-                if name not in self._arrays:
-                    self._arrays[name] = np.empty(end - begin, np.uint8).data
-                done = max(0, first - begin)
-                self._arrays[name][done : done + len(own)] = own
-            if end > self._received:
-                return
+            path, entry = self._awaited[-1]
+            begin, end = entry.data_offsets
+            raw: bytearray | memoryview
+            if first <= begin and end <= self._received:
+                raw = bytearray(data[begin - first : end - first])
+            else:
+                if first <= begin:
+                    self._partial = np.empty(end - begin, np.uint8).data
+                raw, done = self._partial, max(0, first - begin)
+                own = data[max(0, begin - first) : end - first]
+                raw[done : done + len(own)] = own
+                if end > self._received:
+                    return
+            result, _, name = path.rpartition(".")
+            if name in STORED_NAMES:
+                self._results[result][name] = _tensor(
+                    raw, SAFETENSORS_DTYPES[entry.dtype], entry.shape
+                )
             self._awaited.pop()
 
     def finish(self) -> dict[str, Any]:
         """Returns the reply, with `Logits` in it."""
-        if (entries := self._entries) is None or self._awaited:
+        if self._response is None or self._awaited:
             raise ValueError("the reply is cut short")
-        reply: dict[str, Any] = orjson.loads(entries["__metadata__"]["response"])
+        reply: dict[str, Any] = orjson.loads(self._response)
         for prefix, holder, field in _places(reply):
-            arrays, path = {}, f"{prefix}{field}."
-            for name in STORED_NAMES:
-                if entry := entries.get(path + name):
-                    dtype = SAFETENSORS_DTYPES[entry["dtype"]]
-                    arrays[name] = _tensor(self._arrays[path + name], dtype, entry["shape"])
-            holder[field] = from_description(holder[field], arrays)
+            holder[field] = from_description(holder[field], self._results[prefix + field])
         return reply
 
     def _read_header(self, piece: Bytes) -> memoryview:
@@ -212,11 +229,12 @@ class BinaryDecoder:
         end = 8 + int.from_bytes(self._header[:8], "little")
         if len(self._header) < end:
             return memoryview(b"")
-        entries = self._entries = orjson.loads(self._header[8:end])
-        if (version := entries["__metadata__"]["format_version"]) not in _VERSIONS:
+        entries = msgspec.json.decode(self._header[8:end], type=dict[str, _HeaderItem])
+        metadata = entries.pop("__metadata__")
+        if (version := metadata.format_version) not in _VERSIONS:
             raise ValueError(f"the reply's format version is {version}; upgrade vllm-logits")
-        arrays = ((name, entry) for name, entry in entries.items() if name != "__metadata__")
-        self._awaited = sorted(((*e["data_offsets"], name) for name, e in arrays), reverse=True)
+        self._response = metadata.response
+        self._awaited = sorted(entries.items(), key=lambda x: x[1].data_offsets, reverse=True)
         return memoryview(self._header)[end:]
 
 
@@ -246,10 +264,11 @@ def _description(rows: Logits | RawRows) -> dict[str, Any]:
     return rows.description if isinstance(rows, RawRows) else rows.description()
 
 
-def _raw_pieces(data: memoryview) -> Iterable[memoryview]:
+def _raw_pieces(data: Bytes) -> Iterable[Bytes]:
     if len(data) <= PIECE_BYTES:
         return (data,)
-    return (data[first : first + PIECE_BYTES] for first in range(0, len(data), PIECE_BYTES))
+    whole = memoryview(data)
+    return (whole[first : first + PIECE_BYTES] for first in range(0, len(data), PIECE_BYTES))
 
 
 def _base64(array: RawArray) -> Iterator[Bytes]:
@@ -282,7 +301,7 @@ def _decode_array(name: str, array: Any) -> torch.Tensor:
     return torch.from_numpy(np.array(array, _LIST_DTYPES[name]))
 
 
-def _tensor(raw: memoryview | bytearray, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+def _tensor(raw: memoryview | bytearray, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     if len(raw) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{len(raw)} bytes do not make a {dtype_name(dtype)} array of {shape}")
     if not raw:

@@ -3,6 +3,7 @@
 The front end makes it, and the engine core and the workers read it from the sampling params.
 """
 
+import functools
 import hashlib
 import secrets
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from vllm_logits.request.options import View, gathered_ids
 
 # The spec travels under this key of `extra_args`. Only admission in the front end writes it.
 STAMP = "_vllm_logits"
+_LONG_LIST_BYTES = 4 << 10
 
 Positions = range | NDArray[np.int64]
 # Rows go to a Python caller, a whole HTTP reply, or an HTTP stream, which starts during prefill.
@@ -95,7 +97,7 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
         return replace(self, view=replace(self.view, **changes))
 
 
-class Spec(msgspec.Struct, frozen=True, array_like=True):
+class Spec(msgspec.Struct, frozen=True, array_like=True, dict=True):
     """Describes all the logits that one sequence gets back.
 
     Attributes:
@@ -108,7 +110,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
     destination: Destination
     mailbox: str | None
 
-    @property
+    @functools.cached_property
     def first_prompt_position(self) -> int | None:
         starts = (part.view.start for part in self.parts.values() if part.source == "prompt")
         return min(starts, default=None)
@@ -123,25 +125,39 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
         return replace(self, parts=parts)
 
     def stamp(self, sampling_params: Any) -> None:
-        """Stores the spec in a copy of `extra_args`, since other requests may share that dict.
-
-        The ids to gather stay outside the encoded spec, so requests that share them copy nothing.
-        """
-        lists = [part.view.gather_ids for part in self.parts.values()]
-        bare = self._with_ids([b""] * len(lists)) if any(lists) else self
-        stamp = columns.encode(bare), lists
-        sampling_params.extra_args = {**extra_args(sampling_params), STAMP: stamp}
+        """Stores the spec in a copy of `extra_args`, since other requests may share that dict."""
+        sampling_params.extra_args = {**extra_args(sampling_params), STAMP: self}
 
     @staticmethod
     def read(sampling_params: Any) -> "Spec | None":
-        if (stamp := extra_args(sampling_params).get(STAMP)) is None:
-            return None
-        spec, lists = _DECODER.decode(stamp[0]), stamp[1]
-        return spec._with_ids(lists) if any(lists) else spec
+        return extra_args(sampling_params).get(STAMP)
 
-    def _with_ids(self, lists: list[bytes]) -> "Spec":
-        pairs = zip(self.parts.items(), lists, strict=True)
-        return replace(self, parts={name: x.with_view(gather_ids=ids) for (name, x), ids in pairs})
+    @functools.cached_property
+    def encoded(self) -> tuple[bytes, dict[str, bytes]]:
+        """The spec as MessagePack, and apart from that each part's long list of ids.
+
+        Requests that share such a list hold one bytes object, which is then never copied.
+        """
+        lists = {
+            name: part.view.gather_ids
+            for name, part in self.parts.items()
+            if len(part.view.gather_ids) >= _LONG_LIST_BYTES
+        }
+        return columns.encode(self._with_ids(dict.fromkeys(lists, b""))), lists
+
+    @staticmethod
+    def decode(encoded: bytes, lists: dict[str, bytes]) -> "Spec":
+        return _DECODER.decode(encoded)._with_ids(lists)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The engine core pickles a step's new requests for workers in other processes."""
+        return Spec.decode, self.encoded
+
+    def _with_ids(self, lists: dict[str, bytes]) -> "Spec":
+        if not lists:
+            return self
+        changed = {name: self.parts[name].with_view(gather_ids=ids) for name, ids in lists.items()}
+        return replace(self, parts=self.parts | changed)
 
 
 _DECODER = columns.decoder(Spec)

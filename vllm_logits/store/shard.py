@@ -146,7 +146,7 @@ class Shard:
         rows = torch.empty((stop - first, *shape), dtype=SAFETENSORS_DTYPES[tensor["dtype"]])
         offset = self._header_size + tensor["data_offsets"][0]
         offset += first * math.prod(shape) * rows.itemsize
-        unread = RawArray.of(rows).data
+        unread = memoryview(RawArray.of(rows).data)
         while unread:  # One read returns at most 2 GiB.
             if not (size := os.preadv(descriptor, [unread], offset)):
                 raise self._damaged("it was cut short")

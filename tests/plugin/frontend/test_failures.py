@@ -36,7 +36,7 @@ def test_running_out_of_memory_in_the_worker(models, oracle):
         llm.collective_rpc("forget_no_request")  # This shows that the probe can find a leak.
         generate(llm, [tokens(9)], asking(FINE))
         generate(llm, [tokens(9)], asking(None))
-        assert set(*llm.collective_rpc("live_objects")) == {"LogitsRequest", "ViewSpec"}
+        assert llm.collective_rpc("live_objects") == [["LogitsRequest"]]
 
 
 @pytest.mark.parametrize("part", ["prompt", "output", "processed"])

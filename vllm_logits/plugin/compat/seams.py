@@ -94,7 +94,7 @@ _WRAPS = {
     # Engine core
     "vllm.v1.engine.core:EngineCore": {
         "_initialize_kv_caches vllm_config": "worker.reserve:explain_shortage",
-        "preprocess_add_request request": "ipc.shared_ids:put_back",
+        "preprocess_add_request request": "ipc.specs:receive_spec",
         "add_request request ... request_wave": "core.stale_cache:add_request",
         "collective_rpc method ... timeout args kwargs": "core.stale_cache:around_rpc",
         "add_lora lora_request": "core.stale_cache:add_lora",
@@ -140,11 +140,11 @@ _WRAPS = {
     # Front end: messages to and from the engine core
     f"{_CLIENT}:InprocClient": {"get_output": "ipc.carrier:remove_carriers"},
     f"{_CLIENT}:SyncMPClient": {
-        "_send_input request_type request": "ipc.shared_ids:leave_out",
+        "_send_input request_type request": "ipc.specs:send_spec",
         "get_output": "ipc.carrier:remove_carriers",
     },
     f"{_CLIENT}:AsyncMPClient": {
-        "_send_input request_type request engine": "ipc.shared_ids:leave_out",
+        "_send_input request_type request engine": "ipc.specs:send_spec",
         "async get_output_async": "ipc.carrier:remove_carriers_async",
     },
     # Front end: assembly

@@ -34,6 +34,7 @@ from vllm_logits.request.spec import (
     extra_args,
     prompt_positions,
 )
+from vllm_logits.tokens import media
 
 ONLY_OUR_ROUTES = (
     "is available only as a top-level field of /v1/completions, /v1/chat/completions and "
@@ -86,7 +87,7 @@ def admit_request(
                 spec = SpecMaker(config).make(params, len(tokens))
                 check_host_memory([(spec, params.n)], config)
             if spec.first_prompt_position is not None:
-                support.check_media(request, config)
+                support.check_media(request, processor._logits_placeholders)
         spec.stamp(request.sampling_params)
         # A block that a KV connector is loading counts as cached, but may turn out to be invalid.
         if spec.first_prompt_position is not None and config.kv_transfer_config is not None:
@@ -117,10 +118,27 @@ class SpecMaker:
         self._processed = HeadShape.of(*sizes, model.dtype, torch.float32)  # Sampling uses float32.
         self._mailbox = mailbox.local().address
         self._supported: set[tuple[Any, ...]] = set()
+        # The prompts of a call mostly share their options, and short ones often their length too.
+        # This maps what a spec was made from to the options, which keeps their `id`, and the spec.
+        self._made: dict[tuple[Any, ...], tuple[Any, Spec]] = {}
 
     def make(self, params: Any, prompt_len: int, options: LogitsParams | None = None) -> Spec:
         """Validates logits options, by default those in `params`, for this prompt and engine."""
-        options = options or _read_options(params)
+        given = options or extra_args(params).get("logits")
+        key = id(given), prompt_len, params.max_tokens
+        # The legacy layout, which needs `prompt_logprobs`, depends on more of the params.
+        if key in self._made and params.prompt_logprobs is None:
+            spec = self._made[key][1]
+        else:
+            spec = self._make(params, prompt_len, options or _read_options(params))
+            # A view that draws samples gets a new seed for each request.
+            draws = any(part.view.wanted.sample for part in spec.parts.values())
+            if not draws and params.prompt_logprobs is None:
+                self._made[key] = given, spec
+        support.check_params(spec, params)
+        return spec
+
+    def _make(self, params: Any, prompt_len: int, options: LogitsParams) -> Spec:
         if not self._settings.allowed_views:
             raise OptionError("logits", "is turned off on this engine: its allowed_views is empty.")
         room = max(1, self._max_model_len - prompt_len)
@@ -142,7 +160,6 @@ class SpecMaker:
         if (kind := tuple(parts)) not in self._supported:
             support.check_engine(spec, self._config)
             self._supported.add(kind)
-        support.check_params(spec, params)
         return spec
 
 
@@ -173,6 +190,7 @@ def child_params(get_child_info: Original, parent: Any, index: int) -> Any:
 def init_processor(init: Original, processor: Any, vllm_config: Any, *args: Any, **kw: Any) -> None:
     """Validates our settings. vLLM builds its `InputProcessor` before it loads the model."""
     Settings.of(vllm_config)
+    processor._logits_placeholders = media.placeholder_ids(vllm_config.model_config.hf_config)
     processor._logits_mailbox = mailbox.local()  # This reference keeps the mailbox open.
     init(processor, vllm_config, *args, **kw)
 

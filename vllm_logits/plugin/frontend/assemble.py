@@ -3,97 +3,85 @@
 All state is stored on vLLM's own request objects, so it is freed with them.
 """
 
+import functools
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
-from vllm_logits.arrays import AGGREGATES
-from vllm_logits.outputs import GENERATED
-from vllm_logits.plugin import legacy
 from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.errors import failure, logger, refusal
 from vllm_logits.plugin.frontend.admit import wants_logits
+from vllm_logits.plugin.frontend.backlog import Backlog
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
+from vllm_logits.plugin.frontend.sequence_rows import SequenceRows, missing_rows
 from vllm_logits.plugin.ipc import carrier
 from vllm_logits.plugin.ipc.carrier import Failures
-from vllm_logits.plugin.ipc.packet import Packet
-from vllm_logits.request.columns import columns
+from vllm_logits.plugin.ipc.packet import Block, Packet
 from vllm_logits.request.spec import Spec
 
 
-class SequenceRows:
-    """All the rows of one sequence. With n > 1, all choices share the first one's prompt rows.
+class Assembler:
+    """Files the rows of one output processor's requests. It lives while any of them wants logits.
 
     Attributes:
-        is_raw: Whether the rows are for an unstreamed HTTP reply, which needs bytes, not tensors.
+        failures: The requests that have failed, but have not been ended yet.
     """
 
-    def __init__(self, spec: Spec, output_kind: str, sibling: "SequenceRows | None") -> None:
-        self.is_delta, self.is_raw = output_kind == "DELTA", spec.destination == "reply"
-        prompt = spec.parts.get("prompt")
-        # A prompt with an aggregate, such as `pooled`, is sent whole rather than step by step.
-        streams = spec.destination == "stream" and not (
-            prompt and AGGREGATES.keys() & columns(prompt.view.wanted, prompt.head)
-        )
-        streamed = {"prompt": streams} | dict.fromkeys(GENERATED, self.is_delta)
-        self.parts = {
-            name: RowBuffer(part, streamed.get(name, False), output_kind == "FINAL_ONLY")
-            for name, part in spec.parts.items()
-        }
-        self.prompt: _PromptRows = (
-            sibling.prompt if sibling else _PromptRows(spec, self.parts, streams)
-        )
-        self._spec = spec
-        self._head_id: str | None = None
-        self._num_tokens = 0
+    def __init__(self, states: dict[str, Any]) -> None:
+        self.failures: Failures = {}
+        self.backlog = Backlog(functools.partial(_store_generated, states, self.failures))
+        self._states = states
+        self._without_tokens: set[str] = set()
 
-    def check_head_id(self, part: str, head_id: str) -> None:
-        """Raises unless all the hidden states of the sequence belong to the same LM head."""
-        if self._spec.parts[part].view.wanted.hidden:
-            if self._head_id not in (None, head_id):
-                raise ValueError(
-                    "the head's weights changed while its hidden states were collected"
-                )
-            self._head_id = head_id
+    def expect(self, request_id: str) -> None:
+        """Notes a new request, whose first token is to be checked."""
+        if len(self._without_tokens) > 2 * len(self._states):  # Many have been aborted.
+            self._without_tokens &= self._states.keys()
+        self._without_tokens.add(request_id)
 
-    def check_new_tokens(self, count: int) -> str | None:
-        """Returns a failure message if rows are missing. They never arrive after their tokens."""
-        self._num_tokens += count
-        for name, rows in self.parts.items():
-            if not (rows.end == self._num_tokens if rows.is_generated else rows.complete):
-                return failure(
-                    f"the engine sent tokens without their {name} rows. Check that vllm-logits "
-                    "is installed, and allowed by VLLM_PLUGINS, wherever the workers run"
-                )
-        return None
+    def receive(self, packets: list[Packet], outputs: Sequence[Any]) -> None:
+        """Takes the packets and all the outputs of one step."""
+        kept = {output.request_id: len(output.new_token_ids) for output in outputs}
+        for request_id in self.failures:  # Their rows in the packets are undefined.
+            kept.pop(request_id, None)
+        for packet in packets:
+            if packet.header.firsts is None:
+                self.backlog.add(packet, kept)
+            else:
+                self._store_prompts(packet, packet.header.firsts)
 
+    def check_first_tokens(self, outputs: list[Any]) -> None:
+        """Fails a request early if its first token has no rows. They never come after it."""
+        if not self._without_tokens:
+            return
+        first = self._without_tokens & {each.request_id for each in outputs if each.new_token_ids}
+        self._without_tokens -= first
+        for request_id in first:
+            sequence = _rows_of(self._states.get(request_id))
+            for name, rows in sequence.parts.items() if sequence else ():
+                if not self._has_arrived(request_id, name, rows):
+                    self.failures.setdefault(request_id, missing_rows(name))
 
-class _PromptRows:
-    def __init__(self, spec: Spec, parts: dict[str, RowBuffer], is_streamed: bool) -> None:
-        self._parts, self._rows = parts, parts.get("prompt")
-        self._table = legacy.LegacyTable.of(spec)
-        self._is_streamed, self._is_sent = is_streamed, False
+    def _has_arrived(self, request_id: str, part: str, rows: RowBuffer) -> bool:
+        if not rows.is_generated:
+            return rows.complete
+        return bool(rows.end) or self.backlog.has_rows(request_id, part)
 
-    def on_new_rows(self, state: Any) -> None:
-        """Sends the new rows to an HTTP stream at once, in an output that has no completions."""
-        # The legacy table is allocated here, where running out of memory fails only this request.
-        table = self._table
-        if table and table.values is None and (rows := self._parts[table.part_name]).complete:
-            table.fill(rows.read().arrays()["dense"])
-        if self._is_streamed and self._rows is not None and self._rows.end > self._rows.first:
-            from vllm.outputs import RequestOutput
-
-            output = RequestOutput(state.external_req_id, None, None, None, [], finished=False)
-            output.prompt_logits, self._is_sent = self._rows.take(), True
-            state.queue.put(output)
-
-    def attach(self, output: Any, is_delta: bool, is_raw: bool) -> None:
-        """Attaches the rows once all have arrived. An aborted request gets those that have."""
-        rows = self._rows
-        if rows is not None and not self._is_sent and (rows.complete or output.finished):
-            output.prompt_logits = rows.read_raw() if is_raw else rows.read()
-            self._is_sent = is_delta
-        if self._table is not None:
-            self._table.attach(output)
+    def _store_prompts(self, packet: Packet, firsts: list[int]) -> None:
+        remaining = iter(firsts)
+        for block in packet.blocks():
+            places = zip(block.request_ids, block.first_rows(), remaining, strict=False)
+            for index, (request_id, row, first) in enumerate(places):
+                # The request may have been aborted, or may belong to another front end.
+                sequence = _rows_of(state := self._states.get(request_id))
+                if sequence is None or request_id in self.failures:
+                    continue
+                try:
+                    sequence.buffer_for(block.header).add_prompt_rows(block, index, row, first)
+                    sequence.prompt.on_new_rows(state)
+                except Exception as error:
+                    self.failures[request_id] = _failure_of(error)
 
 
 def add_request(add: Original, processor: Any, request: Any, *args: Any, **kw: Any) -> None:
@@ -108,7 +96,10 @@ def add_request(add: Original, processor: Any, request: Any, *args: Any, **kw: A
         # are not stored on the parent request, which vLLM may never free after an abort.
         earlier = state.parent_req.child_requests if state.request_index else ()
         sibling = next(filter(None, map(_rows_of, map(states.get, earlier))), None)
-        state._logits = SequenceRows(spec, params.output_kind.name, sibling)
+        state._logits = SequenceRows(spec, params.output_kind.name == "DELTA", sibling)
+        state._logits_assembler = assembler = _assembler_of(processor) or Assembler(states)
+        processor._logits_assembler = weakref.ref(assembler)
+        assembler.expect(request.request_id)
 
 
 def process_outputs(
@@ -120,13 +111,16 @@ def process_outputs(
     *args: Any,
     **kw: Any,
 ) -> Any:
-    """Stores the step's rows before vLLM sees its tokens. Raising here would end all requests."""
+    """Takes the step's rows before vLLM sees its tokens. Raising here would end all requests."""
     states, timing = processor.request_states, (engine_core_timestamp, iteration_stats)
-    failures = _file_arrived(states)
-    for output in engine_core_outputs:
-        rows, tokens = _rows_of(states.get(output.request_id)), output.new_token_ids
-        if rows and tokens and (error := rows.check_new_tokens(len(tokens))):
-            failures.setdefault(output.request_id, error)
+    packets, failures, outputs = carrier.take_arrived()
+    if (assembler := _assembler_of(processor)) is not None:
+        assembler.failures |= failures
+        assembler.receive(packets, outputs)
+        assembler.check_first_tokens(engine_core_outputs)
+        failures = assembler.failures.copy()
+        assembler.failures.clear()
+    failures = {request_id: error for request_id, error in failures.items() if request_id in states}
     if not failures:
         return process(processor, engine_core_outputs, *timing, *args, **kw)
     # Errors are processed in a separate call, since vLLM indexes the other arguments by position
@@ -142,14 +136,14 @@ def process_outputs(
 def attach_generated(new_completion: Original, state: Any, *args: Any, **kw: Any) -> Any:
     """Attaches a row per token. vLLM has applied stop strings, `stream_interval` and aborts."""
     completion = new_completion(state, *args, **kw)
-    if (sequence := _rows_of(state)) is not None:
-        # vLLM's list would go on growing after this output is handed over.
-        completion.token_ids = list(completion.token_ids)
-        for part, name in GENERATED.items():
-            if (rows := sequence.parts.get(part)) is not None:
-                read = rows.read_raw if sequence.is_raw else rows.read
-                get = rows.take if sequence.is_delta else read
-                setattr(completion, name, get(len(completion.token_ids)))
+    if (sequence := _rows_of(state)) is None:
+        return completion
+    assembler: Assembler = state._logits_assembler
+    assembler.backlog.file()
+    if mismatch := sequence.attach_generated(completion):
+        # The output is already on its way, so it carries the error. The next step ends the request.
+        message = assembler.failures.setdefault(state.request_id, mismatch)
+        completion.finish_reason, completion.stop_reason = "error", message
     return completion
 
 
@@ -164,37 +158,23 @@ def _rows_of(state: Any) -> SequenceRows | None:
     return getattr(state, "_logits", None)
 
 
-def _file_arrived(states: dict[str, Any]) -> Failures:
-    """Stores a step's rows with their requests. Returns those of our requests that have failed."""
-    packets, failures, outputs = carrier.take_arrived()
-    tokens = {output.request_id: output.new_token_ids for output in outputs}
-    for packet in packets:
-        _file(packet, states, tokens, failures)
-    return {request_id: error for request_id, error in failures.items() if request_id in states}
+def _assembler_of(processor: Any) -> Assembler | None:
+    reference = vars(processor).get("_logits_assembler")
+    return reference and reference()
 
 
-def _file(
-    packet: Packet, states: dict[str, Any], tokens: dict[str, list[int]], failures: Failures
+def _store_generated(
+    states: dict[str, Any], failures: Failures, block: Block, request_id: str, row: int, count: int
 ) -> None:
-    """Files one packet. A generated row is kept only if the scheduler has kept its token."""
-    header = packet.header
-    part, head_id, firsts = header.part, header.head_id, header.firsts
-    for i, (request_id, slice_) in enumerate(zip(header.request_ids, packet.slices(), strict=True)):
-        # The request may have been aborted, or may belong to another front end.
-        if (sequence := _rows_of(states.get(request_id))) is None or request_id in failures:
-            continue
-        if firsts is None and not tokens.get(request_id):
-            continue
+    if (sequence := _rows_of(states.get(request_id))) is not None:
         try:
-            if head_id is not None:
-                sequence.check_head_id(part, head_id)
-            if firsts is None:
-                sequence.parts[part].add_generated_rows(slice_, tokens[request_id])
-            else:
-                sequence.parts[part].add_prompt_rows(slice_, firsts[i])
-                sequence.prompt.on_new_rows(states[request_id])
+            sequence.buffer_for(block.header).add_generated_rows(block, row, count)
         except Exception as error:
-            failures[request_id] = failure(f"{type(error).__name__}: {error}")
+            failures.setdefault(request_id, _failure_of(error))
+
+
+def _failure_of(error: Exception) -> str:
+    return failure(f"{type(error).__name__}: {error}")
 
 
 def _error_output(state: Any, message: str) -> Any:

@@ -1,25 +1,21 @@
 """Collects the rows of one part of one request, as they arrive in the front end."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 
-from vllm_logits.arrays import AGGREGATES, Wanted
-from vllm_logits.compute.results import as_rows
+from vllm_logits.arrays import AGGREGATES
+from vllm_logits.compute.results import Bytes, as_rows
 from vllm_logits.logits import Logits, describe, position_fields
 from vllm_logits.memory import may_share
 from vllm_logits.plugin.frontend.running_aggregate import RunningAggregate
-from vllm_logits.plugin.ipc.packet import Block, Sizes, Slice
+from vllm_logits.plugin.ipc.packet import Block
 from vllm_logits.protocol.wire import RawArray, RawRows
 from vllm_logits.request.columns import HeadShape, columns, row_bytes
 from vllm_logits.request.spec import Part
 
-_EMPTY = memoryview(b"")
 _LARGE_BYTES = 1 << 20
-# Generated rows of up to this size wait as records, until there are this many bytes of them.
-_MOST_RECORD_BYTES, _MOST_WAITING_BYTES = 4 << 10, 256 << 10
 
 
 class RowBuffer:
@@ -27,64 +23,49 @@ class RowBuffer:
 
     An array is copied out of its packet, unless it arrives whole and is about half of the packet
     or more. So a small result never keeps a large packet alive.
-
-    Copying each array for each token would be slow. So if narrow generated rows are read only at
-    the end, they first wait as the records of `Block.records`, which take one copy for each token.
     """
 
-    def __init__(self, part: Part, is_streamed: bool, is_read_once: bool) -> None:
+    def __init__(self, part: Part, is_streamed: bool) -> None:
         """`is_streamed` says that rows will be taken as they arrive, and need no spare room."""
-        self.first = self.end = 0
+        self.first = self.end = self._capacity = 0
         self.is_generated = part.source != "prompt"
-        self._view, self._is_streamed, self._is_read_once = part.view, is_streamed, is_read_once
+        self._view, self._is_streamed = part.view, is_streamed
         self._head_id: str | None = None
-        self._arrays: dict[str, memoryview] = {}
-        self._held = self._capacity = 0  # These count the rows of `_arrays`.
-        self._waiting = bytearray()
+        self._arrays: dict[str, Bytes] = {}
         self._set_head(part.head)
 
     @property
     def complete(self) -> bool:
         return self.end == self._view.num_rows
 
-    def add_prompt_rows(self, slice_: Slice, first: int) -> None:
-        block, index, row, count = slice_
+    def add_prompt_rows(self, block: Block, index: int, row: int, first: int) -> None:
+        """Adds the block's segment `index`, which begins at its `row` and at our row `first`."""
         # A preempted prefill starts again, and sends rows that are already here.
         if (repeated := self.end - first) < 0:
             raise LookupError(f"the engine skipped prompt rows {self.end} to {first}")
-        if repeated < count:
-            self._check_head(block)
-            for name, running in self._aggregates:  # The worker has reduced these to one row.
-                running.add(_copy(block.cut(name, index, 1, running.column.row_bytes)), False)
-            self._add(block, row + repeated, count - repeated)
+        if (count := block.counts[index] - repeated) > 0:
+            self._add(block, row + repeated, count)
+            for name, running in self._aggregates.items():  # The worker has reduced these to a row.
+                running.add(_copy(block.cut(name, index, 1)), may_be_cut=False)
 
-    def add_generated_rows(self, slice_: Slice, token_ids: list[int]) -> None:
-        """Adds a row for each token. Any further rows are those of rejected draft tokens."""
-        block, _, row, offered = slice_
-        stop = row + (count := len(token_ids))
-        if count > offered or block.target_ids[row:stop] != token_ids:
-            raise LookupError("the engine sent rows that belong to other tokens")
-        self._check_head(block)
-        if size := self._record_bytes:
-            self._waiting += block.records(self._sizes)[row * size : stop * size]
-            self.end += count
-            if len(self._waiting) > _MOST_WAITING_BYTES:
-                self._unpack_records()
-            return
-        for name, running in self._aggregates:
-            running.add(_copy(block.cut(name, row, count, running.column.row_bytes)), True)
+    def add_generated_rows(self, block: Block, row: int, count: int) -> None:
         self._add(block, row, count)
+        for name, running in self._aggregates.items():
+            running.add(_copy(block.cut(name, row, count)), may_be_cut=True)
+
+    def begins_with(self, token_ids: list[int]) -> bool:
+        """Returns whether the first rows held have these tokens as their targets."""
+        targets = self._rows_of("target_ids", min(len(token_ids), self.end - self.first))
+        return memoryview(targets).cast("q").tolist() == token_ids
 
     def read(self, count: int | None = None) -> Logits:
         """Returns the first `count` rows held, or all. Rows that come later never change them."""
-        self._unpack_records()
-        view, held = self._view, self._held
+        view, held = self._view, self.end - self.first
         count = held if count is None else min(count, held)
         fields: dict[str, Any] = {
-            name: as_rows(self._arrays.get(name, _EMPTY)[: count * size], self._columns[name])
-            for name, size in self._sizes
+            name: as_rows(self._rows_of(name, count), self._columns[name]) for name in self._sizes
         }
-        for name, running in self._aggregates:
+        for name, running in self._aggregates.items():
             fields[name] = running.read(held - count)
         if view.positions:
             positions = view.positions_of(self.first, self.first + count).copy()
@@ -100,109 +81,88 @@ class RowBuffer:
 
     def read_raw(self, count: int | None = None) -> Logits | RawRows:
         """Returns what `read` does, for rows that are only forwarded. It avoids making tensors."""
-        self._unpack_records()
-        view, held = self._view, self._held
+        view, held = self._view, self.end - self.first
         if self._aggregates or view.positions or not held:
             return self.read(count)
         count, arrays = held if count is None else min(count, held), {}
-        for name, size in self._sizes:
-            dtype, shape = self._columns[name]
-            arrays[name] = RawArray(dtype, [count, *shape], self._arrays[name][: count * size])
+        for name, (dtype, shape) in self._columns.items():
+            arrays[name] = RawArray(dtype, (count, *shape), self._rows_of(name, count))
         fields = (view.start + self.first, self._head.vocab_size, view.temperature, self._head_id)
         return RawRows(describe(*fields), arrays)
 
     def take(self, count: int | None = None) -> Logits:
         """Returns what `read` does, and removes those rows from the buffer."""
-        taken, held = self.read(count), self._held
+        taken, held = self.read(count), self.end - self.first
         count = held if count is None else min(count, held)
-        self.first += count
-        self._held = self._capacity = held - count
-        for _, running in self._aggregates:
+        self.first, self._capacity = self.first + count, held - count
+        for running in self._aggregates.values():
             running.clear()
         self._arrays = {
-            name: _copy(self._arrays[name][count * size : held * size])
-            for name, size in self._sizes
+            name: _copy(memoryview(self._arrays[name])[count * size : held * size])
+            for name, size in self._sizes.items()
             if self._capacity
         }
         return taken
 
-    def _check_head(self, block: Block) -> None:
-        if block.head != self._head:
-            if self.end:
-                raise ValueError(f"its rows changed from {self._head} to {block.head}")
-            self._set_head(block.head)
-        if self._view.wanted.hidden:
-            self._head_id = block.head_id
+    def _rows_of(self, name: str, count: int) -> Bytes:
+        if not count:
+            return bytearray()
+        array = self._arrays[name]
+        return array if count == self._capacity else memoryview(array)[: count * self._sizes[name]]
 
     def _set_head(self, head: HeadShape) -> None:
         """Sets the arrays' types. The LM head may give other types than its configuration says."""
         self._head, self._columns = head, columns(self._view.wanted, head)
-        self._sizes, size = _sizes_by_row(self._view.wanted, head)
-        self._aggregates = [
-            (name, RunningAggregate(self._columns[name], how))
-            for name, how in AGGREGATES.items()
-            if name in self._columns
-        ]
-        may_wait = self._is_read_once and size <= _MOST_RECORD_BYTES and not self._aggregates
-        self._record_bytes = size if may_wait else 0
+        self._sizes = row_bytes(self._view.wanted, head)
+        self._aggregates: dict[str, RunningAggregate] = {}
+        for name in AGGREGATES.keys() & self._columns.keys():
+            self._aggregates[name] = RunningAggregate(self._columns[name], AGGREGATES[name])
+            self._sizes = {other: size for other, size in self._sizes.items() if other != name}
 
     def _add(self, block: Block, row: int, count: int) -> None:
-        arrays = {name: block.cut(name, row, count, size) for name, size in self._sizes}
-        if not self._held and (count == self._view.num_rows or self._is_streamed):
-            self._arrays = {name: _keep(raw, block.packet_bytes) for name, raw in arrays.items()}
-            self._held = self._capacity = count
+        if block.header.head != self._head:
+            if self.end:
+                raise ValueError(f"its rows changed from {self._head} to {block.header.head}")
+            self._set_head(block.header.head)
+        if self._view.wanted.hidden:
+            self._head_id = block.header.head_id
+
+        held, arrays = self.end - self.first, self._arrays
+        # The rest of a prompt is sure to follow, but generated rows may be all that there are.
+        is_enough = self.is_generated or self._is_streamed or count == self._view.num_rows
+        if is_enough and not held:
+            for name, size in self._sizes.items():
+                raw = block.arrays[name][row * size : (row + count) * size]
+                arrays[name] = _keep(raw, block.buffer_bytes)
+            self._capacity = count
         else:
-            self._append(arrays, count)
+            if held + count > self._capacity:
+                self._grow(held + count)
+            for name, size in self._sizes.items():
+                raw = block.arrays[name][row * size : (row + count) * size]
+                arrays[name][held * size : (held + count) * size] = raw
         self.end += count
-
-    def _unpack_records(self) -> None:
-        """Moves the waiting records into the arrays."""
-        if not self._waiting:
-            return
-        records = np.frombuffer(self._waiting, np.uint8).reshape(-1, self._record_bytes)
-        arrays, end = {}, 0
-        for name, size in self._sizes:
-            arrays[name] = records[:, end : (end := end + size)].flatten().data
-        if self._held:
-            self._append(arrays, len(records))
-        else:
-            self._arrays, self._held, self._capacity = arrays, len(records), len(records)
-        self._waiting = bytearray()
-
-    def _append(self, arrays: dict[str, memoryview], count: int) -> None:
-        held, stop = self._held, self._held + count
-        if stop > self._capacity:
-            self._grow(stop)
-        for name, size in self._sizes:
-            self._arrays[name][held * size : stop * size] = arrays[name]
-        self._held = stop
 
     def _grow(self, rows: int) -> None:
         """Makes room for `rows` rows. A whole prompt is allocated at once; other buffers double."""
-        most, held = self._view.num_rows - self.first, self._held
+        most, held = self._view.num_rows - self.first, self.end - self.first
         if self.is_generated or self._is_streamed:
             most = min(most, 2 * self._capacity)
         self._capacity = max(rows, most)
-        for name, size in self._sizes:
+        for name, size in self._sizes.items():
             grown = np.empty(self._capacity * size, np.uint8).data
             if held:
-                grown[: held * size] = self._arrays[name][: held * size]
+                grown[: held * size] = memoryview(self._arrays[name])[: held * size]
             self._arrays[name] = grown
 
 
-@functools.lru_cache(maxsize=4096)
-def _sizes_by_row(wanted: Wanted, head: HeadShape) -> tuple[Sizes, int]:
-    """Returns the bytes in a row of each array that is not an aggregate, and their sum."""
-    sizes = {name: x for name, x in row_bytes(wanted, head).items() if name not in AGGREGATES}
-    return tuple(sizes.items()), sum(sizes.values())
-
-
-def _keep(raw: memoryview, packet_bytes: int) -> memoryview:
+def _keep(raw: memoryview, buffer_bytes: int) -> Bytes:
     """Shares the packet's memory for a large array, unless that is read-only. Otherwise copies."""
-    stays = len(raw) >= _LARGE_BYTES and may_share(len(raw), packet_bytes)
-    return raw if stays and not raw.readonly else _copy(raw)
+    if len(raw) < _LARGE_BYTES:
+        return bytearray(raw)
+    return raw if may_share(len(raw), buffer_bytes) and not raw.readonly else _copy(raw)
 
 
-def _copy(raw: memoryview) -> memoryview:
+def _copy(raw: memoryview) -> Bytes:
     """Copies bytes. numpy uses huge pages for large arrays, but bytearray has less overhead."""
-    return np.array(raw).data if len(raw) >= _LARGE_BYTES else memoryview(bytearray(raw))
+    return np.array(raw).data if len(raw) >= _LARGE_BYTES else bytearray(raw)

@@ -3,7 +3,7 @@
 import torch
 
 from vllm_logits.arrays import Aggregation
-from vllm_logits.compute.results import as_rows
+from vllm_logits.compute.results import Bytes, as_rows
 from vllm_logits.request.columns import Column
 
 
@@ -18,7 +18,7 @@ class RunningAggregate:
         self._total: torch.Tensor | None = None
         self._newest: torch.Tensor | None = None
 
-    def add(self, raw: memoryview, may_be_cut: bool) -> None:
+    def add(self, raw: Bytes, may_be_cut: bool) -> None:
         """Adds rows, and may keep `raw`."""
         self._total, self._newest = self._with(self._newest), as_rows(raw, self.column)
         if not may_be_cut:

@@ -16,10 +16,9 @@ def check_request(request: Any) -> None:
         )
 
 
-def check_media(request: Any, config: Any) -> None:
+def check_media(request: Any, placeholders: list[int]) -> None:
     """Refuses token ids that have an image's placeholders but come without the image."""
     if not request.mm_features and request.prompt_embeds is None:
-        placeholders = media.placeholder_ids(config.model_config.hf_config)
         try:
             media.check_no_placeholder(request.prompt_token_ids, placeholders)
         except TokenError as error:

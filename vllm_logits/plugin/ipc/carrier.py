@@ -72,7 +72,7 @@ def forward_packets(
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
     # The update forgets the requests that finish, so they are looked up first.
-    recipients = [_recipients(each.header.request_ids, scheduler) for each in step.packets]
+    recipients = _recipients_of(step, scheduler)
     failed = {request_id: _recipients([request_id], scheduler) for request_id in step.failures}
     outputs = update(scheduler, scheduler_output, model_runner_output)
 
@@ -92,6 +92,10 @@ def forward_packets(
         for client_index in by_client:
             send(client_index, {"failures": {request_id: step.failures[request_id]}})
     return outputs
+
+
+def _recipients_of(step: StepPackets, scheduler: Any) -> list[dict[int, Any]]:
+    return [_recipients(packet.header.request_ids, scheduler) for packet in step.packets]
 
 
 def _recipients(request_ids: list[str], scheduler: Any) -> dict[int, Any]:
@@ -155,10 +159,13 @@ def _open(carrier: Any) -> Packet | Failures:
         logger.exception("A packet of logits could not be read.")
         return {}
     try:
-        return Packet(header, mailbox.local().receive(header.file_id) if header.file_id else buffer)
+        packet = Packet(
+            header, mailbox.local().receive(header.file_id) if header.file_id else buffer
+        )
     except Exception as error:
         cause = f"its rows could not be opened ({error}). Check `ulimit -n` and free memory"
         return _failures(header, cause)
+    return packet if packet.is_whole else _failures(header, "the packet of its rows is cut short")
 
 
 def _failures(header: PacketHeader, cause: str) -> Failures:

@@ -1,9 +1,8 @@
 """A *packet*: the rows of one pass, as a worker sends them and as the front end reads them."""
 
-import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,8 +10,6 @@ from numpy.typing import NDArray
 
 from vllm_logits.compute.results import Layout
 from vllm_logits.request.columns import HeadShape
-
-Sizes = tuple[tuple[str, int], ...]  # This has the name of each array, and the bytes in its rows.
 
 
 class PacketHeader(msgspec.Struct, array_like=True):
@@ -35,58 +32,52 @@ class PacketHeader(msgspec.Struct, array_like=True):
     file_id: str | None = None
 
 
-@dataclass
-class Packet:
+class Block(NamedTuple):
+    """Segments whose rows have the same arrays, with the same sizes.
+
+    Attributes:
+        header: The header of their packet.
+        arrays: The bytes of each array, with the rows of one segment after another.
+        row_bytes: The size of a row of each array.
+        buffer_bytes: The size of the memory that a slice of `arrays` would keep alive.
+        request_ids, counts: Each segment's request, and its number of rows.
+    """
+
+    header: PacketHeader
+    arrays: dict[str, memoryview]
+    row_bytes: dict[str, int]
+    buffer_bytes: int
+    request_ids: list[str]
+    counts: list[int]
+
+    def cut(self, name: str, first: int, count: int) -> memoryview:
+        """Returns `count` rows of an array, without a copy."""
+        size = self.row_bytes[name]
+        return self.arrays[name][first * size : (first + count) * size]
+
+    def first_rows(self) -> Iterator[int]:
+        return itertools.accumulate(self.counts[:-1], initial=0)
+
+
+class Packet(msgspec.Struct):
     """One buffer of computed rows, which may belong to several requests."""
 
     header: PacketHeader
     buffer: NDArray[np.uint8]
 
-    def slices(self) -> Iterator["Slice"]:
-        """Returns the place of each segment, in the order of the header's lists."""
-        layout, found = self.header.layout, []
-        bounds = itertools.pairwise([*layout.firsts, len(self.header.counts)])
-        for number, (first, stop) in enumerate(bounds):
-            counts = self.header.counts[first:stop]
-            offsets = {name: each[number] for name, each in layout.offsets.items()}
-            block = itertools.repeat(Block(self, offsets, sum(counts)))
-            rows = itertools.accumulate(counts, initial=0)
-            found.append(zip(block, itertools.count(), rows, counts))
-        return itertools.chain(*found)
+    @property
+    def is_whole(self) -> bool:
+        return len(self.buffer) >= self.header.layout.offsets[-1][-1]
 
-
-class Block:
-    """The segments of a packet whose rows have the same arrays and sizes. See `Layout`."""
-
-    def __init__(self, packet: Packet, offsets: dict[str, int], num_rows: int) -> None:
-        self.head, self.head_id = packet.header.head, packet.header.head_id
-        self.packet_bytes = len(packet.buffer)
-        self._data = packet.buffer.data  # A memoryview is faster to slice than an array.
-        self._offsets, self._num_rows = offsets, num_rows
-        self._records: memoryview | None = None
-
-    def cut(self, name: str, first: int, count: int, row_bytes: int) -> memoryview:
-        """Returns `count` rows of an array, without a copy."""
-        begin, size = self._offsets[name] + first * row_bytes, count * row_bytes
-        if len(raw := self._data[begin : begin + size]) < size:
-            raise ValueError(f"the packet that holds its {name} is cut short")
-        return raw
-
-    @functools.cached_property
-    def target_ids(self) -> list[int]:
-        return self.cut("target_ids", 0, self._num_rows, 8).cast("q").tolist()
-
-    def records(self, sizes: Sizes) -> memoryview:
-        """Returns the block as *records*, each of which holds one row of every array.
-
-        They are made once for all the block's requests, which then take their rows in one slice.
-        """
-        if self._records is None:
-            rows = self._num_rows
-            arrays = [np.asarray(self.cut(name, 0, rows, size)) for name, size in sizes]
-            self._records = np.hstack([array.reshape(rows, -1) for array in arrays]).ravel().data
-        return self._records
-
-
-# This is a segment's block, its index and its first row within that block, and its number of rows.
-Slice = tuple[Block, int, int, int]
+    def blocks(self) -> Iterator[Block]:
+        header, layout = self.header, self.header.layout
+        for number, (first, stop) in enumerate(itertools.pairwise(layout.bounds)):
+            sizes = zip(layout.names, layout.row_bytes[number], strict=True)
+            yield Block(
+                header,
+                layout.arrays(self.buffer, number),
+                {name: size for name, size in sizes if size},
+                len(self.buffer),
+                header.request_ids[first:stop],
+                header.counts[first:stop],
+            )

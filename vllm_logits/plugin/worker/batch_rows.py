@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import numpy as np
 import torch
 
 from vllm_logits.compute.device import Workspace, upload
@@ -38,7 +37,8 @@ class BatchRows:
         self._first_row: int | None = None  # It stays None if `_logits` is our own copy.
         self._batch, self._hidden_states, self._workspace = batch, hidden_states, workspace
         self._offsets = offsets = segments.offsets()
-        self._is_new_token = (segments.within == 0) | (offsets != np.roll(offsets, 1))
+        self._is_new_token = segments.within == 0
+        self._is_new_token[1:] |= offsets[1:] != offsets[:-1]
         self._token_of_row = self._is_new_token.cumsum() - 1
         self.num_tokens = int(self._token_of_row[-1]) + 1
         self._has_repeats = self.num_tokens < len(offsets)
