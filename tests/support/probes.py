@@ -10,7 +10,7 @@ import torch
 from vllm import SamplingParams
 
 from support.devices import LateStream
-from vllm_logits.compute import results, views
+from vllm_logits.compute import device, views
 from vllm_logits.compute.results import Results
 from vllm_logits.compute.staging import CopyStream, Staging
 from vllm_logits.memory import return_freed_memory
@@ -186,7 +186,7 @@ class Probes:
     def fail_to_allocate(self, where):
         """Makes an upload to the device, or the result buffer, fail in the next step with rows."""
         owner, name = {"rows": (batch_rows, "upload"), "table": (views, "upload")}.get(
-            where, (results, "host_buffer")
+            where, (device, "host_buffer")
         )
         original = getattr(owner, name)
 
@@ -239,6 +239,11 @@ class Probes:
             model.compute_logits = lambda hidden: original(hidden).half()
         elif how == "one rank's scale" and self.rank == 1:
             model.logits_processor.scale *= 2
+
+    def act_as_if_in_engine_core(self, is_there):
+        """A worker in another process cannot compute into a file, so the core copies its rows."""
+        state = ensure_state(self.model_runner)
+        state._is_in_engine_core, state.workspace.new_large_buffer = is_there, device.host_buffer
 
     def has_worked_for_logits(self):
         return "_logits" in vars(self.model_runner)

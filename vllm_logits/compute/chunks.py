@@ -138,7 +138,7 @@ class _Pass:
             if self._has_written:
                 raise TypeError(f"the head's rows changed within a step, to {logits}")
             head = HeadShape(self._source.hidden_column, logits)
-            self.results = Results(self._segments, head, self._workspace.staging)
+            self.results = Results(self._segments, head, self._workspace)
         return self.results
 
 

@@ -1,15 +1,18 @@
 """Allocates device memory and uploads arrays, which a CPU and a GPU do differently."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_logits.compute import pages
 from vllm_logits.compute.staging import Staging
 
 _ALIGNMENT = 64
+_FRESH_BYTES = 32 << 20  # malloc gives a smaller buffer pages that it has used before.
 
 
 class Workspace:
@@ -20,11 +23,20 @@ class Workspace:
 
     Attributes:
         staging: If it is given, results reach the host asynchronously, through this ring buffer.
+        new_large_buffer: Allocates a large buffer for results that a CPU computes.
     """
 
     def __init__(self, staging: Staging | None = None) -> None:
         self.staging = staging
         self.buffers: dict[str, NDArray[np.uint8]] = {}
+        self.new_large_buffer: Callable[[int], NDArray[np.uint8]] = host_buffer
+
+    def result_buffer(self, size: int) -> NDArray[np.uint8]:
+        """Returns new memory on the host. A GPU's step does not wait for its pages to fault in."""
+        if size < _FRESH_BYTES or self.staging is not None:
+            return host_buffer(size)
+        pages.populate(buffer := self.new_large_buffer(size))
+        return buffer
 
     def empty(
         self, use: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device

@@ -8,9 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_logits.arrays import ARRAYS
-from vllm_logits.compute.device import aligned, host_buffer
+from vllm_logits.compute.device import Workspace, aligned
 from vllm_logits.compute.segments import DTYPE_ORDER, Segments
-from vllm_logits.compute.staging import Staging
 from vllm_logits.request.columns import Column, HeadShape, dtype_of
 
 Bytes = bytearray | memoryview
@@ -51,8 +50,8 @@ class Results:
             reference, and freeing a tensor there while Python exits aborts the process.
     """
 
-    def __init__(self, segments: Segments, head: HeadShape, staging: Staging | None) -> None:
-        self.head, self._segments, self._staging = head, segments, staging
+    def __init__(self, segments: Segments, head: HeadShape, workspace: Workspace) -> None:
+        self.head, self._segments, self._staging = head, segments, workspace.staging
         row_bytes = segments.row_bytes(head)
         is_present = row_bytes.max(0) > 0
         self._names = list(itertools.compress(ARRAYS, is_present.tolist()))
@@ -62,7 +61,7 @@ class Results:
         self._row_bytes = row_bytes[:, is_present]
         self._ends = sizes.cumsum(0) + (lengths.cumsum() - lengths)
         self._begins = self._ends - sizes
-        self.buffer = host_buffer(int(lengths.sum()))
+        self.buffer = workspace.result_buffer(int(lengths.sum()))
 
     def layout(self) -> Layout:
         differs = (self._row_bytes[1:] != self._row_bytes[:-1]).any(1)

@@ -29,7 +29,7 @@ def mapped_files():
 
 @pytest.fixture(scope="module")
 def started(models):
-    """An engine whose forked core runs out of memory for any packet of 300 rows."""
+    """An engine whose forked core runs out of memory when it copies a packet of 300 rows."""
     fill = mailbox._fill
 
     def failing(file, buffer, consume):
@@ -43,9 +43,10 @@ def started(models):
         yield llm
 
 
-@pytest.fixture
-def wide(started):
+@pytest.fixture(params=["computed into the file", "copied"])
+def wide(started, request):
     """Runs a small request first, since vLLM holds its last outputs and so their files."""
+    started.collective_rpc("act_as_if_in_engine_core", args=(request.param != "copied",))
     generate(started, [tokens(5)], asking(OTHER))
     assert mapped_files() == 0
     return started
@@ -128,6 +129,15 @@ def test_a_front_out_of_descriptors_fails_only_the_requests_concerned(wide, chec
     assert not box._pending
 
 
+@pytest.mark.parametrize("wide", ["computed into the file"], indirect=True)
+def test_rows_that_are_computed_into_the_file_are_never_copied(wide, check):
+    check(generate(wide, [tokens(300)], asking(DENSE))[0])  # A copy of this size would fail.
+    generate(wide, [tokens(5)], asking(OTHER))
+    for core in psutil.Process().children():
+        assert "memfd:vllm-logits" not in Path(f"/proc/{core.pid}/maps").read_text()
+
+
+@pytest.mark.parametrize("wide", ["copied"], indirect=True)
 def test_a_core_out_of_memory_fails_only_the_requests_concerned(wide, check):
     failed, fine = generate(wide, [tokens(300), tokens(9)], [asking(DENSE), asking(OTHER)])
     assert failed.outputs[0].finish_reason == "error"

@@ -2,6 +2,7 @@
 
 vLLM's socket would copy the buffer twice, and both ends would hold it during the transfer. A memfd
 is not limited by /dev/shm, and is freed with the last process that has it, even after a crash.
+A worker in the engine core's process computes straight into such a file. Other buffers are copied.
 """
 
 import contextlib
@@ -19,12 +20,13 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_logits.memory import HUGE_PAGE, madvise
+
 Bytes = NDArray[np.uint8]
 
 # For smaller buffers vLLM's socket is faster, as malloc gives it pages that are already mapped.
 MIN_BYTES = 32 << 20
-_HUGE_PAGE = 2 << 20
-_PIECE = 4 * _HUGE_PAGE
+_PIECE = 4 * HUGE_PAGE
 _ID_BYTES = 16
 _MADV_POPULATE_READ = 22
 _MFD_CLOEXEC = 1
@@ -34,7 +36,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _region = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes = (*_region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.madvise.argtypes = (*_region, ctypes.c_int)
 _libc.munmap.argtypes = _region
 
 
@@ -72,7 +73,10 @@ class Mailbox:
             finally:
                 self._close_abandoned()
             with self._pending.pop(file_id) as file:
-                return _mapped(file.fileno())
+                buffer = np.asarray(_Mapping(file, mmap.MAP_PRIVATE))
+        # This maps all pages at once, which avoids page faults. Before Linux 5.14 it does nothing.
+        madvise(buffer.ctypes.data, len(buffer), _MADV_POPULATE_READ)
+        return buffer
 
     def _close_abandoned(self) -> None:
         """Closes the files that an engine core emptied because it had failed to fill them."""
@@ -100,6 +104,20 @@ def local() -> Mailbox:
     return _mailboxes.setdefault(os.getpid(), Mailbox())
 
 
+def is_elsewhere(address: str | None) -> bool:
+    """Returns whether there is a mailbox at this address, and it belongs to another process."""
+    return address is not None and not address.startswith(_own_prefix())
+
+
+def new_buffer(size: int) -> Bytes:
+    """Returns a buffer that `send` need not copy, unless the system allows no further file."""
+    try:
+        (file := _new_file()).truncate(size)
+        return np.asarray(_Mapping(file, mmap.MAP_SHARED))
+    except OSError:
+        return np.empty(size, np.uint8)
+
+
 def send(address: str, buffer: Bytes, consume: bool) -> str | None:
     """Returns the id of the file that it sent, or None if the buffer must use vLLM's socket.
 
@@ -109,7 +127,7 @@ def send(address: str, buffer: Bytes, consume: bool) -> str | None:
     Raises:
         OSError: The host ran out of memory during the copy.
     """
-    if address.startswith(_own_prefix()):
+    if not is_elsewhere(address):
         return None
     file_id = secrets.token_bytes(_ID_BYTES)
     with contextlib.ExitStack() as stack:
@@ -119,6 +137,9 @@ def send(address: str, buffer: Bytes, consume: bool) -> str | None:
             peer.connect("\0" + address)
             if not _same_user(peer):
                 return None
+            if isinstance(buffer.base, _Mapping):
+                socket.send_fds(peer, [file_id], [buffer.base.file.fileno()])
+                return file_id.hex()
             file = stack.enter_context(_new_file())
             file.truncate(len(buffer))
             # The file is sent before it is filled, since a consumed buffer has no fallback.
@@ -141,28 +162,23 @@ def _new_file() -> io.FileIO:
 
 
 def _fill(file: io.FileIO, buffer: Bytes, consume: bool) -> None:
-    written, freed = 0, -buffer.ctypes.data % _HUGE_PAGE
+    written, freed = 0, -buffer.ctypes.data % HUGE_PAGE
     while written < len(buffer):
         written += file.write(buffer[written : written + _PIECE].data)
-        if consume and (size := (written - freed) // _HUGE_PAGE * _HUGE_PAGE) > 0:
-            _libc.madvise(buffer.ctypes.data + freed, size, mmap.MADV_DONTNEED)
+        if consume and (size := (written - freed) // HUGE_PAGE * HUGE_PAGE) > 0:
+            madvise(buffer.ctypes.data + freed, size, mmap.MADV_DONTNEED)
             freed += size
 
 
-def _mapped(file: int) -> Bytes:
-    size = os.fstat(file).st_size
-    at = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file, 0)
-    if at == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    # This maps all pages at once, which avoids page faults. Before Linux 5.14 it does nothing.
-    _libc.madvise(at, size, _MADV_POPULATE_READ)
-    return np.asarray(_Mapping(at, size))
-
-
 class _Mapping:
-    """Owns a memory mapping, and unmaps it when the last array that uses it is freed."""
+    """Maps a whole file, and unmaps it when the last array that uses it is freed."""
 
-    def __init__(self, at: int, size: int) -> None:
+    def __init__(self, file: io.FileIO, sharing: int) -> None:
+        self.file, size = file, os.fstat(file.fileno()).st_size
+        at = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, file.fileno(), 0)
+        if at == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, file.close)
         self.__array_interface__ = {"data": (at, False), "shape": (size,), "typestr": "|u1"}
         # It stays mapped at exit, when the user's own exit handlers may still read results.
         weakref.finalize(self, _libc.munmap, at, size).atexit = False

@@ -17,7 +17,7 @@ def add_requests(add: Original, runner: Any, scheduler_output: Any) -> None:
         for request in scheduler_output.scheduled_new_reqs:
             if (spec := Spec.read(request.sampling_params)) is not None:
                 slot = runner.req_states.req_id_to_index[request.req_id]
-                ensure_state(runner).slots.add(slot, request, spec)
+                ensure_state(runner).add_request(slot, request, spec)
 
 
 def remove_request(remove: Original, runner: Any, req_id: str) -> bool:

@@ -1,0 +1,49 @@
+"""Faults in the pages of a large new buffer on all of torch's threads, in the cheaper page size.
+
+Huge pages are usually five times cheaper than small ones. But a virtual machine may hand each free
+huge page back to its host after a few seconds, and then getting one costs up to three times as much
+as small pages do. The kernel may also have to compact memory first. Only a trial can tell.
+"""
+
+import ctypes
+import errno
+import mmap
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_logits.memory import HUGE_PAGE, madvise
+
+_PIECE = 2 * HUGE_PAGE
+_MADV_POPULATE_WRITE = 23
+
+
+def populate(buffer: NDArray[np.uint8]) -> None:
+    """Times a piece in small pages, and then uses huge pages until a piece of those is slower.
+
+    The buffer's contents stay as they are. Before Linux 5.14, pages still fault in on first use.
+    """
+    begin = buffer.ctypes.data + -buffer.ctypes.data % HUGE_PAGE
+    end = buffer.ctypes.data + len(buffer)
+    first, *others = range(begin, end - _PIECE + 1, _PIECE)
+    madvise(first, _PIECE, mmap.MADV_NOHUGEPAGE)
+    seconds_if_small, may_be_huge = _seconds_to_populate(first), True
+
+    def populate_piece(address: int) -> None:
+        nonlocal may_be_huge
+        if _seconds_to_populate(address) > seconds_if_small and may_be_huge:
+            may_be_huge = False
+            madvise(begin, end - begin, mmap.MADV_NOHUGEPAGE)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        list(threads.map(populate_piece, others))
+
+
+def _seconds_to_populate(address: int) -> float:
+    began = time.thread_time()
+    if madvise(address, _PIECE, _MADV_POPULATE_WRITE) and ctypes.get_errno() != errno.EINVAL:
+        raise MemoryError("the host has no memory for the results")
+    return time.thread_time() - began
