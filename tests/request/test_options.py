@@ -9,6 +9,7 @@ import torch
 
 from vllm_logits import LogitsParams, View
 from vllm_logits.request import id_lists
+from vllm_logits.request.id_lists import checking_once
 from vllm_logits.request.options import parse_params, view_options
 
 
@@ -36,9 +37,12 @@ def test_a_view_is_a_plain_value_that_later_changes_to_its_arguments_leave_alone
     assert {view, *twins} == {view}
 
 
-def test_a_table_is_never_taken_for_the_list_before_it():
-    View(gather=list(range(300)))
-    assert np.shape(View(gather=list(torch.arange(300)[:, None])).gather) == (300, 1)
+@pytest.mark.parametrize("wrong", [1.0, True])
+def test_an_id_is_checked_even_if_its_list_equals_the_one_before(wrong):
+    with checking_once():
+        View(gather=list(range(300)))
+        with pytest.raises(ValueError, match=r"gather\[1\] must be a token id"):
+            View(gather=[0, wrong, *range(2, 300)])
 
 
 @pytest.mark.parametrize(

@@ -253,8 +253,11 @@ class Probes:
         return 0 if held is None else held.nbytes
 
     def limit_copies(self, size):
+        """Sets the budget for copies of raw logits, unless `size` is None. Returns the old one."""
         state = ensure_state(self.model_runner)
-        state.budget = state.budget._replace(copies=size)
+        before = state.budget.copies
+        state.budget = state.budget._replace(copies=before if size is None else size)
+        return before
 
     def reuse_the_heads_buffer(self):
         """Makes the LM head return the same buffer at each call, as GLM-5.3-Flash's does."""

@@ -36,7 +36,7 @@ def test_it_is_strict_json_streamed_or_not(server, body):
 
 @pytest.mark.wide
 def test_data_parallel_engines_behind_several_api_servers(models, oracle):
-    ask = ASK | {"prompt": {"dense": True}}
+    ask = ASK | {"prompt": {"dense": True, "gather": tokens(2000)}}  # Each engine gets this once.
     options = {"n": 2, "temperature": 0.8, "top_k": 9, "max_tokens": 12}
     flags = {"data_parallel_size": 2, "api_server_count": 2, "enable_log_requests": True}
     with serve(models["llama"], {"OMP_NUM_THREADS": "1"}, **flags) as server:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.engines import asking, engine, generate
 from support.models import tokens
-from support.oracle import Oracle
+from support.oracle import Oracle, check_rows
 
 VIEW = {"dense": True, "top_k": 3, "sample": 5, "seed": 1, "max_pool": True, "hidden": True}
 
@@ -24,6 +24,35 @@ def test_the_last_row_alone_comes_from_the_samplers_own_product(llm, oracle, len
     oracle.check(last, ask)
     assert cost == usual
     assert torch.equal(last.prompt_logits.sample_ids, whole.prompt_logits.sample_ids[-1:])
+
+
+@pytest.mark.parametrize("copies", [None, 0], ids=["copied", "computed again"])
+@pytest.mark.parametrize(("start", "own_rows"), [(-1, 0), (-3, 3)])
+@pytest.mark.parametrize("count", [1, 4, 256])
+def test_the_head_runs_once_for_all_next_ids(llm, oracle, count, start, own_rows, copies):
+    """With 256 ids, the rows of the last position lie in two chunks."""
+
+    def run(asks):
+        llm.reset_prefix_cache()
+        llm.collective_rpc("head_rows")
+        outputs = generate(llm, [tokens(7)] * len(asks), [asking(x, max_tokens=1) for x in asks])
+        return outputs, llm.collective_rpc("head_rows")[0]
+
+    next_ids, view = tokens(count, 1), VIEW | {"start": start}
+    asks = [{"prompt": view | {"next_ids": next_ids}}, {"prompt": {"start": -1}}]
+    [budget] = llm.collective_rpc("limit_copies", args=(copies,))
+    try:
+        ((output, other), cost), (_, usual) = run(asks), run([None] * 2)
+    finally:
+        llm.collective_rpc("limit_copies", args=(budget,))
+    rows, earlier = output.prompt_logits, -1 - start
+    positions = [*range(7 + start, 6), *[6] * count]
+    assert rows.positions.tolist() == positions
+    check_rows(rows, oracle.logits(tokens(7))[positions], tokens(7)[7 - earlier :] + next_ids, view)
+    assert (rows.sample_ids[earlier:] == rows.sample_ids[-1]).all()
+    oracle.check(other, asks[1])
+    if copies is None:
+        assert cost == usual + own_rows + (earlier + count > 256)
 
 
 def test_a_product_written_straight_into_the_result(models):

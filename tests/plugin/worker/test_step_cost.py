@@ -1,7 +1,10 @@
-"""A step's work does not grow with the number of distinct views, nor its memory beyond results."""
+"""A step's work does not grow with its requests or their views, nor its memory beyond results."""
 
+import collections
 import gc
 import os
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,8 +13,8 @@ from support.engines import asking, engine, generate, in_own_process, only_on_fa
 from support.models import VOCAB, tokens
 from support.operations import Counting
 
+import vllm_logits
 from vllm_logits.memory import return_freed_memory
-from vllm_logits.request import id_lists
 
 
 def own_view(i, **more):
@@ -57,15 +60,59 @@ def test_the_operations_of_a_step(models, oracle):
     assert ((without < sampling) & (sampling <= without + 60)).all()
 
 
-def test_ids_that_prompts_share_are_checked_once(llm, oracle, monkeypatch):
-    checks, read = [], id_lists._read_ids
-    monkeypatch.setattr(id_lists, "_read_ids", lambda ids: checks.append(1) or read(ids))
-    ids = list(range(VOCAB))[::-1]
-    asks = [{"prompt": {"gather": ids, "temperature": 1 + i}} for i in range(20)]
-    outputs = generate(llm, [tokens(1)] * 20, [asking(ask, max_tokens=1) for ask in asks])
-    assert (len(checks), outputs[-1].prompt_logits.gathered.shape) == (1, (1, VOCAB))
-    ids[0] = 0  # A list that was changed in place must be read again.
-    oracle.check(generate(llm, [tokens(1)], asking(asks[0]))[0], asks[0])
+def our_work(run):
+    """Counts the calls and the lines of our Python code that `run` executes, by function.
+
+    The CPU fallback stands in for vLLM's kernels, so it does not count.
+    """
+    package, counts = Path(vllm_logits.__file__).parent, collections.Counter()
+
+    def trace(frame, event, _):
+        file = Path(frame.f_code.co_filename)
+        if file.is_relative_to(package) and not file.is_relative_to(package / "cpu"):
+            counts[file.name, frame.f_code.co_qualname, event] += 1
+            return trace
+
+    sys.settrace(trace)
+    try:
+        run()
+    finally:
+        sys.settrace(None)
+    return counts
+
+
+@in_own_process
+def test_a_decode_step_runs_the_same_python_for_8_and_for_256_requests(models, oracle):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    everything = {"sample": 3, "max_pool": True, "dense": True}
+    mixes = {
+        "top-20": lambda i: {"output": {"top_k": 20}},
+        "own views": lambda i: {"output": own_view(i), "prompt": {"start": -1}},
+        "processed": lambda i: {"processed": own_view(i), "output": {"hidden": True}},
+        "all options": lambda i: {"output": own_view(i, seed=i, **everything)} if i % 2 else None,
+    }
+
+    def work_of_a_step(asks):
+        """Returns our work in the worker and the core, in the third of five steps."""
+        core, steps = llm.llm_engine.engine_core.engine_core, []
+        step, results = core.step_fn, []
+
+        def traced():
+            steps.append(our_work(lambda: results.append(step())))
+            return results.pop()
+
+        core.step_fn = traced
+        outputs = generate(llm, [tokens(1)] * len(asks), [asking(x, max_tokens=5) for x in asks])
+        core.step_fn = step
+        oracle.check(outputs[-1], asks[-1])
+        return steps[2]
+
+    with engine(models["llama"], max_num_seqs=256, max_num_batched_tokens=256) as llm:
+        for name, ask in mixes.items():
+            few, many = (work_of_a_step([*map(ask, range(count))]) for count in (8, 256))
+            assert few["chunks.py", "compute", "call"], name
+            assert few["carrier.py", "_message", "call"], name
+            assert few == many, (name, few - many, many - few)
 
 
 @pytest.fixture(scope="module")

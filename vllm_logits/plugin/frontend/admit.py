@@ -58,7 +58,7 @@ def admit_call(
         for index, prompt in enumerate(prompts):
             rendered.append(prompt)
             if wants_logits(own := params[index]):
-                spec = maker.make(own, prompt_length(prompt))
+                spec = maker.make_or_reuse(own, prompt_length(prompt))
                 admitted[index] = with_spec(own, spec)
                 specs.append((spec, own.n))
         check_host_memory(specs, config)
@@ -84,7 +84,9 @@ def admit_request(
             support.check_request(request)
             if not isinstance(spec, Spec):
                 tokens = request.prompt_token_ids or request.prompt_embeds
-                spec = SpecMaker(config).make(params, len(tokens))
+                if "_logits_maker" not in vars(processor):
+                    processor._logits_maker = SpecMaker(config)
+                spec = processor._logits_maker.make(params, len(tokens))
                 check_host_memory([(spec, params.n)], config)
             if spec.first_prompt_position is not None:
                 support.check_media(request, processor._logits_placeholders)
@@ -96,7 +98,7 @@ def admit_request(
 
 
 class SpecMaker:
-    """Makes the specs of one call. vLLM's configuration is slow to read, so it is read once.
+    """Makes specs for one engine. vLLM's configuration is slow to read, so it is read once.
 
     Args:
         check_caller: Raises for a view that the engine allows, but that this caller may not have.
@@ -118,27 +120,31 @@ class SpecMaker:
         self._processed = HeadShape.of(*sizes, model.dtype, torch.float32)  # Sampling uses float32.
         self._mailbox = mailbox.local().address
         self._supported: set[tuple[Any, ...]] = set()
-        # The prompts of a call mostly share their options, and short ones often their length too.
-        # This maps what a spec was made from to the options, which keeps their `id`, and the spec.
-        self._made: dict[tuple[Any, ...], tuple[Any, Spec]] = {}
+        # This maps what a spec was made from to its options, which keeps their `id`, and to it.
+        self._made: dict[tuple[int, int, int | None], tuple[Any, Spec]] = {}
+
+    def make_or_reuse(
+        self, params: Any, prompt_len: int, options: LogitsParams | None = None
+    ) -> Spec:
+        """Does what `make` does, for the prompts of one call, whose options cannot change.
+
+        They mostly share their options, and short prompts often have the same length too.
+        """
+        if params.prompt_logprobs is not None:  # The legacy layout depends on more of the params.
+            return self.make(params, prompt_len, options)
+        given = options or extra_args(params).get("logits")
+        if made := self._made.get(key := (id(given), prompt_len, params.max_tokens)):
+            support.check_params(made[1], params)
+            return made[1]
+        spec = self.make(params, prompt_len, options)
+        # A view that draws samples gets a new seed for each request.
+        if not any(part.view.wanted.sample for part in spec.parts.values()):
+            self._made[key] = given, spec
+        return spec
 
     def make(self, params: Any, prompt_len: int, options: LogitsParams | None = None) -> Spec:
         """Validates logits options, by default those in `params`, for this prompt and engine."""
-        given = options or extra_args(params).get("logits")
-        key = id(given), prompt_len, params.max_tokens
-        # The legacy layout, which needs `prompt_logprobs`, depends on more of the params.
-        if key in self._made and params.prompt_logprobs is None:
-            spec = self._made[key][1]
-        else:
-            spec = self._make(params, prompt_len, options or _read_options(params))
-            # A view that draws samples gets a new seed for each request.
-            draws = any(part.view.wanted.sample for part in spec.parts.values())
-            if not draws and params.prompt_logprobs is None:
-                self._made[key] = given, spec
-        support.check_params(spec, params)
-        return spec
-
-    def _make(self, params: Any, prompt_len: int, options: LogitsParams) -> Spec:
+        options = options or _read_options(params)
         if not self._settings.allowed_views:
             raise OptionError("logits", "is turned off on this engine: its allowed_views is empty.")
         room = max(1, self._max_model_len - prompt_len)
@@ -160,6 +166,7 @@ class SpecMaker:
         if (kind := tuple(parts)) not in self._supported:
             support.check_engine(spec, self._config)
             self._supported.add(kind)
+        support.check_params(spec, params)
         return spec
 
 

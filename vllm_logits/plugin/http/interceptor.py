@@ -64,7 +64,7 @@ class LogitsInterceptor(Interceptor):
         self.prompts.append(prompt)
         with admit.refusing(self._engine.renderer, self.prompts):
             options = self.options.of_prompt(len(self.prompts) - 1)
-            spec = self._maker.make(params, admit.prompt_length(prompt), options)
+            spec = self._maker.make_or_reuse(params, admit.prompt_length(prompt), options)
         self._specs.append((spec, params.n))
         params = admit.with_spec(params, spec)
         params.detokenize &= self.options.wants_text
