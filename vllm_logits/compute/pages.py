@@ -44,6 +44,7 @@ def populate(buffer: NDArray[np.uint8]) -> None:
 
 def _seconds_to_populate(address: int) -> float:
     began = time.thread_time()
-    if madvise(address, _PIECE, _MADV_POPULATE_WRITE) and ctypes.get_errno() != errno.EINVAL:
+    has_failed = madvise(address, _PIECE, _MADV_POPULATE_WRITE)
+    if has_failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):
         raise MemoryError("the host has no memory for the results")
     return time.thread_time() - began

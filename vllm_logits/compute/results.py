@@ -82,7 +82,7 @@ class Results:
         for option, (first, stop) in zip(DTYPE_ORDER, itertools.pairwise(cuts), strict=True):
             if first == stop:
                 continue
-            begins, ends = self._bytes_at(first, 0), self._bytes_at(stop - 1, 1)
+            begins, ends = self._bytes_at(first, False), self._bytes_at(stop - 1, True)
             for name, begin, end in zip(self._names, begins, ends, strict=True):
                 if begin < end:
                     dtype = dtype_of(name, option, self.head)
@@ -102,9 +102,9 @@ class Results:
             else:
                 self._staging.send(own.to(run.dtype), run.view(-1).view(torch.uint8).numpy())
 
-    def _bytes_at(self, row: int, rows_after: int) -> list[int]:
-        """Returns the byte of each array at which a row of the pass begins (0) or ends (1)."""
-        index, within = self._segments.owners[row], self._segments.within[row] + rows_after
+    def _bytes_at(self, row: int, is_end: bool) -> list[int]:
+        """Returns the byte of each array at which a row of the pass begins, or else ends."""
+        index, within = self._segments.owners[row], self._segments.within[row] + is_end
         places = self._begins[index] + within * self._row_bytes[index]
         return np.minimum(places, self._ends[index]).tolist()  # An aggregate has only one row.
 

@@ -126,7 +126,7 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Bytes]:
 
 
 def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Bytes]]:
-    """Returns the reply as a safetensors file: its length, and its pieces, without copying rows."""
+    """Returns the length and the pieces of a safetensors file. Large rows are not copied."""
     arrays, has_positions = list[tuple[str, RawArray]](), False
     for prefix, holder, field in _places(reply):
         own = RawRows.of(holder[field]).arrays
@@ -183,9 +183,8 @@ class BinaryDecoder:
     def __init__(self) -> None:
         self._header = bytearray()
         self._response: str | None = None
-        self._awaited: list[
-            tuple[str, _HeaderItem]
-        ] = []  # These are incomplete, with the next one last.
+        # These arrays are incomplete, and the next one is last.
+        self._awaited: list[tuple[str, _HeaderItem]] = []
         self._partial = memoryview(b"")  # This holds the next array, if it spans several pieces.
         self._results: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         self._received = 0  # This counts the bytes after the header.

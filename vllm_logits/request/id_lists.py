@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -54,15 +54,25 @@ class IdList(tuple[int, ...]):
         return _read_ids(self)
 
 
-# Within `checking_once`, this maps the `id` of each list, and the bytes of its ids, to the list and
-# its checked form. Holding the list keeps its `id` from being reused.
-_checked: ContextVar[dict[int | bytes, tuple[Any, IdList]]] = ContextVar("checked")
+class _Checked(NamedTuple):
+    """The flat lists that one call has checked.
+
+    Attributes:
+        by_identity: Maps a list's `id` to the list, which keeps that `id` in use, and its result.
+        by_content: Maps the ids to their result, so that equal lists travel to the engine as one.
+    """
+
+    by_identity: dict[int, tuple[Any, IdList]]
+    by_content: dict[bytes, IdList]
+
+
+_checked: ContextVar[_Checked | None] = ContextVar("checked", default=None)
 
 
 @contextlib.contextmanager
 def checking_once() -> Iterator[None]:
     """Checks a list that several requests of one call share only once. It must not change."""
-    token = _checked.set({})
+    token = _checked.set(_Checked({}, {}))
     try:
         yield
     finally:
@@ -72,16 +82,17 @@ def checking_once() -> Iterator[None]:
 def read_gather(value: Any) -> IdList | TokenIds:
     if isinstance(value, IdList) and "checked" in vars(value):
         return value
-    if id(value) in (known := _checked.get({})):
-        return known[id(value)][1]
+    by_identity, by_content = _checked.get() or _Checked({}, {})
+    if id(value) in by_identity:
+        return by_identity[id(value)][1]
     ids = value if isinstance(value, TokenIds) else _read_ids(value)
     if len(ids.shape) == 2:
         return ids
-    if ids.data not in known:  # Equal lists get one object too, which travels to the engine once.
-        flat = IdList(np.asarray(ids).tolist())
-        flat.checked, known[ids.data] = ids, (value, flat)
-    known[id(value)] = value, known[ids.data][1]
-    return known[id(value)][1]
+    if (flat := by_content.get(ids.data)) is None:
+        flat = by_content[ids.data] = IdList(np.asarray(ids).tolist())
+        flat.checked = ids
+    by_identity[id(value)] = value, flat
+    return flat
 
 
 def _read_ids(value: Any) -> TokenIds:

@@ -130,7 +130,8 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, dict=True):
 
     @staticmethod
     def read(sampling_params: Any) -> "Spec | None":
-        return extra_args(sampling_params).get(STAMP)
+        stamp = extra_args(sampling_params).get(STAMP)
+        return Spec.decode(*stamp) if isinstance(stamp, tuple) else stamp
 
     @functools.cached_property
     def encoded(self) -> tuple[bytes, dict[str, bytes]]:
@@ -150,8 +151,11 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, dict=True):
         return _DECODER.decode(encoded)._with_ids(lists)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The engine core pickles a step's new requests for workers in other processes."""
-        return Spec.decode, self.encoded
+        """Pickles as a plain tuple, which a worker can load even if it lacks this package."""
+        return tuple, (self.encoded,)
+
+    def __deepcopy__(self, memo: Any) -> "Spec":
+        return self
 
     def _with_ids(self, lists: dict[str, bytes]) -> "Spec":
         if not lists:

@@ -1,6 +1,7 @@
 """`AsyncLLM`, with delta, cumulative and final outputs."""
 
 import asyncio
+import itertools
 
 import pytest
 from support.engines import asking
@@ -10,6 +11,7 @@ from vllm.engine.protocol import StreamingInput
 from vllm.sampling_params import RequestOutputKind as Kind
 
 from vllm_logits import Logits
+from vllm_logits.plugin.ipc import carrier
 
 ASK = {"prompt": {"dense": True}, "output": {"dense": True, "top_k": 3}}
 PROMPT = tokens(40)
@@ -78,6 +80,39 @@ def test_rows_equal_tokens_after_an_abort(streams, oracle):
     outputs = streams.collect(PROMPT, params, abort_after=3)
     assert outputs[-1].outputs[0].finish_reason == "abort"
     assert 3 <= sum(check_deltas(outputs, oracle)) < 200
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"output_kind": Kind.FINAL_ONLY},
+        {"output_kind": Kind.FINAL_ONLY, "n": 2, "temperature": 1},
+        {"output_kind": Kind.CUMULATIVE, "stream_interval": 500},
+    ],
+    ids=["final", "choices", "interval"],
+)
+def test_an_abort_gives_the_rows_that_no_output_has_needed_yet(streams, oracle, options):
+    async def abort_midway():
+        params = asking(ask, max_tokens=200, **options)
+        queue = await streams.llm.add_request("late", {"prompt_token_ids": PROMPT}, params)
+        await streams.read(tokens(1), asking(None, max_tokens=12))
+        await streams.llm.abort("late")
+        return await queue.get()
+
+    ask = {"output": {"top_k": 3}}
+    output = streams.run(abort_midway())
+    for choice in output.outputs:
+        assert (choice.finish_reason, len(choice.token_ids) > 3) == ("abort", True)
+    oracle.check(output, ask)
+
+
+def test_a_lost_step_raises_for_its_request(streams, monkeypatch):
+    numbers, receive = itertools.count(), carrier._open
+    monkeypatch.setattr(carrier, "_open", lambda x: {} if next(numbers) == 2 else receive(x))
+    for kind in Kind:
+        numbers = itertools.count()
+        with pytest.raises(Exception, match="tokens without their output rows"):
+            streams.collect(tokens(3), asking({"output": {}}, output_kind=kind, max_tokens=9))
 
 
 def test_an_abort_before_any_row_gives_empty_results(streams):

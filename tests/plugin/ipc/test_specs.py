@@ -5,11 +5,13 @@ import pickle
 import pytest
 from support.engines import asking, generate
 from support.models import tokens
+from vllm import SamplingParams
 
 from vllm_logits import View, score
+from vllm_logits.plugin.ipc import specs as specs_module
 from vllm_logits.request import id_lists
 from vllm_logits.request.columns import HeadShape
-from vllm_logits.request.spec import Part, Spec, ViewSpec
+from vllm_logits.request.spec import STAMP, Part, Spec, ViewSpec
 
 IDS, OTHERS = tokens(5000), tokens(5000, 1)
 LIST_BYTES = 4 * len(IDS)
@@ -18,6 +20,7 @@ LIST_BYTES = 4 * len(IDS)
 @pytest.fixture
 def sent(llm, monkeypatch):
     """Returns a list that gets the number of lists of ids in each message to the engine core."""
+    monkeypatch.setattr(specs_module, "_TRUSTED_SECONDS", 60)  # A busy machine may pause a test.
     encoder, counts = llm.llm_engine.engine_core.encoder, []
 
     def encode(message, encode=encoder.encode):
@@ -66,6 +69,15 @@ def test_each_request_gets_its_own_list_whatever_came_before(llm, oracle, sent):
     assert [count for count in sent if count] == [1, 1, 1, 2, 2]
 
 
+def test_a_core_that_was_replaced_gets_the_list_again(llm, sent, monkeypatch):
+    """No core is replaced within a moment, so a pause is taken as the sign."""
+    view = View(gather=IDS)
+    for pause, total in ((60, 1), (60, 1), (0, 2)):
+        monkeypatch.setattr(specs_module, "_TRUSTED_SECONDS", pause)
+        generate(llm, [tokens(2)], asking({"prompt": view}))
+        assert sum(sent) == total
+
+
 def test_workers_in_other_processes_get_it_once_in_a_step(llm):
     config, view = llm.llm_engine.model_config, View(gather=IDS)
     head = HeadShape.of(8, config.get_vocab_size(), config.dtype, config.dtype)
@@ -73,4 +85,6 @@ def test_workers_in_other_processes_get_it_once_in_a_step(llm):
     specs = [Spec({"output": Part("output", "output", x, head)}, 1, "python", None) for x in views]
     pickled = pickle.dumps(specs)
     assert len(pickled) // LIST_BYTES == 1
-    assert pickle.loads(pickled) == specs
+    assert b"vllm_logits" not in pickled  # A worker that lacks the package must not crash on it.
+    loaded = [SamplingParams(extra_args={STAMP: each}) for each in pickle.loads(pickled)]
+    assert list(map(Spec.read, loaded)) == specs

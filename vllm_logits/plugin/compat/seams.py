@@ -151,6 +151,7 @@ _WRAPS = {
     "vllm.v1.engine.output_processor:OutputProcessor": {
         "add_request request ... prompt parent_req request_index "
         "queue": "frontend.assemble:add_request",
+        "abort_requests ... request_ids internal": "frontend.assemble:abort_requests",
         "process_outputs engine_core_outputs engine_core_timestamp iteration_stats ... "
         "weight_version packed_logprobs first_output_idx": "frontend.assemble:process_outputs",
     },

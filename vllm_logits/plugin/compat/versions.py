@@ -143,11 +143,16 @@ def error_fields(state: Any, message: str) -> dict[str, Any]:
         from vllm.outputs import RequestError
 
         return {"error": RequestError("logits_error", message)}
+    raise_in_reader(state, message)
+    return {}
+
+
+def raise_in_reader(state: Any, message: str) -> None:
+    """Makes `AsyncLLM.generate` raise, in place of the request's unread outputs."""
     from vllm.exceptions import GenerationError
 
     if state.queue is not None:
         state.queue.put(GenerationError(message))
-    return {}
 
 
 def keep_error(

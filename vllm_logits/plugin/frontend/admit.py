@@ -120,7 +120,8 @@ class SpecMaker:
         self._processed = HeadShape.of(*sizes, model.dtype, torch.float32)  # Sampling uses float32.
         self._mailbox = mailbox.local().address
         self._supported: set[tuple[Any, ...]] = set()
-        # This maps what a spec was made from to its options, which keeps their `id`, and to it.
+        # This maps (the options' id, prompt length, max_tokens) to the options and their spec.
+        # Holding the options keeps their id from being reused.
         self._made: dict[tuple[int, int, int | None], tuple[Any, Spec]] = {}
 
     def make_or_reuse(

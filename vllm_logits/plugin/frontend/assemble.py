@@ -1,6 +1,7 @@
 """Collects arriving rows for their requests, and attaches them to vLLM's outputs.
 
-All state is stored on vLLM's own request objects, so it is freed with them.
+Each of vLLM's request objects holds its own rows, and the `Assembler` that all of them share. So
+both are freed with the requests. The backlog is filed before vLLM forgets a request.
 """
 
 import functools
@@ -123,6 +124,7 @@ def process_outputs(
     failures = {request_id: error for request_id, error in failures.items() if request_id in states}
     if not failures:
         return process(processor, engine_core_outputs, *timing, *args, **kw)
+    _file_backlog(processor)
     # Errors are processed in a separate call, since vLLM indexes the other arguments by position
     # in its list. It ends a request at its first error, and ignores that request's later outputs.
     errors = [_error_output(states[id_], error) for id_, error in failures.items()]
@@ -133,6 +135,12 @@ def process_outputs(
     return result
 
 
+def abort_requests(abort: Original, processor: Any, *args: Any, **kw: Any) -> Any:
+    """vLLM forgets an aborted request before it makes the last output, which needs its rows."""
+    _file_backlog(processor)
+    return abort(processor, *args, **kw)
+
+
 def attach_generated(new_completion: Original, state: Any, *args: Any, **kw: Any) -> Any:
     """Attaches a row per token. vLLM has applied stop strings, `stream_interval` and aborts."""
     completion = new_completion(state, *args, **kw)
@@ -140,10 +148,13 @@ def attach_generated(new_completion: Original, state: Any, *args: Any, **kw: Any
         return completion
     assembler: Assembler = state._logits_assembler
     assembler.backlog.file()
-    if mismatch := sequence.attach_generated(completion):
-        # The output is already on its way, so it carries the error. The next step ends the request.
+    mismatch = sequence.attach_generated(completion)
+    if mismatch and completion.finish_reason != "error":
+        # This output carries the error. If it was not the last, the next step ends the request.
         message = assembler.failures.setdefault(state.request_id, mismatch)
         completion.finish_reason, completion.stop_reason = "error", message
+        logger.error("Request %s: %s", state.request_id, message)
+        versions.raise_in_reader(state, message)
     return completion
 
 
@@ -161,6 +172,11 @@ def _rows_of(state: Any) -> SequenceRows | None:
 def _assembler_of(processor: Any) -> Assembler | None:
     reference = vars(processor).get("_logits_assembler")
     return reference and reference()
+
+
+def _file_backlog(processor: Any) -> None:
+    if (assembler := _assembler_of(processor)) is not None:
+        assembler.backlog.file()
 
 
 def _store_generated(

@@ -7,19 +7,26 @@ once they take `_MOST_BYTES`, and each request then gets the rows of all those s
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from vllm_logits.plugin.ipc.packet import Block, Packet
 
 _MOST_BYTES = 2 << 20
-_ZEROS = itertools.repeat(0)
 
 # This maps a request's id to the number of tokens that the scheduler kept of it in one step.
 Kept = dict[str, int]
 # This stores some rows of a block with a request: it takes its id, the first row and the count.
 Store = Callable[[Block, str, int, int], None]
+
+
+class _KeptRows(NamedTuple):
+    """A block, and how many of each segment's first rows belong to tokens that were kept."""
+
+    block: Block
+    counts: list[int]
 
 
 class Backlog:
@@ -48,43 +55,38 @@ class Backlog:
         if not self._packets:
             return
         packets, self._packets, self._bytes = self._packets, [], 0
-        alike: dict[Hashable, list[tuple[Block, Iterator[int]]]] = defaultdict(list)
+        alike: dict[Hashable, list[_KeptRows]] = defaultdict(list)
         for packet, kept in packets:
             header = packet.header
             for block in packet.blocks():
-                counts: Iterator[int] = map(
-                    min, block.counts, map(kept.get, block.request_ids, _ZEROS)
-                )
+                tokens = map(kept.get, block.request_ids, itertools.repeat(0))
                 kind = header.part, header.head, header.head_id, *block.row_bytes.items()
-                alike[kind].append((block, counts))
+                alike[kind].append(_KeptRows(block, list(map(min, block.counts, tokens))))
         for steps in alike.values():
             block, counts = steps[0] if len(steps) == 1 else _merged(steps)
-            for request_id, row, count in zip(
-                block.request_ids, block.first_rows(), counts, strict=True
-            ):
+            segments = zip(block.request_ids, block.first_rows(), counts, strict=True)
+            for request_id, row, count in segments:
                 if count:
                     self._store(block, request_id, row, count)
 
 
-def _merged(steps: list[tuple[Block, Iterator[int]]]) -> tuple[Block, Iterator[int]]:
-    """Joins blocks, each with its segments' numbers of kept rows, into one of only those rows.
-
-    It has one segment for each request, whose rows are in the order of the steps.
-    """
-    blocks, kept = zip(*steps, strict=True)
-    ids = list(itertools.chain.from_iterable(block.request_ids for block in blocks))
-    numbers = dict(zip(dict.fromkeys(ids), itertools.count()))
-    counts = np.fromiter(itertools.chain.from_iterable(block.counts for block in blocks), int)
-    owners = np.fromiter(map(numbers.get, ids), int).repeat(counts)
-    kept_ends = counts.cumsum() - counts + np.fromiter(itertools.chain(*kept), int)
-    rows = np.flatnonzero(np.arange(len(owners)) < kept_ends.repeat(counts))
+def _merged(steps: list[_KeptRows]) -> _KeptRows:
+    """Joins the kept rows into a block with one segment for each request, in the steps' order."""
+    blocks, join = [step.block for step in steps], itertools.chain.from_iterable
+    ids = list(join(block.request_ids for block in blocks))
+    all_counts = np.fromiter(join(block.counts for block in blocks), int)
+    kept_counts = np.fromiter(join(step.counts for step in steps), int)
+    segment_of = dict(zip(dict.fromkeys(ids), itertools.count()))  # These are the new segments.
+    owners = np.fromiter(map(segment_of.get, ids), int).repeat(all_counts)
+    kept_ends = all_counts.cumsum() - all_counts + kept_counts
+    rows = np.flatnonzero(np.arange(len(owners)) < kept_ends.repeat(all_counts))
     rows = rows[owners[rows].argsort(kind="stable")]
 
     arrays = {}
     for name, size in blocks[0].row_bytes.items():
         joined = np.frombuffer(b"".join([block.arrays[name] for block in blocks]), np.uint8)
         arrays[name] = joined.reshape(-1, size).take(rows, axis=0).ravel().data
-    totals = np.bincount(owners[rows], minlength=len(numbers)).tolist()
+    totals = np.bincount(owners[rows], minlength=len(segment_of)).tolist()
     size = sum(map(len, arrays.values()))
-    merged = Block(blocks[0].header, arrays, blocks[0].row_bytes, size, list(numbers), totals)
-    return merged, iter(totals)
+    merged = Block(blocks[0].header, arrays, blocks[0].row_bytes, size, list(segment_of), totals)
+    return _KeptRows(merged, totals)

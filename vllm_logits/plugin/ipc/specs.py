@@ -1,16 +1,19 @@
 """Carries a request's `Spec` from the front end to an engine core in another process.
 
 A long list of ids is sent once for all the consecutive requests that share it. Each end remembers
-the last lists that passed between them. Their connection keeps its order, so the two always agree.
+the last lists that passed between them. Their connection keeps its order, so the two agree.
 """
 
 import operator
+import time
 from typing import Any
 
 from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.request.spec import STAMP, Spec, extra_args
 
 _MOST_REMEMBERED_BYTES = 16 << 20
+# After a longer pause the lists are sent again, since the engine core may have been replaced.
+_TRUSTED_SECONDS = 1.0
 _LAST = "_logits_last_ids"
 
 
@@ -21,13 +24,13 @@ def send_spec(send: Original, client: Any, kind: Any, request: Any, *engine: Any
     if spec is None:
         return send(client, kind, request, *engine)
     (encoded, lists), sent = spec.encoded, vars(client).setdefault(_LAST, {})
-    args[STAMP] = encoded, None if lists and _are_same(lists, sent.get(engine, {})) else lists
+    args[STAMP] = encoded, None if lists and _is_known(lists, sent.get(engine)) else lists
     try:
         result = send(client, kind, request, *engine)  # It encodes the request before it returns.
     finally:
         args[STAMP] = spec
     if lists and _is_remembered(lists):
-        sent[engine] = lists
+        sent[engine] = lists, time.monotonic()
     return result
 
 
@@ -44,9 +47,11 @@ def receive_spec(preprocess: Original, core: Any, request: Any) -> Any:
     return preprocess(core, request)
 
 
-def _are_same(lists: dict[str, bytes], others: dict[str, bytes]) -> bool:
-    """A call checks its shared list once, so all its requests hold the very same bytes object."""
-    return [*lists] == [*others] and all(map(operator.is_, lists.values(), others.values()))
+def _is_known(lists: dict[str, bytes], last: tuple[dict[str, bytes], float] | None) -> bool:
+    """Returns whether these lists were just sent. A call's requests hold the very same objects."""
+    if last is None or time.monotonic() - last[1] >= _TRUSTED_SECONDS:
+        return False
+    return [*lists] == [*last[0]] and all(map(operator.is_, lists.values(), last[0].values()))
 
 
 def _is_remembered(lists: dict[str, bytes]) -> bool:

@@ -113,7 +113,8 @@ def _prompt_rows(
     part: PartSlots, batch_slots: Any, is_wanted: Any, begins: Integers, ends: Integers
 ) -> tuple[Integers, Integers]:
     """Returns each request's first row of this part in this step, and its number of rows."""
-    views, firsts, stops = part.views[batch_slots[is_wanted]], *np.zeros((2, len(begins)), np.int64)
+    views = part.views[batch_slots[is_wanted]]
+    firsts, stops = np.zeros_like(begins), np.zeros_like(begins)
     for rows, positions in ((firsts, begins), (stops, ends)):
         pairs = zip(views, positions[is_wanted].tolist(), strict=True)
         rows[is_wanted] = [view.rows_before(position) for view, position in pairs]
