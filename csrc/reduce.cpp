@@ -118,7 +118,10 @@ class RowReducer {
 }  // namespace
 
 void reduce(const Matrix& logits, const Reduction& reduction, const Isa& isa, int threads) {
-  in_parallel(logits.num_rows, logits.num_rows * logits.vocab_size, threads, [&](Tasks& rows) {
+  constexpr int64_t kValuesPerTopId = 64;  // Sorting an id costs about as much as this many reads.
+  const int64_t values = logits.num_rows * logits.vocab_size +
+                         kValuesPerTopId * reduction.top_offsets[logits.num_rows];
+  in_parallel(logits.num_rows, values, threads, [&](Tasks& rows) {
     RowReducer reduce_row(logits, reduction, isa.by_dtype[static_cast<int>(logits.dtype)]);
     // Taking a row ahead would leave threads idle if there are only a few rows for each.
     const bool looks_ahead = logits.num_rows >= 8 * threads;

@@ -9,6 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -58,6 +59,7 @@ class _HeaderItem(_Entry, gc=False):
     data_offsets: tuple[int, int] = (0, 0)
     format_version: str = ""
     response: str = ""
+    key: str = ""  # The reader fills this in.
 
 
 class RawArray(msgspec.Struct, gc=False):
@@ -184,7 +186,7 @@ class BinaryDecoder:
         self._header = bytearray()
         self._response: str | None = None
         # These arrays are incomplete, and the next one is last.
-        self._awaited: list[tuple[str, _HeaderItem]] = []
+        self._awaited: list[_HeaderItem] = []
         self._partial = memoryview(b"")  # This holds the next array, if it spans several pieces.
         self._results: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         self._received = 0  # This counts the bytes after the header.
@@ -193,7 +195,7 @@ class BinaryDecoder:
         data = memoryview(piece) if self._response is not None else self._read_header(piece)
         first, self._received = self._received, self._received + len(data)
         while self._awaited:
-            path, entry = self._awaited[-1]
+            entry = self._awaited[-1]
             begin, end = entry.data_offsets
             raw: bytearray | memoryview
             if first <= begin and end <= self._received:
@@ -206,7 +208,7 @@ class BinaryDecoder:
                 raw[done : done + len(own)] = own
                 if end > self._received:
                     return
-            result, _, name = path.rpartition(".")
+            result, _, name = entry.key.rpartition(".")
             if name in STORED_NAMES:
                 self._results[result][name] = _tensor(
                     raw, SAFETENSORS_DTYPES[entry.dtype], entry.shape
@@ -233,7 +235,9 @@ class BinaryDecoder:
         if (version := metadata.format_version) not in _VERSIONS:
             raise ValueError(f"the reply's format version is {version}; upgrade vllm-logits")
         self._response = metadata.response
-        self._awaited = sorted(entries.items(), key=lambda x: x[1].data_offsets, reverse=True)
+        for key, entry in entries.items():
+            entry.key = key
+        self._awaited = sorted(entries.values(), key=attrgetter("data_offsets"), reverse=True)
         return memoryview(self._header)[end:]
 
 

@@ -4,10 +4,10 @@ A caller that has many prompts builds their specs first, checks them together, a
 in place of the options. So every spec is built once.
 """
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -72,13 +72,13 @@ def admit_request(
     if (is_unhandled := unhandled_field.get()) is not None and is_unhandled():
         with refusing(processor.renderer, [prompt]):
             raise OptionError("logits", ONLY_OUR_ROUTES)
-    if not wants_logits(params) and STAMP not in extra_args(params):
+    if not (is_wanted := wants_logits(params)) and STAMP not in extra_args(params):
         return run(processor, request_id, prompt, params, *args, **kw)
 
     plain = copy.copy(params)
     plain.extra_args = {k: v for k, v in extra_args(params).items() if k not in ("logits", STAMP)}
     request = run(processor, request_id, prompt, plain, *args, **kw)
-    if wants_logits(params):
+    if is_wanted:
         config, spec = processor.vllm_config, extra_args(params).get("logits")
         with refusing(processor.renderer, [prompt]):
             support.check_request(request)
@@ -218,21 +218,27 @@ def prompt_length(rendered: Any) -> int:
     return len(prompt.get("prompt_token_ids") or prompt.get("prompt_embeds", ()))
 
 
-@contextlib.contextmanager
-def refusing(renderer: Any, prompts: list[Any]) -> Iterator[None]:
+@dataclass(slots=True)
+class refusing:  # It is a class, since `contextlib.contextmanager` is slow for each prompt.
     """Turns an `OptionError` about these rendered prompts into the error that vLLM expects."""
-    try:
-        yield
-    except Exception as error:
+
+    renderer: Any
+    prompts: list[Any]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception):
+            return
         # Rendering marked these prompts' images as sent to the engine, but they never will be.
-        for prompt in prompts:
+        for prompt in self.prompts:
             if isinstance(prompt, dict):
                 for hashes in prompt.get("mm_hashes", {}).values():
-                    versions.forget_media(renderer, hashes)
+                    versions.forget_media(self.renderer, hashes)
         if isinstance(error, OptionError):
             code = Code.SHORT_OF_MEMORY if isinstance(error, cost.ShortOfMemory) else None
             raise refusal(str(error), error.option, code) from None
-        raise
 
 
 def _read_options(params: Any) -> LogitsParams:

@@ -98,8 +98,9 @@ def add_request(add: Original, processor: Any, request: Any, *args: Any, **kw: A
         earlier = state.parent_req.child_requests if state.request_index else ()
         sibling = next(filter(None, map(_rows_of, map(states.get, earlier))), None)
         state._logits = SequenceRows(spec, params.output_kind.name == "DELTA", sibling)
-        state._logits_assembler = assembler = _assembler_of(processor) or Assembler(states)
-        processor._logits_assembler = weakref.ref(assembler)
+        if (assembler := _assembler_of(processor)) is None:
+            processor._logits_assembler = weakref.ref(assembler := Assembler(states))
+        state._logits_assembler = assembler
         assembler.expect(request.request_id)
 
 

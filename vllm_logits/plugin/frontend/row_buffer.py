@@ -115,9 +115,10 @@ class RowBuffer:
         self._head, self._columns = head, columns(self._view.wanted, head)
         self._sizes = row_bytes(self._view.wanted, head)
         self._aggregates: dict[str, RunningAggregate] = {}
-        for name in AGGREGATES.keys() & self._columns.keys():
-            self._aggregates[name] = RunningAggregate(self._columns[name], AGGREGATES[name])
-            self._sizes = {other: size for other, size in self._sizes.items() if other != name}
+        for name, how in AGGREGATES.items():
+            if name in self._columns:
+                self._aggregates[name] = RunningAggregate(self._columns[name], how)
+                self._sizes = {other: size for other, size in self._sizes.items() if other != name}
 
     def _add(self, block: Block, row: int, count: int) -> None:
         if block.header.head != self._head:

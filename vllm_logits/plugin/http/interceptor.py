@@ -1,6 +1,5 @@
 """Stand-ins for a handler's `engine_client`, which see the prompts and outputs of one request."""
 
-import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -31,11 +30,14 @@ class Interceptor:
         return self._follow(len(self.outputs) - 1, results)
 
     async def _follow(self, index: int, results: Any) -> AsyncGenerator[Any]:
-        async with contextlib.aclosing(results):
+        try:
             self.admit()
             async for output in results:
                 self._record(index, output)
                 yield output
+        except BaseException:
+            await results.aclose()  # This makes vLLM abort the request.
+            raise
 
     def admit(self) -> None:
         """Lets a subclass check the request as a whole, before any prompt runs. vLLM's handlers
