@@ -117,7 +117,7 @@ bench: .venv/.tools .venv/.model
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/evaluation.py
 	$(BIN)/python benchmarks/teacher_client.py
-	$(BIN)/python benchmarks/speed.py --rounds 9 --plot docs/speed.png
+	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
 	$(BIN)/python benchmarks/views.py
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/product.py

@@ -80,4 +80,4 @@ def report(model: str, rounds: int) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        report(workload.model_path("tiny", folder), rounds=15)
+        report(workload.model_path("tiny", folder), rounds=11)

@@ -202,7 +202,7 @@ def report_http(model: str, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,6 @@
 """Measures the host's memory, within a container's limit, and releases freed memory."""
 
 import ctypes
-import functools
 from pathlib import Path
 
 import psutil
@@ -9,7 +8,6 @@ import psutil
 # These describe cgroup v2 and v1. Each has the folder of the files `memory.*`, the suffixes of the
 # files of the limit and the usage, and the prefix of the keys in `memory.stat`.
 _CGROUPS = (("", "max", "current", ""), ("memory", "limit_in_bytes", "usage_in_bytes", "total_"))
-HUGE_PAGE = 2 << 20
 
 
 def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -41,18 +39,8 @@ def _container(cgroup: Path) -> tuple[int, int] | None:
 
 def return_freed_memory() -> None:
     """Releases freed memory to the system. glibc otherwise keeps buffers of up to 32 MiB."""
-    if trim := getattr(_libc(), "malloc_trim", None):
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def madvise(address: int, size: int, advice: int) -> int:
-    """Calls libc's function, which unlike Python's takes any address and releases the GIL."""
-    return _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
 
 
 def may_share(array_bytes: int, buffer_bytes: int) -> bool:

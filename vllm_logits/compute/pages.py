@@ -7,6 +7,7 @@ as small pages do. The kernel may also have to compact memory first. Only a tria
 
 import ctypes
 import errno
+import functools
 import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vllm_logits.memory import HUGE_PAGE, madvise
-
+HUGE_PAGE = 2 << 20
 _PIECE = 2 * HUGE_PAGE
 _MADV_POPULATE_WRITE = 23
 
@@ -40,6 +40,16 @@ def populate(buffer: NDArray[np.uint8]) -> None:
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         list(threads.map(populate_piece, others))
+
+
+def madvise(address: int, size: int, advice: int) -> int:
+    """Calls libc's function, which unlike Python's takes any address and releases the GIL."""
+    return _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def _seconds_to_populate(address: int) -> float:

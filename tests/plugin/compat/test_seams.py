@@ -23,7 +23,7 @@ SEAMS, PACKAGE = versions.seams(), ROOT / "vllm_logits"
 RUNNER, OUTPUTS = "v1/worker/gpu/model_runner.py", "v1/engine/output_processor.py"
 # Attributes of objects that our source has no type for, but that do not belong to vLLM.
 NOT_VLLMS = {
-    "Python": "get name done set_defaults ipv4_mapped is_loopback",
+    "Python": "aclose get name done set_defaults ipv4_mapped is_loopback",
     "numpy": "tolist flags writeable",
     "torch.Tensor": "all float isfinite min ndim numel shape stride to view",
     "torch.device": "type",

@@ -20,7 +20,7 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_logits.memory import HUGE_PAGE, madvise
+from vllm_logits.compute.pages import HUGE_PAGE, madvise
 
 Bytes = NDArray[np.uint8]
 
