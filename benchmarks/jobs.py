@@ -25,6 +25,7 @@ from vllm_logits import score
 
 Implementation = Callable[[], torch.Tensor]
 WINDOW, STRIDE = 256, 128
+LEAST_SECONDS = 20
 TOLERANCE = 0.5 if torch.cuda.device_count() else 2e-3  # On a GPU, the model runs in 16 bits.
 
 
@@ -130,16 +131,20 @@ def gather_student_ids(llm: LLM, oracle: Oracle) -> Job:
 
 
 def measure(llm: LLM, job: Job, rounds: int) -> np.ndarray:
-    """Returns our seconds and stock vLLM's, `[rounds, 2]`. The two alternate in going first."""
-    seconds = np.zeros((rounds + 1, 2))
-    for number in range(rounds + 1):
-        for column, run in list(enumerate((job.ours, job.stock)))[:: -1 if number % 2 else 1]:
+    """Returns our seconds and stock vLLM's in each round. The two alternate in going first.
+
+    A short job is noisy, so it gets more than `rounds` rounds, until it has run for some seconds.
+    """
+    seconds: list[list[float]] = []
+    while len(seconds) <= rounds or np.sum(seconds) < LEAST_SECONDS:
+        seconds.append([0, 0])
+        for column, run in list(enumerate((job.ours, job.stock)))[:: 1 if len(seconds) % 2 else -1]:
             assert llm.reset_prefix_cache()
             began = time.perf_counter()
             got = run()
-            seconds[number, column] = time.perf_counter() - began
+            seconds[-1][column] = time.perf_counter() - began
             torch.testing.assert_close(got.float(), job.want, rtol=0, atol=TOLERANCE)
-    return seconds[1:]  # The first round is a warm-up.
+    return np.array(seconds[1:])  # The first round is a warm-up.
 
 
 def main() -> None:
