@@ -40,7 +40,7 @@ def test_the_pages_become_resident_and_keep_their_bytes():
 @pytest.mark.parametrize(("later_seconds", "is_small"), [(0.2, False), (3, True)])
 def test_huge_pages_are_given_up_once_they_are_slower(monkeypatch, later_seconds, is_small):
     seconds = itertools.chain([1, 0.2], itertools.repeat(later_seconds))
-    monkeypatch.setattr(pages, "_seconds_to_populate", lambda address: next(seconds))
+    monkeypatch.setattr(pages, "_seconds_to_populate", lambda *_: next(seconds))
     pages.populate(buffer := new_buffer())
     small = sum(size for size, _, flags in regions(buffer) if "nh" in flags)
     assert (small > SIZE / 2) == is_small

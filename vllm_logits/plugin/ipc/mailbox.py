@@ -29,7 +29,7 @@ MIN_BYTES = 32 << 20
 _PIECE = 4 * HUGE_PAGE
 _ID_BYTES = 16
 _MADV_POPULATE_READ = 22
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _PROT_NONE, _MAP_FIXED = 1, 0, 0x10
 
 # We call libc's mmap, since Python's would keep a file descriptor open for each result.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -175,13 +175,20 @@ class _Mapping:
 
     def __init__(self, file: io.FileIO, sharing: int) -> None:
         self.file, size = file, os.fstat(file.fileno()).st_size
-        at = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, file.fileno(), 0)
-        if at == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, file.close)
-        self.__array_interface__ = {"data": (at, False), "shape": (size,), "typestr": "|u1"}
+        # Huge pages need an aligned address, so the file goes inside a slightly larger region.
+        region = _map(None, size + HUGE_PAGE, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         # It stays mapped at exit, when the user's own exit handlers may still read results.
-        weakref.finalize(self, _libc.munmap, at, size).atexit = False
+        weakref.finalize(self, _libc.munmap, region, size + HUGE_PAGE).atexit = False
+        weakref.finalize(self, file.close)
+        at, access = region + -region % HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
+        _map(at, size, access, sharing | _MAP_FIXED, file.fileno())
+        self.__array_interface__ = {"data": (at, False), "shape": (size,), "typestr": "|u1"}
+
+
+def _map(address: int | None, size: int, access: int, flags: int, descriptor: int) -> int:
+    if (at := _libc.mmap(address, size, access, flags, descriptor, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return at
 
 
 def _own_prefix() -> str:
