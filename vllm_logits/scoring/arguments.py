@@ -121,7 +121,7 @@ def noting_index(index: int) -> Iterator[None]:
 
 
 def _with_checked_ids(options: dict[str, Any]) -> dict[str, Any]:
-    """Checks the shared `gather` ids now, so that they are not checked again for each prompt."""
+    """Checks the shared `gather` ids now, so that an error in them does not blame a prompt."""
     if options.get("gather") is None:
         return options
     try:

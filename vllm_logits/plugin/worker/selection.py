@@ -94,9 +94,8 @@ def select(batch: Any, slots: Slots) -> list[SelectedRows]:
             found.append(selected)
 
     for name, part in slots.parts.items():
-        if not part.count:
+        if not (is_wanted := part.is_wanted[batch_slots]).any():
             continue
-        is_wanted = part.is_wanted[batch_slots]
         if part.source != "prompt":
             # Only the device knows how many draft tokens are accepted, so each gets a row.
             add(name, part.source, is_wanted & is_sampled, np.zeros_like(begins), 1 + drafts)

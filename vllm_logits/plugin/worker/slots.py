@@ -42,10 +42,10 @@ class LogitsRequest:
 
 
 class PartSlots:
-    """The views of one part, such as "output", by slot. `count` slots have one."""
+    """The views of one part, such as "output", by slot. `is_wanted` says which slots have one."""
 
     def __init__(self, part: Part, size: int) -> None:
-        self.source, self.head, self.count = part.source, part.head, 0
+        self.source, self.head = part.source, part.head
         self.is_wanted = np.zeros(size, bool)
         self.views = np.empty(size, object)
         self.options = np.zeros(size, VIEW_OPTIONS)
@@ -54,12 +54,9 @@ class PartSlots:
     def add(self, slot: int, view: ViewSpec) -> None:
         self.is_wanted[slot], self.views[slot], self.starts[slot] = True, view, view.start
         self.options[slot] = options_of(view, self.head)
-        self.count += 1
 
     def remove(self, slot: int) -> None:
-        if self.is_wanted[slot]:
-            self.is_wanted[slot], self.views[slot] = False, None
-            self.count -= 1
+        self.is_wanted[slot], self.views[slot] = False, None
 
 
 class Slots:
