@@ -21,7 +21,7 @@ WHEEL_PYTHONS ?= 3.11 3.12
 PYENV_PATH := $(subst : ,:,$(addsuffix :,$(wildcard $(HOME)/.pyenv/versions/3.*/bin)))
 
 .PHONY: demo test test-fast test-gpu test-wide test-versions test-dynamo test-wheel wheel lint lint-style \
-	format bench
+	test-other-tools format bench
 
 demo: .venv/.model
 	$(BIN)/vllm-logits score $(MODEL) \
@@ -69,6 +69,18 @@ test-dynamo: | $(BIN)/uv
 	$(INSTALL) .venv/dynamo --override .venv/dynamo/override.txt --reinstall-package vllm-logits --group dynamo .
 	cd tests && unshare --map-root-user --net sh -c \
 		'ip link set lo up && ../.venv/dynamo/bin/pytest $(or $(TESTS),plugin/dynamo)'
+
+# TransformerLens and speculators each need an older transformers, and so an environment of their
+# own. That of speculators has nothing of ours. Both run in a network with only loopback.
+test-other-tools: | $(BIN)/uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/speculators
+	$(INSTALL) .venv/speculators --group speculators
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/transformer-lens
+	$(INSTALL) .venv/transformer-lens --reinstall-package vllm-logits --group transformer-lens .
+	$(MAKE) .venv/.tools .venv/.model
+	cd tests && unshare --map-root-user --net sh -c 'ip link set lo up && export HF_HUB_OFFLINE=1 && \
+		../.venv/transformer-lens/bin/pytest other_tools/test_transformer_lens.py && \
+		../.venv/bin/pytest other_tools/test_speculators.py'
 
 # For example test-python-3.14, the Python of vLLM's image. uv finds it on PATH, or downloads it.
 test-python-%: | $(BIN)/uv

@@ -21,6 +21,7 @@ EVERY_OPTION = {
     "max_pool": True,
     "dense": True,
     "hidden": True,
+    "layers": [1, 0],
 }
 
 
@@ -37,8 +38,17 @@ def test_each_option_is_a_field_of_view_and_of_wanted():
 
 
 def test_the_lists_that_guard_a_model():
-    assert VIEWS == ("statistics", "top_k", "gather", "sample", "max_pool", "dense", "hidden")
-    assert arrays.WIDE_OPTIONS == ("dense", "max_pool", "hidden")
+    assert VIEWS == (
+        "statistics",
+        "top_k",
+        "gather",
+        "sample",
+        "max_pool",
+        "dense",
+        "hidden",
+        "layers",
+    )
+    assert arrays.WIDE_OPTIONS == ("dense", "max_pool", "hidden", "layers")
     assert arrays.NARROW_OPTIONS == ("top_k", "gather", "sample")
 
 

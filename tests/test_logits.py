@@ -180,7 +180,7 @@ def test_a_failed_save_names_the_file(rows, tmp_path):
     ("metadata", "message"),
     [
         (None, "not written by Logits.save"),
-        ({"format": "vllm-logits/logits", "format_version": "3"}, "version is 3; upgrade"),
+        ({"format": "vllm-logits/logits", "format_version": "4"}, "version is 4; upgrade"),
         ({"format": "vllm-logits/logits", "format_version": "1"}, "damaged"),
     ],
 )

@@ -13,7 +13,7 @@ import torch
 class Wanted(NamedTuple):
     """The options of a `View` that decide which arrays it returns, under the same names.
 
-    `gather` is the number of ids in a row here, and `needs_head` is a property of the `View`.
+    `gather` and `layers` are counts here, and `needs_head` is a property of the `View`.
     """
 
     top_k: int = 0
@@ -22,6 +22,7 @@ class Wanted(NamedTuple):
     max_pool: bool = False
     dense: bool = False
     hidden: bool = False
+    layers: int = 0
     dtype: str | None = None
     needs_head: bool = True
 
@@ -67,6 +68,10 @@ ARRAYS = {
     "sample_ids": ArraySpec("sample", torch.int32, ("sample",), working_bytes=12),
     "pooled": ArraySpec("max_pool", None, ("vocab_size",), aggregation=_MAXIMUM),
     "hidden": ArraySpec("hidden", None, ("hidden_size",), needs_head=False),
+    # A value is copied out of its layer, then into its place, and then to another dtype.
+    "residuals": ArraySpec(
+        "layers", None, ("layers", "hidden_size"), needs_head=False, working_bytes=12
+    ),
     "target_ids": ArraySpec(None, torch.int64, needs_head=False),
     "target_logits": ArraySpec(None, torch.float32),
     "target_ranks": ArraySpec(None, torch.int32),

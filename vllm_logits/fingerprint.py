@@ -28,7 +28,10 @@ def checksum(weight: torch.Tensor, bias: torch.Tensor | None, first_id: int = 0)
 
 
 def head_id(total: int, shape: tuple[int, int], soft_cap: float | None, scale: float) -> str:
-    facts = [total % 2**64, *shape, soft_cap and float(soft_cap), float(scale)]
+    return digest([total % 2**64, *shape, soft_cap and float(soft_cap), float(scale)])
+
+
+def digest(facts: list[object]) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 

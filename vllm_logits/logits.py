@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 NO_TARGET = -100
 HEAD_ID_TAG = "_vllm_logits_head_id"
-_FORMAT = Format("vllm-logits/logits", 2, "Logits.save")
+_FORMAT = Format("vllm-logits/logits", 3, "Logits.save")
 STORED_NAMES = (*ARRAYS, "positions")
 _PER_ROW_FIELDS = operator.attrgetter(*PER_ROW)
 
@@ -36,7 +37,9 @@ class Logits:
         start: The position of the first row, in the prompt or among the generated tokens.
         vocab_size: V.
         temperature: It applies to `logsumexp`, `entropy` and `sample_ids`, but never to logits.
-        head_id: With `hidden`, the `Head.id` of the head that these states belong to.
+        head_id: With `hidden` or `residuals`, the `Head.id` of the head that they belong to.
+        layers: With `residuals`, the L layers that they are from. None of the numbers is negative.
+        norm_id: With `residuals`, a fingerprint of the model's final norm, which `Head` checks.
         dense: `[R, V]`, every logit.
         top_ids: `[R, K]` int32, highest logit first, and lower id first among equals.
         top_logits: `[R, K]`, the logits of `top_ids`.
@@ -44,6 +47,7 @@ class Logits:
         sample_ids: `[R, N]` int32, draws with replacement from softmax(logits / temperature).
         pooled: `[V]`, each token's highest logit over the rows. Slicing drops it.
         hidden: `[R, H]`, the input of the LM head.
+        residuals: `[R, L, H]`, the residual stream at each of `layers`.
         target_ids: `[R]` int64, the token that followed; -100 where there is none.
         target_logits: `[R]` float32, its logit; NaN where there is none.
         target_ranks: `[R]` int32, how many logits are at least as high; 0 where there is none.
@@ -55,6 +59,8 @@ class Logits:
     vocab_size: int
     temperature: float = 1.0
     head_id: str | None = None
+    layers: list[int] | Any = None
+    norm_id: str | None = None
     dense: Array = None
     top_ids: Array = None
     top_logits: Array = None
@@ -62,6 +68,7 @@ class Logits:
     sample_ids: Array = None
     pooled: Array = None
     hidden: Array = None
+    residuals: Array = None
     target_ids: Array = None
     target_logits: Array = None
     target_ranks: Array = None
@@ -117,6 +124,8 @@ class Logits:
         shown = [f"rows={len(self)}", f"start={self.start}", f"vocab_size={self.vocab_size}"]
         if self.temperature != 1:
             shown.append(f"temperature={self.temperature:g}")
+        if self.layers is not None:
+            shown.append(f"layers={self.layers}")
         for name, array in self.arrays().items():
             if array.ndim > 1 or name in AGGREGATES:
                 shown.append(f"{name}={dtype_name(array.dtype)}{list(array.shape)}")
@@ -170,7 +179,7 @@ class Logits:
     ) -> "Logits":
         """Returns the rows on another device, or in another dtype, which may also come first.
 
-        A dtype casts logits and hidden states. Ids and statistics keep their own.
+        A dtype casts logits, hidden states and residuals. Ids and statistics keep their own.
         """
         if isinstance(device, torch.Tensor):  # `Tensor.to` also accepts a tensor to match.
             device, dtype = device.device, device.dtype if device.is_floating_point() else None
@@ -224,9 +233,8 @@ class Logits:
     def save(self, path: FilePath) -> None:
         """Writes one safetensors file, atomically."""
         metadata = {name: str(value) for name, value in self.description().items()}
-        if self._offsets is None:  # Version 2 only adds `positions`, so older readers can cope.
-            metadata["format_version"] = "1"
-        _FORMAT.save(path, stored_arrays(self), metadata)
+        arrays = stored_arrays(self)
+        _FORMAT.save(path, arrays, metadata | {"format_version": version_for(arrays)})
 
     @classmethod
     def load(cls, path: FilePath) -> "Logits":
@@ -236,7 +244,8 @@ class Logits:
 
     def description(self) -> dict[str, Any]:
         """Returns the fields that are not arrays, as files and replies hold them."""
-        return describe(self.start, self.vocab_size, self.temperature, self.head_id)
+        states = self.head_id, self.layers, self.norm_id
+        return describe(self.start, self.vocab_size, self.temperature, *states)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {name: compact(array) for name, array in self.arrays().items()}
@@ -257,7 +266,7 @@ class Logits:
 
     def _signature(self) -> object:
         columns = [(name, a.dtype, a.shape[1:]) for name, a in self.arrays().items()]
-        return self.vocab_size, self.temperature, self.head_id, columns
+        return self.description() | {"start": None}, columns
 
 
 def per_row_arrays(rows: Logits) -> dict[str, torch.Tensor]:
@@ -286,11 +295,27 @@ def stored_arrays(rows: Logits) -> dict[str, torch.Tensor]:
     return rows.arrays() | ({} if rows._offsets is None else {"positions": rows.positions})
 
 
+def version_for(names: Container[str]) -> str:
+    """Returns the oldest format version of a file or a reply that can hold these arrays.
+
+    Each version only adds arrays, so older releases can still read what does not have those.
+    """
+    return "3" if "residuals" in names else "2" if "positions" in names else "1"
+
+
 def describe(
-    start: int, vocab_size: int, temperature: float, head_id: str | None
+    start: int,
+    vocab_size: int,
+    temperature: float,
+    head_id: str | None = None,
+    layers: list[int] | None = None,
+    norm_id: str | None = None,
 ) -> dict[str, Any]:
     fields = {"start": start, "vocab_size": vocab_size, "temperature": temperature}
-    return fields if head_id is None else fields | {"head_id": head_id}
+    if head_id is None and layers is None:
+        return fields
+    of_states = {"head_id": head_id, "layers": layers, "norm_id": norm_id}
+    return fields | {name: value for name, value in of_states.items() if value is not None}
 
 
 def from_description(description: dict[str, Any], arrays: dict[str, Any]) -> Logits:
@@ -298,9 +323,12 @@ def from_description(description: dict[str, Any], arrays: dict[str, Any]) -> Log
     fields: dict[str, Any] = {"start": int(description["start"])} | arrays
     if "positions" in fields:
         fields |= position_fields(fields.pop("positions"), fields["start"])
+    if (layers := description.get("layers")) is not None:
+        fields["layers"] = list(json.loads(layers) if isinstance(layers, str) else layers)
     return Logits(
         vocab_size=int(description["vocab_size"]),
         temperature=float(description["temperature"]),
         head_id=description.get("head_id"),
+        norm_id=description.get("norm_id"),
         **fields,
     )

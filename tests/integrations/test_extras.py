@@ -14,7 +14,8 @@ def test_a_missing_or_untested_tool_is_named_with_the_fix(extra, monkeypatch):
     [bound] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ][extra]
-    require(extra)
+    if extra != "transformer-lens":  # It is installed only by `make test-other-tools`.
+        require(extra)
 
     def missing(name):
         raise importlib.metadata.PackageNotFoundError(name)

@@ -76,7 +76,7 @@ def test_a_damaged_shard_is_named(store, tmp_path, damage, message):
     ("change", "message"),
     [
         ({"shards": []}, "does not match its checksum"),
-        ({"format_version": 3}, "Upgrade vllm-logits"),
+        ({"format_version": 4}, "Upgrade vllm-logits"),
         ({"format": "other"}, "is not a store"),
     ],
 )

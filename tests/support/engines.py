@@ -28,6 +28,7 @@ DEFAULTS = {
     "gpu_memory_utilization": 0.2,
     "use_tqdm_on_load": False,
 }
+FIRST_LAYER = int(VLLM < (0, 35))
 only_on_fallback = pytest.mark.skipif(not ON_FALLBACK, reason="tests the CPU fallback")
 needs_two_ranks = pytest.mark.skipif(
     not ON_FALLBACK and torch.cuda.device_count() < 2, reason="needs two GPUs"
@@ -45,6 +46,11 @@ def engine(model, **options):
         llm.llm_engine.engine_core.shutdown()
         # An engine for prompt_embeds adds a token to its tokenizer, which vLLM caches.
         cached_get_tokenizer.cache_clear()
+
+
+def offering(layers="all", **settings):
+    """Returns the options of an engine with the setting `layers`."""
+    return {"additional_config": {"logits": {"layers": layers} | settings}}
 
 
 def flags(options):

@@ -77,24 +77,39 @@ FAMILIES = {
             "linear_num_value_heads": 4,
         },
     ),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen2": ("qwen2", {}),
+    "mistral": ("mistral", {}),
+    "gpt2": ("gpt2", {}),
     "jamba": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
 }
 
 
 class TinyModels(dict):
-    """Maps a name to a model's folder, which is written on first use."""
+    """Maps a name to a model's folder, which is written on first use.
+
+    A name such as "deep_llama" gives that family with more blocks, and with a final norm whose
+    weights are not all 1, which would hide a lens that ignores them.
+    """
 
     def __init__(self, root):
         self.root = root
 
     def __missing__(self, name):
-        family, options = FAMILIES[name]
+        family, options = FAMILIES[name.removeprefix("deep_")]
+        if is_deep := name.startswith("deep_"):
+            options = options | {"num_hidden_layers": 12, "initializer_range": 0.06}
+            if "layer_types" in options:  # transformers is slow at linear attention.
+                options |= {"num_hidden_layers": 4, "layer_types": options["layer_types"] * 2}
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family, **COMMON | options)
         model = transformers.AutoModelForCausalLM.from_config(config)
         for key, weight in model.named_parameters():
             if key.endswith("bias"):
                 torch.nn.init.normal_(weight, std=0.5)
+        for key, weight in model.base_model.named_parameters():
+            if is_deep and key in ("norm.weight", "final_layernorm.weight", "ln_f.weight"):
+                weight.data += 0.3 * torch.randn_like(weight)
         self[name] = folder = str(self.root / name)
         model.save_pretrained(folder)
         if name == "mimo":

@@ -1,5 +1,7 @@
 """Checks our rows against the logits that transformers computes in float32."""
 
+import contextlib
+
 import torch
 import transformers
 
@@ -11,6 +13,7 @@ ARRAY_OF = {
     "sample": "sample_ids",
     "max_pool": "pooled",
     "hidden": "hidden",
+    "layers": "residuals",
 }
 
 
@@ -22,14 +25,33 @@ class Oracle:
         if getattr(self.model.config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation("eager")
 
-    def logits(self, token_ids):
-        with torch.no_grad():
+    def logits(self, token_ids, lens=None):
+        """With `lens`, that layer takes the place of the last one, as the final norm's input."""
+        with torch.no_grad(), contextlib.ExitStack() as hooks:
+            if lens is not None:
+                states = self.layers(token_ids)[None, :, lens]
+                hooks.enter_context(self._final_norm.register_forward_pre_hook(lambda *_: states))
             return self.model(torch.tensor([token_ids])).logits[0]
+
+    def layers(self, token_ids):
+        """Returns [tokens, blocks + 1, hidden]. transformers' own last entry is after the norm."""
+        last = []
+        hook = self._final_norm.register_forward_pre_hook(lambda _, args: last.append(args[0]))
+        with torch.no_grad(), hook:
+            output = self.model(torch.tensor([token_ids]), output_hidden_states=True)
+        return torch.stack([*output.hidden_states[:-1], *last], 2)[0]
+
+    @property
+    def _final_norm(self):
+        children = dict(self.model.base_model.named_children())
+        [norm] = (children[x] for x in ("norm", "final_layernorm", "ln_f") if x in children)
+        return norm
 
     def check_prompt(self, got, token_ids, view):
         positions = prompt_positions(view, len(token_ids))
         assert (got.start, got.positions.tolist()) == (positions[0], positions)
-        want, targets = self.logits(token_ids)[positions], [*token_ids[1:], -100]
+        want, targets = self.logits(token_ids, view.get("lens"))[positions], [*token_ids[1:], -100]
+        self.check_residuals(got, token_ids, positions, view)
         self._check_hidden(got, want)
         check_rows(got, want, [targets[position] for position in positions], view)
 
@@ -47,8 +69,21 @@ class Oracle:
 
     def check_generated(self, got, prompt_ids, token_ids, view):
         assert got.start == 0
-        self._check_hidden(got, self.generated(prompt_ids, token_ids))
-        check_rows(got, self.generated(prompt_ids, token_ids), list(token_ids), view)
+        ids, rows = [*prompt_ids, *token_ids], slice(len(prompt_ids) - 1, -1)
+        self.check_residuals(got, ids, rows, view)
+        self._check_hidden(got, want := self.logits(ids, view.get("lens"))[rows])
+        check_rows(got, want, list(token_ids), view)
+
+    def check_residuals(self, got, token_ids, positions, view):
+        """Each state must be within the tolerance of its own largest value."""
+        if "layers" not in view:
+            assert got.layers is None
+            return
+        every = self.layers(token_ids)
+        assert got.layers == [range(every.shape[1])[layer] for layer in view["layers"]]
+        want = every[positions][:, got.layers]
+        assert got.residuals.shape == want.shape
+        assert ((got.residuals - want).abs() <= TOLERANCE * want.abs().amax(2, keepdim=True)).all()
 
     def _check_hidden(self, got, want):
         """Checks hidden states through the LM head, which must have no scale or soft cap."""
@@ -84,9 +119,10 @@ def check_rows(got, want, targets, view):
     assert got.temperature == view.get("temperature", 1)
     for option, array in ARRAY_OF.items():
         assert (getattr(got, array) is not None) == (option in view)
-    only_hidden = view.keys() & ARRAY_OF.keys() == {"hidden"}
-    assert (got.logsumexp is None) == only_hidden
-    if only_hidden or not targets:
+    options = view.keys() & {*ARRAY_OF, "lens"}
+    only_states = bool(options) and options <= {"hidden", "layers"}
+    assert (got.logsumexp is None) == only_states
+    if only_states or not targets:
         return
     slack = TOLERANCE * want[want.isfinite()].abs().max().item()
 
@@ -127,4 +163,5 @@ def assert_same(a, b, atol=0.0):
     """Asserts that two results are equal, within `atol` in their floating-point arrays."""
     assert (a.start, a.vocab_size, a.temperature) == (b.start, b.vocab_size, b.temperature)
     assert torch.equal(a.positions, b.positions)
+    assert a.layers == b.layers
     torch.testing.assert_close(a.arrays(), b.arrays(), rtol=0, atol=atol, equal_nan=True)

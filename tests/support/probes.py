@@ -223,6 +223,15 @@ class Probes:
         weight = model.lm_head.weight[: self.model_config.get_vocab_size()] * factor
         model.load_weights([("lm_head.weight", weight)])
 
+    def load_final_norm(self, factor):
+        model = self.model_runner.model
+        model.load_weights([("model.norm.weight", model.model.norm.weight * factor)])
+
+    def halve_the_layers(self):
+        """Makes the model give its layers for only half the tokens, as a sharded one would."""
+        model = self.model_runner.model
+        model.register_forward_hook(lambda _, args, out: (out[0], [x[::2] for x in out[1]]))
+
     def double_head(self):
         """Doubles this rank's shard of the LM head in place, bypassing the model's loader."""
         self.model_runner.model.lm_head.weight.data.mul_(2)

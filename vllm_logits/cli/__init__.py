@@ -2,13 +2,14 @@
 
 import typer
 
-from vllm_logits.cli import compare, doctor, dump, evaluate, export, head, score
+from vllm_logits.cli import compare, doctor, dump, evaluate, export, head, lens, score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.info.help = "Raw logits from vLLM."
 # With these settings, flags that a command does not know are kept, for vLLM's engine.
 _ENGINE_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=_ENGINE_ARGUMENTS)(score.score)
+app.command(context_settings=_ENGINE_ARGUMENTS)(lens.lens)
 app.command(context_settings=_ENGINE_ARGUMENTS)(head.head)
 app.command(context_settings=_ENGINE_ARGUMENTS)(dump.dump)
 app.command()(export.export)

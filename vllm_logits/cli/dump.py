@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -41,6 +42,10 @@ def dump(
     top_k: Annotated[int | None, _view(help="The highest K logits, and their ids.")] = None,
     dense: Annotated[bool, _view("--dense", help="Every logit.")] = False,
     hidden: Annotated[bool, _view("--hidden", help="Hidden states, and the head.")] = False,
+    layers: Annotated[
+        str | None, _view(metavar="K,K", help="The residual stream after K blocks; -1 is the last.")
+    ] = None,
+    lens: Annotated[int | None, _view(metavar="K", help="Take the logits from layer K.")] = None,
     gather: Annotated[str | None, _view(metavar="ID,ID", help="These tokens' logits.")] = None,
     sample: Annotated[int | None, _view(help="N draws from the distribution.")] = None,
     seed: Annotated[int | None, _view(help="Seeds the draws; 0 by default.")] = None,
@@ -53,6 +58,9 @@ def dump(
     start: Annotated[int, _rows(help="The first position; negative counts from the end.")] = 0,
     assistant_only: Annotated[
         bool, _rows("--assistant-only", help="Keep only the rows of the assistant's tokens.")
+    ] = False,
+    all_positions: Annotated[
+        bool, _rows("--all-positions", help="With --layers: keep the prompt's rows too.")
     ] = False,
     window: engine.Window = None,
     stride: engine.Stride = None,
@@ -105,7 +113,7 @@ def dump(
         str | None, _where(metavar="URL", help="A running vllm serve, or Dynamo.")
     ] = None,
     api_key: engine.ApiKey = None,
-    head: Annotated[Path | None, _where(help="For --hidden, if the server offers none.")] = None,
+    head: Annotated[Path | None, _where(help="The LM head, if the server offers none.")] = None,
     ray: Annotated[bool, _where("--ray", help="Several engines, on Ray.")] = False,
     replicas: Annotated[
         int | None, _where(min=1, help="How many engines; by default, all that fit.")
@@ -126,13 +134,13 @@ def dump(
     for is_wrong, message in (
         (server and (ray or flags), "--server takes neither --ray nor the engine's flags."),
         (replicas and not ray, "--replicas needs --ray."),
-        (head and not server, "--head goes only with --hidden and --server."),
+        (head and not server, "--head goes only with --server, and --hidden or --layers."),
     ):
         if is_wrong:
             fail(message)
     options = {name: x for name, x in context.params.items() if name in OPTIONS}
-    if gather is not None:
-        options["gather"] = [int(x) if x.strip().isdecimal() else x for x in gather.split(",")]
+    lists = {"gather": gather, "layers": layers}
+    options |= {name: engine.numbers(text) for name, text in lists.items() if text is not None}
     with reporting():
         try:
             task = read_task(options)
@@ -152,12 +160,14 @@ def dump(
             info = model_info.of_server(backend, model, model)
         else:
             engine.announce(model, terminal)
-            args = engine.engine_args(model, flags)
+            offered = [*map(int, task.view.layers or ()), *([] if lens is None else [lens])]
+            make_args = functools.partial(_engine_args, model, flags, offered)
+            args = make_args()
             config = args.create_model_config()
             info = model_info.of_config(model, config, args.kv_cache_dtype, task.chat_template)
             run = functools.partial(_run_here, args)
             if ray:
-                run = functools.partial(_run_on_ray, args, model, flags, replicas)
+                run = functools.partial(_run_on_ray, args, make_args, replicas)
         try:
             summary = job.dump(writer, corpus, task, info, progress, run)
         except NoHead as error:
@@ -168,13 +178,17 @@ def dump(
     print("\n".join(map(printable, summary)))
 
 
+def _engine_args(model: str, flags: list[str], layers: list[int]) -> Any:
+    return engine.offer_layers(engine.engine_args(model, flags), layers)
+
+
 def _run_here(args: Any, work: pipeline.Work) -> None:
     with engine.running(args) as llm:
         pipeline.run(work, EngineBackend(llm))
 
 
 def _run_on_ray(
-    args: Any, model: str, flags: list[str], replicas: int | None, work: pipeline.Work
+    args: Any, make_args: Callable[[], Any], replicas: int | None, work: pipeline.Work
 ) -> None:
     with needing("ray"):
         from vllm_logits.dump.runners import cluster
@@ -183,7 +197,7 @@ def _run_on_ray(
 
     def start_replica() -> EngineBackend:
         os.environ["LOGITS_DEVICE"] = device
-        own = engine.engine_args(model, flags)
+        own = make_args()
         if ranks > 1:  # Its ranks must be processes on the GPUs that Ray has given this replica.
             own.distributed_executor_backend = "mp"
         return EngineBackend(engine.start(own))

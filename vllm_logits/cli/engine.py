@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, TextIO
 
 import torch
@@ -50,6 +50,19 @@ def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
     parser.set_defaults(model=model, **defaults)
     parser.error = reject
     return EngineArgs.from_cli_args(parser.parse_args(arguments))
+
+
+def offer_layers(args: Any, layers: Sequence[int] | str) -> Any:
+    """Adds the setting `layers` to `EngineArgs` and returns them. A user's own setting stays."""
+    if layers:
+        given = dict(args.additional_config or {})
+        args.additional_config = given | {"logits": {"layers": layers} | given.get("logits", {})}
+    return args
+
+
+def numbers(text: str) -> list[int | str]:
+    """Reads a flag such as `1,2,-3`. What is no integer is left for the option's own check."""
+    return [int(x) if x.strip().removeprefix("-").isdecimal() else x for x in text.split(",")]
 
 
 def keep_in_process() -> None:

@@ -1,4 +1,4 @@
-"""Formats the result of `score` as JSON data and as a table. `compare` shares the table style."""
+"""Formats the result of `score` as JSON data and as a table. Other commands share its style."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from vllm_logits.logits import Logits
 from vllm_logits.vocabulary import Vocabulary
 
 # A token takes the first style whose probability it reaches.
-_STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
+STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
 
 
 def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, Any]:
@@ -59,13 +59,17 @@ def show(scored: dict[str, Any]) -> None:
     rows = table(first, *(Column(name, justify="right", no_wrap=True) for name in numbers), last)
     for token in scored["tokens"]:
         probability = token["probability"]
-        style = "" if probability is None else next(s for p, s in _STYLES if probability >= p)
+        style = style_of(probability)
         rows.add_row(Text(quote(token["text"]), style), *_cells(token, style))
     rows.add_row(Text("(next)", "dim"), *_cells(scored["next"], ""))
     console().print(rows)
     if scored["perplexity"] is not None:
         console().print()
         show_summary(len(scored["tokens"]), scored["perplexity"])
+
+
+def style_of(probability: float | None) -> str:
+    return next((s for p, s in STYLES if probability is not None and probability >= p), "")
 
 
 def show_summary(num_tokens: int, perplexity: float | None) -> None:

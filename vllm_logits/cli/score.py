@@ -47,7 +47,7 @@ def score(
     if file is not None and text is not None and text.startswith("-") and text != "-":
         flags, text = [text, *flags], None  # With no TEXT, vLLM's first flag takes its place.
     with reporting():
-        text, windows = _read_text(text, file), read_windows(window, stride)
+        text, windows = read_text(text, file), read_windows(window, stride)
     if save is not None:
         check_writable(save)
     engine.announce(model)
@@ -67,7 +67,7 @@ def score(
         say(f"Saved {logits!r} to {save}")
 
 
-def _read_text(argument: str | None, file: Path | None) -> str:
+def read_text(argument: str | None, file: Path | None) -> str:
     if file is not None and argument is None:
         raw = file.read_bytes()
     elif file is None and argument is not None:

@@ -8,6 +8,7 @@ import torch
 
 from vllm_logits.arrays import ARRAYS, NARROW_OPTIONS, OPTIONS, Wanted
 from vllm_logits.request.columns import Column, HeadShape, columns
+from vllm_logits.request.layers import MAX_LAYERS
 from vllm_logits.request.settings import Settings
 
 MAX_CHUNK_ROWS = 256  # This is enough to keep the head's product compute-bound.
@@ -62,7 +63,7 @@ def needed_bytes(settings: Settings, logits: Column, max_sampled: int) -> int:
     ids = int(min(settings.ids_per_row, budget.chunk))
     allowed = (option for option in OPTIONS if option in settings.allowed_views)
     options: dict[str, Any] = {x: ids if x in NARROW_OPTIONS else True for x in allowed}
-    costliest = Wanted(**options)
+    costliest = Wanted(**options)._replace(layers=MAX_LAYERS if settings.layers else 0)
     # The hidden size is not known here, so the vocabulary's size stands in for it.
     row = working_bytes(costliest, HeadShape(widest, widest))
     # The row that a prompt's first token is drawn from may be wanted by two parts.

@@ -21,6 +21,9 @@ from vllm_logits.request.columns import Column, HeadShape
 class RowSource(Protocol):
     """Supplies the rows of one pass, in the order of its segments. `plan.py` defines a pass.
 
+    Under a lens, `hidden` and `logits` are those of each row's layer. `residuals` returns what
+    `layers.residuals` does.
+
     Attributes:
         hidden_column: The type of a row of `hidden`.
         is_collective: Whether other ranks take part in `logits`, as under tensor parallelism. It is
@@ -33,6 +36,7 @@ class RowSource(Protocol):
 
     def logits(self, rows: slice, destination: OutputBuffer | None) -> torch.Tensor: ...
     def hidden(self, rows: slice) -> torch.Tensor: ...
+    def residuals(self, rows: slice) -> torch.Tensor: ...
     def target_ids(self, rows: slice) -> torch.Tensor: ...
     def positions(self, rows: slice) -> torch.Tensor: ...
 
@@ -114,6 +118,8 @@ class _Pass:
             )
         if "hidden" in table.requested:
             arrays["hidden"] = table.rows_with("hidden", source.hidden(rows))
+        if "layers" in table.requested:
+            arrays["residuals"] = source.residuals(rows).flatten()
         self._has_written = True
         for name, values in arrays.items():
             results.write(values, places.get(name, []))

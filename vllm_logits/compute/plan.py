@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from vllm_logits.compute.budget import DEFAULT, MAX_CHUNK_ROWS, Budget, pooled_bytes
-from vllm_logits.compute.segments import Segments
+from vllm_logits.compute.segments import NO_LENS, Segments
 
 # A segment this large gets a buffer of its own, which its result can keep without a copy.
 OWN_BUFFER_BYTES = 32 << 20
@@ -24,16 +24,18 @@ _S = TypeVar("_S", bound=Segments)
 def passes(segments: _S, budget: Budget = DEFAULT) -> list[_S]:
     """Groups the segments into passes, each in the order of `DTYPE_ORDER` and then of size.
 
-    There is more than one pass only if the results are large, if some rows do not need the LM head,
-    or if the running maxima of `max_pool`, which stay on the device, would exceed their budget.
+    There is more than one pass only if the results are large, if the rows differ in kind, or if the
+    running maxima of `max_pool`, which stay on the device, would exceed their budget.
     """
-    needs_head, dtypes = segments.options["needs_head"], segments.options["dtype"]
+    options, dtypes = segments.options, segments.options["dtype"]
+    # The kinds are rows of the real logits, rows of a lens, and rows that skip the LM head.
+    kinds = np.where(options["needs_head"], options["lens"] != NO_LENS, 2)
     sizes, pool_slots = segments.array_bytes(segments.head).sum(1), segments.pool_slots
     most_slots = min(MAX_CHUNK_ROWS, budget.pooled // pooled_bytes(segments.head.logits))
-    found, left = [], np.lexsort((sizes, ~needs_head))
+    found, left = [], np.lexsort((sizes, kinds))
     while len(left):
         # In this order, each condition holds for the first few segments and for no later one.
-        fits = (needs_head[left] == needs_head[left[0]]) & (sizes[left] < OWN_BUFFER_BYTES)
+        fits = (kinds[left] == kinds[left[0]]) & (sizes[left] < OWN_BUFFER_BYTES)
         fits &= sizes[left].cumsum() <= _SHARED_BUFFER_BYTES
         fits &= pool_slots[left].cumsum() <= most_slots
         count = max(1, np.count_nonzero(fits))

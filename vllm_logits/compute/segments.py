@@ -22,6 +22,7 @@ Integers = NDArray[np.int64]
 
 # Wider types come first, so that in this order a narrower one never leaves them misaligned.
 DTYPE_ORDER = ("float32", None, "bfloat16", "float16")
+NO_LENS = -1
 IS_AGGREGATE = np.array([name in AGGREGATES for name in ARRAYS])
 # This is a view as one element of a structured array. `options_of` fills it.
 VIEW_OPTIONS = np.dtype(
@@ -29,6 +30,7 @@ VIEW_OPTIONS = np.dtype(
         ("temperature", np.float32),
         ("seed", np.int64),
         ("has_ids_by_row", bool),
+        ("lens", np.int64),
         *((option, np.int64) for option in OPTIONS),
         ("needs_head", bool),
         ("dtype", np.int8),  # This is an index into `DTYPE_ORDER`.
@@ -41,7 +43,8 @@ VIEW_OPTIONS = np.dtype(
 
 def options_of(view: ViewSpec, head: HeadShape) -> tuple[Any, ...]:
     """Returns the fields of `VIEW_OPTIONS` for a view."""
-    return view.temperature, view.seed, view.has_ids_by_row, *_sizing_options(view.wanted, head)
+    lens, sizing = NO_LENS if view.lens is None else view.lens, _sizing_options(view.wanted, head)
+    return view.temperature, view.seed, view.has_ids_by_row, lens, *sizing
 
 
 @functools.lru_cache(maxsize=4096)
@@ -100,6 +103,11 @@ class Segments:
     def needs_head(self) -> bool:
         """Whether the LM head runs. It is meant for one pass, whose segments all agree on that."""
         return bool(self.options["needs_head"][0])
+
+    @property
+    def has_lens(self) -> bool:
+        """Whether the head's input comes from layers. The segments of a pass agree on this too."""
+        return bool(self.options["lens"][0] != NO_LENS)
 
     @functools.cached_property
     def starts(self) -> Integers:

@@ -15,7 +15,7 @@ from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
 from vllm_logits.compute.segments import Integers, Segments
 from vllm_logits.request.spec import check_vocabulary
 
-_OWN_LAYOUT = {"top_k", "gather", "max_pool"}  # The kernels of these options choose their own rows.
+_OWN_LAYOUT = {"top_k", "gather", "max_pool", "layers"}  # These options choose their own rows.
 _ID_BYTES = 4
 
 

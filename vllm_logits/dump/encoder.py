@@ -1,5 +1,7 @@
 """Turns an item of the input into token ids, and the positions whose rows are wanted."""
 
+import contextlib
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -56,7 +58,23 @@ class ItemEncoder:
         if self.task.window and size > _ALWAYS_FITS:  # The engine checks only one window.
             _check_memory(size, item)
         record_id = number if record_id is None else record_id
-        return Example(record_id, number, item, ids, positions.astype(np.int32), size)
+        has_mask = self.task.view.layers and not self.task.generate
+        mask = self._loss_mask(content, tokens)[: len(ids)] if has_mask else None
+        return Example(record_id, number, item, ids, positions.astype(np.int32), size, mask)
+
+    def _loss_mask(self, content: Input | Tokens, tokens: Tokens) -> NDArray[np.bool_]:
+        """Marks the record's targets, or else a chat's assistant turns, or else every token."""
+        if tokens.is_target is not None:
+            return tokens.is_target
+        if isinstance(content, Tokens) or not content.is_chat():
+            return np.ones(len(tokens.ids), bool)
+        # A chat without such turns still has its states. Only the export for a drafter refuses it.
+        with contextlib.suppress(TokenError):
+            options = content.options.replace(assistant_only=True)
+            turns = self.model.encode(content._replace(options=options))
+            if turns.is_target is not None and np.array_equal(turns.ids, tokens.ids):
+                return turns.is_target
+        return np.zeros(len(tokens.ids), bool)
 
     def _tokens(self, content: Input | Tokens, warnings: Warnings) -> Tokens:
         if isinstance(content, Input):
@@ -78,7 +96,7 @@ class ItemEncoder:
                 )
             warnings["--truncate cut a record short"], ids = f"{len(ids):,} tokens", ids[:most]
         positions = np.arange(len(ids))
-        if tokens.is_target is not None:
+        if tokens.is_target is not None and not self.task.all_positions:
             positions = np.flatnonzero(tokens.is_target[1 : len(ids)])
         start = self.task.view.start
         positions = positions[start:] if start < 0 else positions[positions >= start]

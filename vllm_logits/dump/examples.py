@@ -19,6 +19,7 @@ class Example:
         number: The item's place in the corpus.
         positions: The positions of the wanted rows. With --generate, those of the longest answer.
         result_bytes: The most memory that those rows can take.
+        loss_mask: As in `Record`.
     """
 
     id: str | int
@@ -27,6 +28,7 @@ class Example:
     token_ids: NDArray[np.int32]
     positions: NDArray[np.int32]
     result_bytes: int
+    loss_mask: NDArray[np.bool_] | None = None
 
 
 @dataclass(frozen=True)

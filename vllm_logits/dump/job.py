@@ -29,7 +29,7 @@ _ROUNDED_TAIL = (
 )
 _STORED_AS_GIVEN = (
     "format encoding ignore id_column add_eos allow_dropped no_special_tokens template_kwargs "
-    "assistant_only generate sampling sparse"
+    "assistant_only all_positions generate sampling sparse"
 )
 
 
@@ -114,6 +114,7 @@ def _settings(model: ModelInfo, task: Task) -> dict[str, Any]:
         "engine": model.engine,
         "tokenizer": fingerprint(model.tokenizer),
         "vocab_size": model.vocab_size,
+        "num_blocks": model.num_blocks if task.view.layers else None,
         "view": view_options(task.view),
         "column": task.column,
         "chat_template": template,

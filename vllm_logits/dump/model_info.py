@@ -51,6 +51,7 @@ class ModelInfo:
     placeholders: list[int]
     vocab_size: int
     hidden_size: int
+    num_blocks: int
     max_model_len: int
     dtype: torch.dtype
     engine: dict[str, Any]
@@ -76,6 +77,7 @@ def of_config(name: str, config: Any, kv_cache_dtype: str, chat_template: str | 
         placeholders=media.placeholder_ids(config.hf_config),
         vocab_size=config.get_vocab_size(),
         hidden_size=config.get_hidden_size(),
+        num_blocks=config.get_total_num_hidden_layers(),
         max_model_len=config.max_model_len,
         dtype=config.dtype,
         engine=settings | {"kv_cache_dtype": kv_cache_dtype, "hf_overrides": overrides},
@@ -134,6 +136,7 @@ def of_server(server: ServerBackend, name: str, files: str) -> ModelInfo:
         placeholders=placeholders,
         vocab_size=server.vocab_size,
         hidden_size=config.get_text_config().hidden_size,
+        num_blocks=getattr(config.get_text_config(), "num_hidden_layers", 0),
         max_model_len=server.max_model_len,
         dtype=VALUE_DTYPES.get(server.observed["dtype"], torch.float32),
         engine={"server": True},

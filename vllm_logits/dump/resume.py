@@ -100,7 +100,8 @@ def _with_answer(example: Example, stored: Record) -> Example:
 
 def _values(records: list[Record]) -> Iterator[torch.Tensor]:
     """Yields each array, joined over the records, that rounding changes only a little."""
-    for name in ("logits.hidden", "logits.target_logits", "logits.logsumexp", "sparse.weights"):
+    arrays = ("hidden", "residuals", "target_logits", "logsumexp")
+    for name in (*(f"logits.{array}" for array in arrays), "sparse.weights"):
         with contextlib.suppress(AttributeError):  # The store does not have this array.
             yield torch.cat([attrgetter(name)(x).float().nan_to_num().flatten() for x in records])
 
@@ -123,6 +124,10 @@ def _is_same(example: Example, stored: Outline, settings: dict[str, Any]) -> boo
     ids, positions = stored.token_ids, example.positions
     if settings.get("generate"):  # The answer follows the prompt, and may have ended early.
         ids, positions = ids[: len(example.token_ids)], positions[: len(stored.positions)]
+    if (mask := stored.loss_mask) is not None and (
+        example.loss_mask is None or not np.array_equal(mask, example.loss_mask)
+    ):
+        return False
     return np.array_equal(ids, example.token_ids) and np.array_equal(positions, stored.positions)
 
 

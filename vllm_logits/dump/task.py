@@ -29,6 +29,7 @@ class Task:
     # These say which rows to keep, and what to keep of them.
     view: SkipValidation[View]
     assistant_only: Flag = False
+    all_positions: Flag = False
     window: Count | None = None
     stride: Count | None = None
     generate: Count | None = None
@@ -123,8 +124,10 @@ def flag_of(option: str) -> str:
 def _check_together(task: Task) -> None:
     if isinstance(task.view.gather, TokenIds):
         raise OptionError("gather", "must be one list of ids here, since records differ in length.")
-    if task.head and not task.view.hidden:
-        raise OptionError("head", "goes only with --hidden.")
+    if task.head and not (task.view.hidden or task.view.layers):
+        raise OptionError("head", "goes only with --hidden or --layers.")
+    if task.all_positions and not task.view.layers:
+        raise OptionError("all_positions", "goes only with --layers.")
     if task.sampling and not task.generate:
         raise OptionError("sampling", "needs --generate.")
     if task.windows and task.truncate:
@@ -134,7 +137,11 @@ def _check_together(task: Task) -> None:
         problem = f"keeps a vector and no rows, so it cannot go with {flag_of(min(others))}."
         raise OptionError("sparse", problem)
     values = vars(task) | vars(task.view)
-    for name in ("window", "truncate", "start", "spans", "assistant_only", "sparse", "add_eos"):
+    for name in ("start", "spans"):
+        if task.all_positions and values[name]:
+            raise OptionError("all_positions", f"cannot go with {flag_of(name)}.")
+    rows = ("start", "spans", "assistant_only", "all_positions")
+    for name in ("window", "truncate", *rows, "sparse", "add_eos"):
         if task.generate and values[name]:
             problem = "keeps the rows of the teacher's answer, so it cannot go with"
             raise OptionError("generate", f"{problem} {flag_of(name)}.")

@@ -19,7 +19,7 @@ from vllm_logits.store import StoreError, manifest, open_store
 
 PLAN = ".plan"
 _LOCK = ".lock"
-_NOT_FLAGS = ("model", "revision", "engine", "tokenizer", "vocab_size", "view")
+_NOT_FLAGS = ("model", "revision", "engine", "tokenizer", "vocab_size", "num_blocks", "view")
 # The message about a bad record may tell the user to add one of these flags. So they may change
 # while a store is unfinished. Its records are then checked to be what the new flags would give.
 _CHANGEABLE_FLAGS = (
@@ -89,7 +89,6 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             for name in (manifest.JOURNAL, manifest.HEAD, manifest.BACKGROUND):
                 (self.folder / name).unlink(missing_ok=True)
         self._save(
-            format_version=manifest.VERSION,
             stopped_at_bad_input=False,
             left_out=left_out,
             # An older store gains the facts that it lacks, such as the weights' checksum.

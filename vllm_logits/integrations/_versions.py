@@ -5,7 +5,11 @@ import importlib.metadata
 from packaging.specifiers import SpecifierSet
 
 # This maps the name of our extra to the tool's package and its tested releases.
-TESTED = {"trl": ("trl", ">=1.20,<1.22"), "eval": ("lm-eval", ">=0.4.13,<0.4.14")}
+TESTED = {
+    "trl": ("trl", ">=1.20,<1.22"),
+    "eval": ("lm-eval", ">=0.4.13,<0.4.14"),
+    "transformer-lens": ("transformer-lens", ">=4.5,<4.6"),
+}
 
 
 def require(extra: str) -> None:

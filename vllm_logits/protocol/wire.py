@@ -19,7 +19,14 @@ import pybase64
 import torch
 
 from vllm_logits.arrays import ARRAYS
-from vllm_logits.logits import STORED_NAMES, Logits, dtype_name, from_description, stored_arrays
+from vllm_logits.logits import (
+    STORED_NAMES,
+    Logits,
+    dtype_name,
+    from_description,
+    stored_arrays,
+    version_for,
+)
 from vllm_logits.outputs import ATTRIBUTES
 
 PIECE_BYTES = 3 << 18  # This is a multiple of 3, so that base64 pieces join without padding.
@@ -33,7 +40,7 @@ SAFETENSORS_DTYPES = {
 }
 
 _FORMAT = "vllm-logits/reply"
-_VERSIONS = ("1", "2")  # Version 2 only adds `positions`.
+_VERSIONS = ("1", "2", "3")
 _DTYPES = {dtype_name(dtype): dtype for dtype in SAFETENSORS_DTYPES.values()}
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 # Nested lists carry no dtype, so they are read as these types. Logits are read as float32.
@@ -129,13 +136,13 @@ def encode_json(reply: dict[str, Any], encoding: str) -> Iterator[Bytes]:
 
 def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Bytes]]:
     """Returns the length and the pieces of a safetensors file. Large rows are not copied."""
-    arrays, has_positions = list[tuple[str, RawArray]](), False
+    arrays, names = list[tuple[str, RawArray]](), set[str]()
     for prefix, holder, field in _places(reply):
         own = RawRows.of(holder[field]).arrays
-        has_positions |= "positions" in own
+        names.update(own)
         arrays += zip(map(f"{prefix}{field}.".__add__, own), own.values(), strict=True)
     response = _dumps(reply, _description).decode()
-    metadata = {"format": _FORMAT, "format_version": _VERSIONS[has_positions], "response": response}
+    metadata = {"format": _FORMAT, "format_version": version_for(names), "response": response}
     header, body = encode_safetensors(metadata, arrays)
     size = sum(map(len, body))
     pieces = [b"".join(body)] if size <= PIECE_BYTES else itertools.chain(*map(_raw_pieces, body))

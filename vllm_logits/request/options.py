@@ -1,5 +1,6 @@
 """The logits options of a request, validated as far as is possible without the model."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, cast
@@ -8,11 +9,12 @@ import numpy as np
 import torch
 from pydantic import AfterValidator, PlainValidator
 
-from vllm_logits.arrays import HEAD_OPTIONS, HEADLESS_OPTIONS
+from vllm_logits.arrays import HEAD_OPTIONS, HEADLESS_OPTIONS, OPTIONS
 from vllm_logits.checks import VALUE_DTYPES, OptionError
 from vllm_logits.request import fields, id_lists
 from vllm_logits.request.fields import Count, Flag, Integer, Seed, Temperature
 from vllm_logits.request.id_lists import IdList, TokenIds
+from vllm_logits.request.layers import Available, read_layers
 
 PARTS = ("prompt", "output", "processed")
 ENCODINGS = ("base64", "json", "binary")
@@ -21,12 +23,13 @@ _List = Sequence[int] | np.ndarray | torch.Tensor
 _Table = Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 Gather = Annotated[_List | _Table | TokenIds, PlainValidator(id_lists.read_gather)]
 NextIds = Annotated[_List, PlainValidator(id_lists.read_next_ids)]
+Layers = Annotated[_List, PlainValidator(read_layers)]
 Spans = Annotated[_Table, PlainValidator(id_lists.read_spans)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """What to return for each row of logits. The statistics come too, unless `hidden` is alone.
+    """What to return for each row of logits. The statistics come too, if the LM head runs.
 
     Attributes:
         dense: Return every logit.
@@ -37,11 +40,14 @@ class View:
         seed: The seed and a row's position fix its draws. By default each request gets a new one.
         max_pool: Return each token's highest logit over the rows.
         hidden: Return the LM head's input. Alone, it skips the head.
+        layers: Return the residual stream after each of these numbers of blocks; negative counts
+            from the end. Alone or with `hidden`, it skips the head.
+        lens: Compute everything else from this layer, through the final norm and the LM head.
         start: The first prompt position to return; negative counts from the end.
         spans: Instead of `start`, the prompt positions to return, as ascending `[first, stop]`.
         next_ids: The prompt's last position gets a row for each of these ids, as its target.
         temperature: The statistics and the draws are of softmax(logits / temperature).
-        dtype: The type of returned logits and hidden states. The default is the model's own.
+        dtype: The type of returned logits and states. The default is the model's own.
     """
 
     dense: Flag = False
@@ -51,6 +57,8 @@ class View:
     seed: Seed | None = None
     max_pool: Flag = False
     hidden: Flag = False
+    layers: Layers | None = None
+    lens: Integer | None = None
     start: Integer = 0
     spans: Spans | None = None
     next_ids: NextIds | None = None
@@ -67,7 +75,24 @@ class View:
     @property
     def needs_head(self) -> bool:
         given = vars(self).get
-        return any(map(given, HEAD_OPTIONS)) or not any(map(given, HEADLESS_OPTIONS))
+        is_headless = any(map(given, HEADLESS_OPTIONS)) and self.lens is None
+        return any(map(given, HEAD_OPTIONS)) or not is_headless
+
+
+def needed_views(view: View) -> dict[str, str]:
+    """Maps each option that the view uses to the entry of `allowed_views` that covers it."""
+    used = {option: option for option in OPTIONS if getattr(view, option)}
+    return used if view.lens is None else used | {"lens": "layers"}
+
+
+def with_layers_of(view: View, available: Available) -> View:
+    """Returns the view with its layers numbered from 0. Refuses any that is not available."""
+    if view.layers is None and view.lens is None:
+        return view
+    layers = None if view.layers is None else available.find_all("layers", tuple(view.layers))
+    lens = None if view.lens is None else available.find("lens", view.lens)
+    is_same = (layers, lens) == (view.layers, view.lens)
+    return view if is_same else dataclasses.replace(view, layers=layers, lens=lens)
 
 
 def gathered_ids(view: View) -> TokenIds | None:
@@ -130,6 +155,8 @@ def _check_generated(view: View, part: str) -> None:
     for option in HEADLESS_OPTIONS:
         if part == "processed" and getattr(view, option):
             raise OptionError(f"{part}.{option}", "would be the same as output's. Ask there.")
+    if part == "processed" and view.lens is not None:
+        raise OptionError(f"{part}.lens", "does not apply to the sampler's logits. Ask in output.")
 
 
 def parse_params(value: object, allow_empty: bool = False) -> LogitsParams:

@@ -11,7 +11,8 @@ from vllm_logits.arrays import NARROW_OPTIONS, OPTIONS
 from vllm_logits.checks import OptionError, check_names, refuse
 from vllm_logits.request import fields
 from vllm_logits.request.fields import Count, Flag
-from vllm_logits.request.options import View, gathered_ids
+from vllm_logits.request.layers import read_layers
+from vllm_logits.request.options import View, gathered_ids, needed_views
 
 VIEWS = ("statistics", *OPTIONS)
 IDS_WITHOUT_DENSE = 256
@@ -27,6 +28,12 @@ def _check_views(value: Any) -> Sequence[str]:
     return list(value)
 
 
+def _check_layers(value: Any) -> Sequence[int] | str:
+    if isinstance(value, str):
+        return value if value == "all" else refuse("", '"all", or a list of layer numbers', value)
+    return () if isinstance(value, list | tuple) and not value else read_layers(value)
+
+
 @dataclass(frozen=True)
 class Settings:
     """The engine's limits and switches for logits. docs/http.md describes each of them."""
@@ -39,6 +46,7 @@ class Settings:
     max_ids_per_row: Count | None = None
     always_return_token_ids: Flag = False
     serve_head: Flag = False
+    layers: Annotated[Sequence[int] | str, PlainValidator(_check_layers)] = ()
 
     def __post_init__(self) -> None:
         fields.validate(self)
@@ -70,8 +78,8 @@ class Settings:
         return self.max_ids_per_row or unset
 
     def check_view(self, view: View) -> None:
-        for option in OPTIONS:
-            if getattr(view, option) and option not in self.allowed_views:
+        for option, name in needed_views(view).items():
+            if name not in self.allowed_views:
                 raise OptionError(
                     option,
                     f"is not allowed on this engine. Its allowed_views are {self.allowed_views}.",

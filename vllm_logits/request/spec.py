@@ -37,6 +37,7 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
         start: The position of row 0.
         positions: Each row's position, as int64 `[num_rows]`. It is empty if they are consecutive.
         next_ids: The targets of the last rows, which are all at the prompt's last position.
+        layers, lens: As in the `View`, which `with_layers_of` must have numbered from 0.
     """
 
     wanted: Wanted
@@ -48,6 +49,8 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
     num_rows: int
     positions: bytes
     next_ids: tuple[int, ...]
+    layers: tuple[int, ...]
+    lens: int | None
 
     @classmethod
     def of(cls, view: View, positions: Positions, vocab_size: int) -> "ViewSpec":
@@ -67,7 +70,14 @@ class ViewSpec(msgspec.Struct, frozen=True, array_like=True):
             num_rows=len(positions),
             positions=b"" if is_consecutive else np.asarray(positions, np.int64).tobytes(),
             next_ids=tuple(view.next_ids or ()),
+            layers=tuple(view.layers or ()),
+            lens=view.lens,
         )
+
+    @property
+    def has_states(self) -> bool:
+        """Whether the result has hidden states or residuals, and so names the weights behind it."""
+        return self.wanted.hidden or bool(self.layers)
 
     def positions_of(self, first: int, stop: int) -> NDArray[np.int64]:
         if self.positions:
@@ -176,6 +186,8 @@ def wanted_by(view: View) -> Wanted:
     given = {name: x for name in Wanted._fields if (x := getattr(view, name)) is not None}
     if ids := gathered_ids(view):
         given["gather"] = ids.shape[-1]
+    if view.layers is not None:
+        given["layers"] = len(view.layers)
     return Wanted(**given)
 
 

@@ -10,11 +10,12 @@ from vllm_logits.checks import OptionError, refuse
 from vllm_logits.head import Head
 from vllm_logits.logits import Logits
 from vllm_logits.outputs import from_output
+from vllm_logits.plugin import offered_layers
 from vllm_logits.plugin.frontend import chat_renderer
 from vllm_logits.protocol.worker_rpc import WEIGHTS_METHOD, weights_identity
 from vllm_logits.request import cost
 from vllm_logits.request.columns import HeadShape
-from vllm_logits.request.options import LogitsParams, View
+from vllm_logits.request.options import LogitsParams, View, with_layers_of
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import Part, Spec, ViewSpec, check_id, too_long_message
 from vllm_logits.scoring import arguments, identity
@@ -138,12 +139,14 @@ class EngineBackend(Backend):
         """
         config, specs = self.llm.llm_engine.vllm_config, []
         model, settings = config.model_config, Settings.of(config)
+        layers = offered_layers.of(config)
         head = HeadShape.of(model.get_hidden_size(), self.vocab_size, model.dtype, model.head_dtype)
         for index, (tokens, view) in enumerate(prompts):
             with noting_index(index):
                 name = "The prompt" if tokens.is_target is None else "The pair"
                 check_id(name, int(tokens.ids.max()), self.vocab_size)
                 settings.check_view(view)
+                view = with_layers_of(view, layers)
                 positions = wanted_positions(tokens, view, windows)
                 if longest_prefill(tokens, positions, windows) >= self.max_model_len:
                     raise OptionError("The prompt", too_long_message(self.max_model_len))

@@ -1,6 +1,6 @@
 """A dataset of logits on disk. docs/store.md specifies the format.
 
-`dataset` reads a store, through `manifest` and `shard`. `parquet` and `anserini` export it.
+`dataset` reads a store, through `manifest` and `shard`. The other modules export or compare it.
 """
 
 from vllm_logits.store.dataset import Store, open_store

@@ -49,7 +49,7 @@ def compare(
     """Computes KL(a || b) at every shared position. `watch` is given each chunk, in order."""
     temperature, totals = _check_comparable(a, b), _Totals()
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    heads = [None if store.head is None else store.head.to(device) for store in (a, b)]
+    heads = [_head_of(store, device) for store in (a, b)]
     for number, (ours, theirs) in enumerate(zip(a, b, strict=True)):
         if not torch.equal(ours.token_ids, theirs.token_ids):
             raise StoreError(
@@ -179,6 +179,11 @@ def check_same_tokenizer(ours: str, theirs: str) -> None:
             "The two models have different tokenizers, so their token ids do not mean the same. "
             "Compare models that share a tokenizer."
         )
+
+
+def _head_of(store: Store, device: torch.device | str) -> Head | None:
+    has_hidden = store.manifest["settings"]["view"].get("hidden")
+    return store.head.to(device) if has_hidden and store.head is not None else None
 
 
 def _has_all_logits(store: Store) -> bool:

@@ -70,11 +70,12 @@ class Store(torch.utils.data.Dataset[Record]):
 
     @functools.cached_property
     def head(self) -> Head | None:
-        """The LM head that belongs to the stored hidden states, if there are any."""
-        if not self.manifest["settings"]["view"].get("hidden"):
+        """The LM head that belongs to the stored hidden states or residuals, if there are any."""
+        if not (view := self.manifest["settings"]["view"]).keys() & {"hidden", "layers"}:
             return None
         if not (file := self.path / manifest.HEAD).is_file():
-            raise StoreError(f"The head {file} is missing. Write it with `vllm-logits head`.")
+            command = "vllm-logits head" + " --lens" * ("layers" in view)
+            raise StoreError(f"The head {file} is missing. Write it with `{command}`.")
         return Head.load(file)
 
     @functools.cached_property

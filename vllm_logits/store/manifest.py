@@ -16,7 +16,7 @@ from vllm_logits.store.record import StoreError
 
 NAME, JOURNAL, REJECTS = "manifest.json", "journal.jsonl", "rejects.jsonl"
 HEAD, BACKGROUND, TOKENIZER = "head.safetensors", "background.safetensors", "tokenizer.json"
-_FORMAT, VERSION = "vllm-logits/store", 2
+_FORMAT, VERSION = "vllm-logits/store", 3
 
 Manifest = dict[str, Any]
 
@@ -43,7 +43,7 @@ def read(folder: Path) -> Manifest:
 
 def write(folder: Path, manifest: Manifest) -> None:
     """Writes the manifest and deletes the journal, so `manifest` must include all its changes."""
-    whole = {"format": _FORMAT, "format_version": VERSION} | manifest
+    whole = {"format": _FORMAT} | manifest | {"format_version": _version_for(manifest)}
     with files.replacing(folder / NAME) as partial:
         partial.write_text(json.dumps(whole | {"sha256": _checksum(whole)}, indent=1) + "\n")
     (folder / JOURNAL).unlink(missing_ok=True)
@@ -53,7 +53,8 @@ def commit(
     folder: Path, manifest: Manifest, shard: dict[str, Any] | None, changes: dict[str, Any]
 ) -> None:
     """Adds a shard and sets fields, on disk and then in `manifest`."""
-    entry = {"format_version": VERSION, "after": manifest["read"], "shard": shard, "set": changes}
+    entry = {"format_version": _version_for(manifest), "after": manifest["read"]}
+    entry |= {"shard": shard, "set": changes}
     append(folder / JOURNAL, [entry | {"sha256": _checksum(entry)}])
     _apply(entry, manifest)
 
@@ -72,6 +73,11 @@ def append(path: Path, entries: list[dict[str, Any]]) -> int:
 
 def total(manifest: Manifest, name: str) -> int:
     return sum(shard[name] for shard in manifest["shards"])
+
+
+def _version_for(manifest: Manifest) -> int:
+    """Version 3 only adds residuals, so older releases can still read a store that has none."""
+    return 3 if manifest["settings"]["view"].get("layers") else 2
 
 
 def _replay(journal: Path, manifest: Manifest) -> None:

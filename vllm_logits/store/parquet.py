@@ -29,10 +29,14 @@ def export(store: Store, path: Path, layout: Layout, top_k: int | None) -> None:
         _axolotl(store, record, top_k) if layout == "axolotl" else _plain(record, has_gaps)
         for record in store
     )
-    # Version 2 only adds columns.
-    is_newer = layout == "records" and (has_gaps or store.manifest["settings"].get("sparse"))
-    metadata = {"format": f"vllm-logits/{layout}", "format_version": "2" if is_newer else "1"}
-    metadata |= {name: str(store.manifest["settings"][name]) for name in ("model", "revision")}
+    # Each version only adds columns.
+    settings, version = store.manifest["settings"], "1"
+    if layout == "records" and (has_gaps or settings.get("sparse")):
+        version = "2"
+    if layout == "records" and settings["view"].get("layers"):
+        version = "3"
+    metadata = {"format": f"vllm-logits/{layout}", "format_version": version}
+    metadata |= {name: str(settings[name]) for name in ("model", "revision")}
     tables = (_table(group).replace_schema_metadata(metadata) for group in _groups(rows))
     first = next(tables)
     with files.replacing(path) as partial, pq.ParquetWriter(partial, first.schema) as writer:
@@ -48,6 +52,7 @@ def _plain(record: Record, with_positions: bool) -> Row:
         return row | {"sparse_ids": ids.int(), "sparse_weights": weights}
     row |= {"input_ids": record.token_ids.int()} | record.logits.description()
     row |= {"positions": record.logits.positions.int()} if with_positions else {}
+    row |= {} if record.loss_mask is None else {"loss_mask": record.loss_mask}
     return row | record.logits.arrays()
 
 
@@ -57,7 +62,7 @@ def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
     stored_k = 0 if rows.top_ids is None else rows.top_ids.shape[1]
     if top_k and top_k > stored_k and rows.dense is not None:
         rows = kernels.reduce(rows.dense, rows.target_ids, top_k, rows.temperature)
-    elif top_k and top_k > stored_k and store.head is not None:
+    elif top_k and top_k > stored_k and rows.hidden is not None and store.head is not None:
         rows = store.head.view(rows, top_k=top_k)
     elif not stored_k or (top_k or 0) > stored_k:
         raise StoreError(

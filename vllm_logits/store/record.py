@@ -14,9 +14,14 @@ class StoreError(ValueError):
 
 @dataclass(frozen=True)
 class Record:
-    """One input and its rows. In a store of sparse vectors, only `id` and `sparse` hold data."""
+    """One input and its rows. In a store of sparse vectors, only `id` and `sparse` hold data.
+
+    Attributes:
+        loss_mask: In a store of prompts' layers, `[tokens]` bool: the tokens to learn from.
+    """
 
     id: str | int
     token_ids: torch.Tensor
     logits: Logits
     sparse: SparseVector | None = None
+    loss_mask: torch.Tensor | None = None

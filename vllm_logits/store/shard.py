@@ -24,7 +24,7 @@ from vllm_logits.protocol.wire import SAFETENSORS_DTYPES, RawArray, encode_safet
 from vllm_logits.store.record import Record, StoreError
 from vllm_logits.transforms.sparse import SparseVector
 
-_FORMAT = {"format": "vllm-logits/shard", "format_version": "2"}
+_FORMAT = "vllm-logits/shard"
 _ONE_FOR_EACH_RECORD = (*AGGREGATES, "sparse_ids", "sparse_weights")
 _MOST_HEADER_BYTES = 128 << 20
 
@@ -37,13 +37,17 @@ def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any
     kinds = {tuple((name, a.dtype, a.shape[1:]) for name, a in own.items()) for own in arrays}
     if len(kinds) > 1:
         raise StoreError("The rows changed their type or size part-way. Use one model.")
+    # The header describes all the records, so their states must be from the same weights.
+    if len({(record.logits.head_id, record.logits.norm_id) for record in records}) > 1:
+        raise StoreError("The model's weights changed part-way. Use one model.")
     listing = []
     for record, own in zip(records, arrays, strict=True):
         sizes = len(record.token_ids), len(record.logits), len(own["record_ids"])
         listing.append((*sizes, record.logits.start, _crc(own, record.logits.start)))
     blocks = [(name, RawArray.of(own[name])) for name in arrays[0] for own in arrays]
     blocks.append(("record_index", RawArray.of(index := _record_index(listing))))
-    metadata = _FORMAT | {name: str(x) for name, x in records[0].logits.description().items()}
+    metadata = {"format": _FORMAT, "format_version": "3" if "residuals" in arrays[0] else "2"}
+    metadata |= {name: str(x) for name, x in records[0].logits.description().items()}
     del metadata["start"]  # Each record has its own, in the index.
     header, body = encode_safetensors(metadata, blocks)
 
@@ -68,11 +72,12 @@ def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any
 
 
 class Outline(NamedTuple):
-    """A record's id, tokens and positions, without its logits."""
+    """A record's id, tokens, positions and mask, without its logits."""
 
     id: str | int
     token_ids: np.ndarray
     positions: np.ndarray
+    loss_mask: np.ndarray | None
 
 
 class Shard:
@@ -102,7 +107,7 @@ class Shard:
             own, after = self._read(file.fileno(), "record_index", i, i + 2).tolist()
             tokens, rows, id_bytes = zip(own[:3], after[:3], strict=True)
             spans = dict.fromkeys(_ONE_FOR_EACH_RECORD, (i, i + 1))
-            spans |= {"token_ids": tokens, "record_ids": id_bytes}
+            spans |= {"token_ids": tokens, "loss_mask": tokens, "record_ids": id_bytes}
             arrays = {
                 name: self._read(file.fileno(), name, *spans.get(name, rows))
                 for name in (*self._tensors, *self._listed)
@@ -121,11 +126,13 @@ class Shard:
     def outlines(self) -> Iterator[Outline]:
         """Yields each record's outline. It skips the logits, and so cannot verify checksums."""
         index, token_ids = self._whole("record_index"), self._whole("token_ids")
-        positions = self._whole("positions") if "positions" in self._tensors else None
+        optional = ("positions", "loss_mask")
+        positions, masks = (self._whole(x) if x in self._tensors else None for x in optional)
         for record_id, (own, after) in zip(self.ids(), itertools.pairwise(index), strict=True):
             rows = own[3] + np.arange(after[1] - own[1])
             rows = rows if positions is None else positions[own[1] : after[1]]
-            yield Outline(record_id, token_ids[own[0] : after[0]], rows)
+            mask = None if masks is None else masks[own[0] : after[0]]
+            yield Outline(record_id, token_ids[own[0] : after[0]], rows, mask)
 
     def verify(self) -> None:
         with self._path.open("rb") as file:
@@ -162,6 +169,8 @@ def _arrays(record: Record, with_positions: bool, sparse_width: int) -> files.Te
     arrays["record_ids"] = _id_line(record.id)
     if with_positions:
         arrays["positions"] = record.logits.positions.int()
+    if record.loss_mask is not None:
+        arrays["loss_mask"] = record.loss_mask.byte()
     if record.sparse is not None:
         padding = (0, sparse_width - len(record.sparse.ids))
         arrays["sparse_ids"] = torch.nn.functional.pad(record.sparse.ids.int(), padding, value=-1)
@@ -179,7 +188,8 @@ def _record(description: dict[str, Any], arrays: files.Tensors) -> Record:
     if "sparse_ids" in arrays:
         ids, weights = arrays.pop("sparse_ids"), arrays.pop("sparse_weights")
         sparse = SparseVector(ids[ids >= 0].long(), weights[ids >= 0].float())
-    return Record(record_id, token_ids, from_description(description, arrays), sparse)
+    mask = arrays.pop("loss_mask").bool() if "loss_mask" in arrays else None
+    return Record(record_id, token_ids, from_description(description, arrays), sparse, mask)
 
 
 def _id_line(record_id: str | int) -> torch.Tensor:

@@ -30,8 +30,9 @@ NOT_VLLMS = {
     "torch.nn.Module": "modules parameters register_forward_pre_hook",
     "FastAPI": "add_api_route add_middleware json scope",
     "pydantic": "model_copy model_dump model_extra model_validate",
-    "transformers": "model_type name_or_path",
-    "ours": "prompt_logits logits processed_logits response_token_ids begin code length parts",
+    "transformers": "model_type name_or_path hc_mult",
+    "ours": "prompt_logits logits processed_logits response_token_ids begin code length parts "
+    "score",
 }
 
 

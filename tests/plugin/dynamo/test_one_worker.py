@@ -10,15 +10,16 @@ from support.commands import forked, succeeds
 from support.corpora import ENGINE, KINDS_OF_DUMP, RECORDS, assert_same_records, write_jsonl
 from support.docs import code_blocks
 from support.dynamo import joined, nvext
+from support.engines import offering
 from support.models import tokenizer, tokens
 from support.oracle import assert_same, check_rows
-from support.servers import NAME, OFFERS_HEAD
+from support.servers import NAME
 
 from vllm_logits import AsyncClient, Client, ServerError, from_openai
 from vllm_logits.client.backend import ServerBackend
 
 VIEW = {"dense": True, "top_k": 4, "gather": [5, 3], "sample": 3, "max_pool": True, "hidden": True}
-ASK = {"prompt": VIEW, "output": VIEW}
+ASK = {"prompt": VIEW | {"layers": [-1, 1]}, "output": VIEW | {"layers": [1], "lens": 1}}
 SMALL = {"prompt": {"top_k": 3}, "output": {"top_k": 3}}
 QUESTION = [{"role": "user", "content": "What is the time?"}]
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -26,7 +27,7 @@ GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def client(cluster, models):
-    options = {"additional_config": OFFERS_HEAD["additional_config"]}
+    options = offering(serve_head=True)
     options["worker_extension_cls"] = "support.failing.Failing"
     cluster.wait_for(NAME, cluster.add_worker(models["llama"], NAME, **options))
     with cluster.client(NAME) as client:

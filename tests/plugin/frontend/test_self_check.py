@@ -113,7 +113,9 @@ def test_only_the_code_of_an_error_excuses_a_probe():
             raise RuntimeError(message)
             yield
 
-        return asyncio.run(self_check._probe_async(SimpleNamespace(generate=generate)))
+        config = SimpleNamespace(additional_config={})
+        engine = SimpleNamespace(generate=generate, vllm_config=config)
+        return asyncio.run(self_check._probe_async(engine))
 
     with mock.patch.object(self_check, "_requests", return_value=[(None, None)]):
         check_with(failure("in any words", Code.NO_PROCESSED_ROWS))

@@ -48,6 +48,15 @@ def test_by_default_only_local_callers_get_views_that_disclose_the_model(server,
     assert "allowed_views" in refused.text
 
 
+@pytest.mark.parametrize("view", [{"layers": [1]}, {"lens": 1}, {"lens": 0, "top_k": 1}])
+def test_layers_disclose_the_model_and_have_their_own_entry_in_allowed_views(server, public, view):
+    assert "would disclose the model" in post(server, {"output": view}, PROXIED).text
+    assert (
+        "this engine offers none. Start it with the setting" in post(server, {"output": view}).text
+    )
+    assert "is not allowed on this engine" in post(public, {"output": view}).text
+
+
 @pytest.mark.parametrize("path", ROUTES)
 def test_remote_callers_get_narrow_views_on_every_route(server, path):
     narrow = {"top_k": 200, "gather": [1] * 50, "sample": 6}

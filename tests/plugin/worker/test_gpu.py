@@ -9,8 +9,18 @@ from unittest import mock
 
 import pytest
 import torch
-from support.engines import ON_FALLBACK, asking, engine, generate, in_own_process, only_on_fallback
+from support.engines import (
+    FIRST_LAYER,
+    ON_FALLBACK,
+    asking,
+    engine,
+    generate,
+    in_own_process,
+    offering,
+    only_on_fallback,
+)
 from support.models import tokens
+from support.oracle import Oracle
 from support.processing import check_processed
 
 from vllm_logits.plugin.worker import reserve
@@ -41,6 +51,23 @@ def test_graphs_drafts_and_overlapped_steps_with_no_wait_and_no_compilation(
     for output in outputs:
         oracle.check(output, ASK)
         check_processed(output, params)
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("llama", marks=needs_gpu)])
+def test_layers_and_a_lens_under_graphs_with_no_wait(models, family, monkeypatch):
+    """A graph reuses its buffers of layers, and a fused norm may write over its input."""
+    if not ON_FALLBACK:
+        monkeypatch.setenv("VLLM_GPU_SYNC_CHECK", "error")
+        monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    view = {"layers": [2, FIRST_LAYER], "lens": 1, "dense": True}
+    ask, options = {"prompt": view, "output": view}, {"max_num_batched_tokens": 64}
+    with engine(models[family], async_scheduling=True, **options, **offering()) as llm:
+        graphs = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.name
+        assert (graphs == "NONE") == ON_FALLBACK
+        llm.collective_rpc("use_small_ring", args=(1 << 16,))
+        outputs = generate(llm, PROMPTS, asking(ask, max_tokens=12))
+    for output in outputs:
+        Oracle(models[family]).check(output, ask)
 
 
 def test_a_head_that_reuses_its_buffer_while_copies_end_late(models, oracle):

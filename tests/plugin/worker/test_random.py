@@ -5,7 +5,7 @@ import collections
 import random
 
 import pytest
-from support.engines import asking
+from support.engines import FIRST_LAYER, asking, offering
 from support.models import VOCAB, tokens
 from support.oracle import check_rows, prompt_positions
 from support.probes import live_objects
@@ -34,11 +34,14 @@ def some_of(rng, options, share):
     return {name: rng.choice(values) for name, values in options.items() if rng.random() < share}
 
 
-def random_request(rng):
+def random_request(rng, has_layers):
     prompt = rng.choice(PREFIXES) + tokens(rng.randint(1, 40), rng.randrange(1000))
     views = {"dense": [True], "top_k": [1, 8, VOCAB], "gather": [[3], [9, 0, 263]]}
     views |= {"temperature": [0.5, 2], "sample": [4], "max_pool": [True], "hidden": [True]}
     views["temperature"].append(rng.uniform(0.2, 3))
+    if has_layers:
+        layers = [[1], [-1, 1], [2, FIRST_LAYER], [*range(FIRST_LAYER, 3)]]
+        views |= {"layers": layers, "lens": [FIRST_LAYER, 1, -1]}
     parts = [part for part in ("prompt", "output", "processed") if rng.random() < 0.6]
     ask = {part: some_of(rng, views, 0.4) for part in parts}
     if "prompt" in ask and rng.random() < 0.5:
@@ -51,8 +54,10 @@ def random_request(rng):
         rows, width = prompt_positions(ask["prompt"], len(prompt)), rng.randint(1, 4)
         ask["prompt"]["gather"] = [rng.choices(range(-1, VOCAB), k=width) for _ in rows]
     if "processed" in ask:  # Processed rows are checked against the dense output rows.
-        ask["processed"].pop("hidden", None)
+        for option in ("hidden", "layers", "lens"):
+            ask["processed"].pop(option, None)
         ask["output"] = ask.get("output", {}) | {"dense": True}
+        ask["output"].pop("lens", None)
     temperature = rng.choice([0, 0.5, 1, 1.5])
     params = asking(
         ask or None,
@@ -77,7 +82,7 @@ def joined(outputs, params):
 
 async def run_and_check(streams, oracle, seed, seen):
     rng = random.Random(seed)
-    prompt, params, ask = random_request(rng)
+    prompt, params, ask = random_request(rng, bool(streams.llm.vllm_config.additional_config))
     queue = await streams.llm.add_request(str(seed), {"prompt_token_ids": prompt}, params)
     if rng.random() < 0.15:
         await asyncio.sleep(rng.expovariate(3))
@@ -104,7 +109,8 @@ async def run_and_check(streams, oracle, seed, seen):
             view["gather"] = view["gather"][: len(rows)]
         assert rows.positions.tolist() == held
         targets = [[*prompt[1:], -100][position] for position in held]
-        check_rows(rows, oracle.logits(prompt)[held], targets, view)
+        check_rows(rows, oracle.logits(prompt, view.get("lens"))[held], targets, view)
+        oracle.check_residuals(rows, prompt, held, view)
         ask = {part: view for part, view in ask.items() if part != "prompt"}
     oracle.check(whole, ask)
     if "processed" in ask:
@@ -114,8 +120,8 @@ async def run_and_check(streams, oracle, seed, seen):
 @pytest.mark.parametrize(
     ("count", "options"),
     [
-        (200, {}),
-        pytest.param(5000, {}, marks=pytest.mark.wide),
+        (200, offering()),
+        pytest.param(5000, offering(), marks=pytest.mark.wide),
         pytest.param(
             200,
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},

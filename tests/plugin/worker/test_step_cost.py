@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support.engines import asking, engine, generate, in_own_process, only_on_fallback
+from support.engines import asking, engine, generate, in_own_process, offering, only_on_fallback
 from support.models import VOCAB, tokens
 from support.operations import Counting
 
@@ -90,6 +90,7 @@ def test_a_decode_step_runs_the_same_python_for_8_and_for_256_requests(models, o
         "own views": lambda i: {"output": own_view(i), "prompt": {"start": -1}},
         "processed": lambda i: {"processed": own_view(i), "output": {"hidden": True}},
         "all options": lambda i: {"output": own_view(i, seed=i, **everything)} if i % 2 else None,
+        "layers": lambda i: {"output": own_view(i, layers=[[1], [2, 1]][i % 2], lens=1 + i % 2)},
     }
 
     def work_of_a_step(asks):
@@ -107,12 +108,13 @@ def test_a_decode_step_runs_the_same_python_for_8_and_for_256_requests(models, o
         oracle.check(outputs[-1], asks[-1])
         return steps[2]
 
-    with engine(models["llama"], max_num_seqs=256, max_num_batched_tokens=256) as llm:
+    with engine(models["llama"], max_num_seqs=256, max_num_batched_tokens=256, **offering()) as llm:
         for name, ask in mixes.items():
             few, many = (work_of_a_step([*map(ask, range(count))]) for count in (8, 256))
             assert few["chunks.py", "compute", "call"], name
             assert few["carrier.py", "_message", "call"], name
             assert few == many, (name, few - many, many - few)
+            assert bool(few["layers.py", "_pick", "call"]) == (name == "layers")
 
 
 @pytest.fixture(scope="module")

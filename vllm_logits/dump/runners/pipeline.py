@@ -26,6 +26,7 @@ _NOT_FINITE = (
     "--dtype and --store-dtype"
 )
 _CUT_OFF = "An answer was cut off by --generate or by the model's length"
+_ALWAYS_FINITE = ("logsumexp", "hidden", "residuals")
 _UNWRITTEN_BYTES = 64 << 20  # Once this much waits to be written, scoring waits for the disk.
 
 
@@ -123,12 +124,12 @@ def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[s
 def is_finite(rows: Logits) -> bool:
     """Whether the rows are free of overflow. A logit of -inf is legal.
 
-    An overflow in the model shows in `logsumexp` or `hidden`. One in a cast to float16 does not.
+    An overflow in the model shows in `_ALWAYS_FINITE`. One in a cast to float16 does not.
     """
     for name, array in rows.arrays().items():
-        is_watched = name in ("logsumexp", "hidden") or array.dtype == torch.float16
+        is_watched = name in _ALWAYS_FINITE or array.dtype == torch.float16
         if is_watched and array.numel():
-            largest = array.abs().max() if name in ("logsumexp", "hidden") else array.max()
+            largest = array.abs().max() if name in _ALWAYS_FINITE else array.max()
             if not largest < math.inf:
                 return False
     return True

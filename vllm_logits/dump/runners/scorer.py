@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from vllm_logits.client import ServerError
+from vllm_logits.client import ServerError, retries
 from vllm_logits.dump.examples import Example, Result, Scored, Scorer, example_of, record_of
 from vllm_logits.dump.readers.items import BadRecord, short_of_memory
 from vllm_logits.dump.runners import sparse
@@ -29,8 +30,10 @@ class NoHead(ValueError):
 
 def prepare(backend: Backend, task: Task, folder: Path, background: list[list[int]]) -> Scorer:
     """Saves the head, tries the options, and returns the scorer. See `sparse` for `background`."""
-    if task.view.hidden:
+    if task.view.hidden or task.head:
         _head(backend, task.head).save(folder / manifest.HEAD)
+    elif task.view.layers:
+        _save_head_if_offered(backend, folder)
     score = functools.partial(run, backend, task)
 
     # If a prompt of one token is refused, the options are at fault. `record_of` raises that error.
@@ -63,7 +66,9 @@ def run(backend: Backend, task: Task, examples: Iterable[Example]) -> Iterator[R
             elif task.generate:
                 yield _answered(example, result)
             else:
-                yield Scored(Record(example.id, torch.from_numpy(example.token_ids), result))
+                ids, mask = torch.from_numpy(example.token_ids), example.loss_mask
+                loss_mask = None if mask is None else torch.from_numpy(mask)
+                yield Scored(Record(example.id, ids, result, loss_mask=loss_mask))
 
 
 def _answered(example: Example, answer: Any) -> Scored:
@@ -71,6 +76,19 @@ def _answered(example: Example, answer: Any) -> Scored:
     token_ids = torch.tensor([*example.token_ids.tolist(), *answer.token_ids], dtype=torch.int32)
     rows = dataclasses.replace(answer.logits, start=len(example.token_ids) - 1)
     return Scored(Record(example.id, token_ids, rows), answer.finish_reason == "length")
+
+
+def _save_head_if_offered(backend: Backend, folder: Path) -> None:
+    """Residuals are of use without the head. `Store.head` says how to add one that is missing."""
+    try:
+        head = backend.head()
+    except ServerError as error:
+        if error.status != HTTPStatus.FORBIDDEN and not retries.is_bad_input(error):
+            raise
+    except ValueError:
+        pass
+    else:
+        head.save(folder / manifest.HEAD)
 
 
 def _head(backend: Backend, given: Head | Path | None) -> Head:

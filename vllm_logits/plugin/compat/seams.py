@@ -109,6 +109,8 @@ _WRAPS = {
     },
     # Worker
     RUNNER: {
+        "load_model ... load_dummy_weights *args model weights_allocation_context "
+        "runtime_allocation_context **kwargs": "worker.layer_taps:load_model",
         "add_requests scheduler_output": "worker.capture:add_requests",
         "_remove_request req_id": "worker.capture:remove_request",
         "sample hidden_states input_batch ... grammar_output": "worker.capture:sample",
@@ -116,6 +118,7 @@ _WRAPS = {
         "profile_run ... randomize_inputs": "worker.reserve:reserve",
     },
     WORKER: {"compile_or_warm_up_model": "worker.warmup:at_start"},
+    "vllm.v1.worker.cpu_worker:CPUWorker": {"compile_or_warm_up_model": "worker.warmup:at_start"},
     "vllm.v1.worker.startup_plan": {
         "compute_plan_fingerprint vllm_config ... rank world_size "
         "pp_transport": "worker.reserve:key_startup_plan"
@@ -203,7 +206,7 @@ _USES = {
     "vllm.utils.argparse_utils:FlexibleArgumentParser": "parse_args",
     "vllm.v1.engine.core_client:EngineCoreClient": "shutdown",
     _LLM_ENGINE: "vllm_config renderer step has_unfinished_requests abort_request is_sleeping "
-    "dp_group input_processor engine_core",
+    "dp_group input_processor engine_core collective_rpc",
     ASYNC_LLM: "vllm_config model_config renderer generate collective_rpc is_sleeping "
     "input_processor notify_kv_transfer_request_rejected",
     "vllm.v1.engine.input_processor:InputProcessor": "vllm_config renderer",
@@ -218,11 +221,13 @@ _USES = {
     "vllm.config.model:ModelConfig": "model dtype head_dtype max_model_len get_vocab_size "
     "get_hidden_size hf_config hf_text_config is_diffusion is_encoder_decoder logprobs_mode "
     "max_logprobs quantization logits_processors runner_type return_sampling_mask "
-    "try_get_generation_config get_diff_sampling_param",
+    "try_get_generation_config get_diff_sampling_param get_total_num_hidden_layers "
+    "using_transformers_backend",
     "vllm.config.cache:CacheConfig": "kv_sharing_fast_prefill swa_bounded_replay "
     "kv_cache_memory_bytes num_gpu_blocks_override enable_prefix_caching cache_dtype",
     "vllm.config.parallel:ParallelConfig": "distributed_executor_backend enable_eplb "
-    "enable_batch_sharded_sampling",
+    "enable_batch_sharded_sampling pipeline_parallel_size prefill_context_parallel_size "
+    "use_ubatching use_sequence_parallel_moe",
     "vllm.config.scheduler:SchedulerConfig": "max_num_batched_tokens max_num_seqs",
     "vllm.config.device:DeviceConfig": "device_type",
     "vllm.config.observability:ObservabilityConfig": "jit_monitor_mode",
@@ -257,7 +262,8 @@ _USES = {
     "vllm.multimodal.inputs:PlaceholderRange": "extract_embeds_range",
     # Worker
     RUNNER: "model is_last_pp_rank device dtype vllm_config model_config parallel_config "
-    "req_states",
+    "req_states execute_model execute_model_state use_aux_hidden_state_outputs",
+    WORKER: "execute_model sample_tokens",
     f"{GPU}.states:RequestState": "req_id_to_index max_num_reqs",
     "vllm.v1.worker.worker_base:WorkerBase": "model_runner",
     "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
@@ -266,13 +272,20 @@ _USES = {
     "prompt_is_token_ids mm_features prefill_token_ids",
     f"{GPU}.input_batch:InputBatch": "idx_mapping_np query_start_loc cu_num_logits logits_indices "
     "positions num_scheduled_tokens num_draft_tokens_per_req num_computed_prefill_tokens_np "
-    "prefill_len_np",
+    "prefill_len_np num_tokens",
     f"{GPU}.sample.output:SamplerOutput": "sampled_token_ids",
     "vllm.v1.outputs:ModelRunnerOutput": "prompt_token_id_logprobs_dict",
     "vllm.v1.sample.ops.topk_topp_sampler": "apply_top_k_top_p",
     "vllm.utils.gpu_sync_debug": "gpu_sync_allowed",
     "vllm.distributed.parallel_state": "get_tp_group get_pcp_group",
     "vllm.distributed.parallel_state:GroupCoordinator": "world_size rank_in_group cpu_group",
+    # Worker: the layers
+    f"{GPU}.model_runner:ExecuteModelState": "input_batch hidden_states aux_hidden_states",
+    f"{GPU}.warmup": "warmup_kernels",
+    "vllm.model_executor.model_loader.utils": "get_model_cls",
+    "vllm.model_executor.models.interfaces": "supports_eagle3",
+    "vllm.model_executor.models.interfaces:SupportsEagle3": "set_aux_hidden_state_layers",
+    f"{_LAYERS}.layernorm:RMSNorm": "variance_epsilon",
     # Worker: the weights and the LM head
     "vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration": "compute_logits",
     f"{_LAYERS}.logits_processor:LogitsProcessor": "forward scale soft_cap org_vocab_size "
@@ -319,6 +332,7 @@ _USES = {
 }
 # Maps a module to its `Seam.mentions`.
 _MENTIONS = {
+    f"{GPU}.model_runner": "dummy_run=True",
     f"{GPU}.sample.sampler": "use_fused_sampler:",
     f"{_LAYERS}.logits_processor": "lm_head: embedding_bias:",
     f"{_LAYERS}.vocab_parallel_embedding": 'register_parameter("weight"',

@@ -30,6 +30,8 @@ _RELEASES = [tuple(map(int, each.split("."))) for each in TESTED.split()]
 OLDEST, NEWEST = _RELEASES[0], _RELEASES[-1]
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
+NO_LAYER_0 = "which vLLM gives reliably only from 0.35 on. Upgrade vLLM."
+
 _OLD_OFFLINE = "vllm.entrypoints.offline_utils:OfflineInferenceMixin"
 _OFFLINE = "vllm.entrypoints.common.offline:OfflineInferenceMixin"
 _ADD_ALL = "_render_and_add_requests prompts params ... lora_requests priorities"
@@ -92,6 +94,9 @@ _CHANGED = (
     Seam(TOKEN_REQUEST, uses="parse_context", since=(0, 33)),
     Seam(f"{GPU}.async_utils:AsyncKVChecksumOutput", uses="output", since=(0, 36)),
     Seam("vllm.config.vllm:VllmConfig", uses="use_v2_model_runner", before=(0, 34)),
+    Seam("vllm.config.vllm:VllmConfig", uses="compilation_config", before=(0, 32)),
+    Seam("vllm.config.compilation:CompilationConfig", uses="pass_config", before=(0, 32)),
+    Seam("vllm.config.compilation:PassConfig", uses="enable_sp", before=(0, 32)),
     Seam("vllm.config.lora:LoRAConfig", uses="enable_embedding_modules", since=(0, 35)),
     Seam("vllm.envs", uses="VLLM_MAX_TOKENIZE_TOKENS", since=(0, 35)),
     Seam(APP_STATE, mentions="args.max_tokenize_tokens", since=(0, 35)),
@@ -200,6 +205,16 @@ def sample_logits_method(runner: Any) -> tuple[Any, str]:
 def async_output_in(output: Any) -> Any:
     """Returns the step's `AsyncOutput`. From 0.36, `enable_kv_checksum` puts it in a wrapper."""
     return getattr(output, "output", output)
+
+
+def first_layer() -> int:
+    """Before 0.35, the first block may overwrite layer 0, and some models have no tap for it."""
+    return 0 if installed() >= (0, 35) else 1
+
+
+def has_sequence_parallel_pass(config: Any) -> bool:
+    """Returns whether the compiler splits the residual stream between ranks. 0.32 drops that."""
+    return installed() < (0, 32) and bool(config.compilation_config.pass_config.enable_sp)
 
 
 def uses_older_runner(config: Any) -> bool:

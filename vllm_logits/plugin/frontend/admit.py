@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from vllm_logits.checks import OptionError
-from vllm_logits.plugin import legacy
+from vllm_logits.plugin import legacy, offered_layers
 from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.errors import refusal
@@ -23,7 +23,7 @@ from vllm_logits.protocol.errors import Code
 from vllm_logits.request import cost
 from vllm_logits.request.columns import HeadShape
 from vllm_logits.request.id_lists import checking_once
-from vllm_logits.request.options import LogitsParams, View, parse_params, views_of
+from vllm_logits.request.options import LogitsParams, View, parse_params, views_of, with_layers_of
 from vllm_logits.request.settings import Settings
 from vllm_logits.request.spec import (
     STAMP,
@@ -88,6 +88,7 @@ def admit_request(
                     processor._logits_maker = SpecMaker(config)
                 spec = processor._logits_maker.make(params, len(tokens))
                 check_host_memory([(spec, params.n)], config)
+            support.check_lens(spec, config, processor._logits_lens_problem)
             if spec.first_prompt_position is not None:
                 support.check_media(request, processor._logits_placeholders)
         spec.stamp(request.sampling_params)
@@ -118,7 +119,7 @@ class SpecMaker:
         sizes = model.get_hidden_size(), self._vocab_size
         self._raw = HeadShape.of(*sizes, model.dtype, model.head_dtype)
         self._processed = HeadShape.of(*sizes, model.dtype, torch.float32)  # Sampling uses float32.
-        self._mailbox = mailbox.local().address
+        self._mailbox, self._layers = mailbox.local().address, offered_layers.of(config)
         self._supported: set[tuple[Any, ...]] = set()
         # This maps (the options' id, prompt length, max_tokens) to the options and their spec.
         # Holding the options keeps their id from being reused.
@@ -158,7 +159,9 @@ class SpecMaker:
                 if self._check_caller is not None:
                     self._check_caller(view, self._settings)
                 positions = prompt_positions(view, prompt_len) if source == "prompt" else generated
-                resolved = ViewSpec.of(view, positions, self._vocab_size)
+                resolved = ViewSpec.of(
+                    with_layers_of(view, self._layers), positions, self._vocab_size
+                )
             except OptionError as error:
                 raise error.under(f"logits.{option}") from None
             head = self._processed if source == "processed" else self._raw
@@ -197,7 +200,8 @@ def child_params(get_child_info: Original, parent: Any, index: int) -> Any:
 
 def init_processor(init: Original, processor: Any, vllm_config: Any, *args: Any, **kw: Any) -> None:
     """Validates our settings. vLLM builds its `InputProcessor` before it loads the model."""
-    Settings.of(vllm_config)
+    offered_layers.check_engine(vllm_config)
+    processor._logits_lens_problem = None  # `self_check.py` asks the workers for it.
     processor._logits_placeholders = media.placeholder_ids(vllm_config.model_config.hf_config)
     processor._logits_mailbox = mailbox.local()  # This reference keeps the mailbox open.
     init(processor, vllm_config, *args, **kw)

@@ -42,7 +42,7 @@ class Backlog:
         self._packets.append((packet, kept))
         self._bytes += len(packet.buffer)
         # Hidden states are filed at once, so a change of weights fails their request in time.
-        if self._bytes > _MOST_BYTES or packet.header.head_id is not None:
+        if self._bytes > _MOST_BYTES or packet.header.weights is not None:
             self.file()
 
     def has_rows(self, request_id: str, part: str) -> bool:
@@ -60,7 +60,7 @@ class Backlog:
             header = packet.header
             for block in packet.blocks():
                 tokens = map(kept.get, block.request_ids, itertools.repeat(0))
-                kind = header.part, header.head, header.head_id, *block.row_bytes.items()
+                kind = header.part, header.head, header.weights, *block.row_bytes.items()
                 alike[kind].append(_KeptRows(block, list(map(min, block.counts, tokens))))
         for steps in alike.values():
             block, counts = steps[0] if len(steps) == 1 else _merged(steps)

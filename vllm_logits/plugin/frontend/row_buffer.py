@@ -30,7 +30,8 @@ class RowBuffer:
         self.first = self.end = self._capacity = 0
         self.is_generated = part.source != "prompt"
         self._view, self._is_streamed = part.view, is_streamed
-        self._head_id: str | None = None
+        # These are the result's `head_id`, `layers` and `norm_id`.
+        self._of_states: dict[str, Any] = {"layers": list(part.view.layers) or None}
         self._arrays: dict[str, Bytes] = {}
         self._set_head(part.head)
 
@@ -75,7 +76,7 @@ class RowBuffer:
         return Logits(
             vocab_size=self._head.vocab_size,
             temperature=view.temperature,
-            head_id=self._head_id,
+            **self._of_states,
             **fields,
         )
 
@@ -87,8 +88,8 @@ class RowBuffer:
         count, arrays = held if count is None else min(count, held), {}
         for name, (dtype, shape) in self._columns.items():
             arrays[name] = RawArray(dtype, (count, *shape), self._rows_of(name, count))
-        fields = (view.start + self.first, self._head.vocab_size, view.temperature, self._head_id)
-        return RawRows(describe(*fields), arrays)
+        fields = view.start + self.first, self._head.vocab_size, view.temperature
+        return RawRows(describe(*fields, **self._of_states), arrays)
 
     def take(self, count: int | None = None) -> Logits:
         """Returns what `read` does, and removes those rows from the buffer."""
@@ -125,8 +126,9 @@ class RowBuffer:
             if self.end:
                 raise ValueError(f"its rows changed from {self._head} to {block.header.head}")
             self._set_head(block.header.head)
-        if self._view.wanted.hidden:
-            self._head_id = block.header.head_id
+        if (weights := block.header.weights) is not None and self._view.has_states:
+            norm_id = weights.norm if self._view.layers else None
+            self._of_states |= {"head_id": weights.head, "norm_id": norm_id}
 
         held, arrays = self.end - self.first, self._arrays
         # The rest of a prompt is sure to follow, but generated rows may be all that there are.

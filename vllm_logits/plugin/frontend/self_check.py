@@ -1,6 +1,7 @@
 """Runs the requests of `probe.py` before serving any rows, on a device or vLLM that is untested.
 
 The first request for logits waits for the check. After a mismatch, it and all later ones fail.
+An engine that offers layers also learns then, from its workers, whether the model allows a lens.
 """
 
 import asyncio
@@ -17,10 +18,12 @@ from vllm_logits.plugin.errors import logger
 from vllm_logits.plugin.frontend import probe
 from vllm_logits.plugin.frontend.admit import refusing, unhandled_field, wants_logits
 from vllm_logits.protocol.errors import Code, code_in
+from vllm_logits.protocol.worker_rpc import HEAD_METHOD
 from vllm_logits.request.settings import Settings
 
 # An engine gets this attribute once it is checked. It describes the mismatch, or is None.
 _VERDICT = "_logits_mismatch"
+_LENS_QUERY: dict[str, Any] = {"method": HEAD_METHOD, "args": ("lens problem",)}
 _is_probing: ContextVar[bool] = ContextVar("is_probing", default=False)
 
 
@@ -70,6 +73,8 @@ def _is_due(engine: Any, params: Sequence[Any]) -> bool:
 
 
 def _check(engine: Any) -> None:
+    if _VERDICT not in vars(engine) and Settings.of(engine.vllm_config).layers:
+        _record_lens_problem(engine, engine.collective_rpc(**_LENS_QUERY))
     if _VERDICT not in vars(engine) and (requests := _requests(engine)):
         if engine.is_sleeping():
             raise OptionError(
@@ -116,6 +121,8 @@ def _return_at_next_step(engine: Any, outputs: list[Any]) -> None:
 async def _probe_async(engine: Any) -> None:
     _is_probing.set(True)  # Both context variables change for this task only.
     unhandled_field.set(None)
+    if Settings.of(engine.vllm_config).layers:
+        _record_lens_problem(engine, await engine.collective_rpc(**_LENS_QUERY))
     outputs = []
     for request in _requests(engine):
         try:
@@ -166,6 +173,10 @@ def _record_verdict(engine: Any, outputs: list[Any]) -> None:
         logger.info("Logits agree with vLLM's own log-probabilities on this engine.")
     else:
         logger.error("Requests for logits will be refused: %s.", cause)
+
+
+def _record_lens_problem(engine: Any, answers: list[str | None]) -> None:
+    engine.input_processor._logits_lens_problem = next(filter(None, answers), None)
 
 
 def _refuse_on_mismatch(engine: Any) -> None:

@@ -7,7 +7,7 @@ from vllm_logits.outputs import GENERATED
 from vllm_logits.plugin import legacy
 from vllm_logits.plugin.errors import failure
 from vllm_logits.plugin.frontend.row_buffer import RowBuffer
-from vllm_logits.plugin.ipc.packet import PacketHeader
+from vllm_logits.plugin.ipc.packet import PacketHeader, WeightIds
 from vllm_logits.request.columns import columns
 from vllm_logits.request.spec import Spec
 
@@ -34,16 +34,16 @@ class SequenceRows:
             sibling.prompt if sibling else _PromptRows(spec, self.parts, streams)
         )
         self._spec = spec
-        self._head_id: str | None = None
+        self._weights: WeightIds | None = None
 
     def buffer_for(self, header: PacketHeader) -> RowBuffer:
         """Returns the place for a packet's rows. All hidden states must belong to one LM head."""
-        if header.head_id is not None and self._spec.parts[header.part].view.wanted.hidden:
-            if self._head_id not in (None, header.head_id):
+        if header.weights is not None and self._spec.parts[header.part].view.has_states:
+            if self._weights not in (None, header.weights):
                 raise ValueError(
                     "the head's weights changed while its hidden states were collected"
                 )
-            self._head_id = header.head_id
+            self._weights = header.weights
         return self.parts[header.part]
 
     def attach_generated(self, completion: Any) -> str | None:

@@ -31,6 +31,16 @@ def check_params(spec: Spec, params: Any) -> None:
         raise _unavailable(f"{why}, or ask for output instead.", "logits.processed")
 
 
+def check_lens(spec: Spec, config: Any, model_problem: str | None) -> None:
+    """`model_problem` is what the workers found as they checked the final norm, if anything."""
+    for part in spec.parts.values():
+        if part.view.lens is not None:
+            why = f"here: {model_problem}. Use another model" if model_problem else None
+            if why := why or _why_no_own_head_call(config):
+                option = f"logits.{part.option}.lens"
+                raise _unavailable(f"{why}, or ask for layers instead.", option)
+
+
 def check_engine(spec: Spec, config: Any) -> None:
     if versions.uses_older_runner(config):
         raise _unavailable(
@@ -66,6 +76,10 @@ def _why_no_prompt_rows(config: Any) -> str | None:
             "with this model's bounded replay, which skips the last layers for most prompt "
             "tokens. Start the engine with --no-swa-bounded-replay"
         )
+    return _why_no_own_head_call(config)
+
+
+def _why_no_own_head_call(config: Any) -> str | None:
     if (lora := config.lora_config) is not None:
         targets, by_default = lora.target_modules, versions.lora_adapts_head_by_default(lora)
         if by_default if targets is None else "lm_head" in " ".join(targets):

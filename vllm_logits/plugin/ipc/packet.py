@@ -12,11 +12,19 @@ from vllm_logits.compute.results import Layout
 from vllm_logits.request.columns import HeadShape
 
 
+class WeightIds(NamedTuple):
+    """The fingerprints of the LM head, and of the final norm if the engine has found one."""
+
+    head: str
+    norm: str | None
+
+
 class PacketHeader(msgspec.Struct, array_like=True):
     """Describes a packet's buffer. Each list has an entry for each segment, in the buffer's order.
 
     Attributes:
         part: The name of the part that all the rows belong to.
+        weights: This is set if the step has hidden states or residuals.
         firsts: The number of each segment's first row. It is None for generated rows, which belong
             to the tokens of the same step. There may be more of those rows than tokens.
         file_id: This is set if the buffer was sent through the mailbox.
@@ -24,7 +32,7 @@ class PacketHeader(msgspec.Struct, array_like=True):
 
     part: str
     head: HeadShape
-    head_id: str | None
+    weights: WeightIds | None
     request_ids: list[str]
     firsts: list[int] | None
     counts: list[int]

@@ -1,12 +1,12 @@
 """Which views an untrusted caller may have. `http/trust.py` decides who is trusted.
 
-The LM head can be worked out from dense rows or hidden states. So an untrusted caller gets only a
-few ids of each row, unless the operator has set `allowed_views`.
+The LM head can be worked out from dense rows or hidden states, and layers show more of the model.
+So an untrusted caller gets only a few ids of each row, unless the operator has set `allowed_views`.
 """
 
 from vllm_logits.arrays import WIDE_OPTIONS
 from vllm_logits.checks import OptionError
-from vllm_logits.request.options import View
+from vllm_logits.request.options import View, needed_views
 from vllm_logits.request.settings import IDS_WITHOUT_DENSE, Settings, ids_in_a_row
 
 SET_VIEWS = (
@@ -21,8 +21,8 @@ def check_untrusted(view: View, settings: Settings, advice: str = _ADVICE) -> No
     if settings.has_chosen_views:
         return
     whom = "a caller that has no API key and is not on the server's machine"
-    for option in WIDE_OPTIONS:
-        if getattr(view, option):
+    for option, name in needed_views(view).items():
+        if name in WIDE_OPTIONS:
             raise OptionError(option, f"would disclose the model to {whom}. {advice}")
     widths = ids_in_a_row(view)
     del widths["next_ids"]  # Each of these ids gets a row of its own, and so widens no row.

@@ -31,7 +31,7 @@ def check_offered(engine: Any, untrusted_advice: str | None) -> Settings:
     settings = Settings() if engine is None else Settings.of(engine.vllm_config)
     if not settings.serve_head:
         advice = """Start it with --additional-config '{"logits": {"serve_head": true}}'."""
-    elif "hidden" not in settings.allowed_views:
+    elif not {"hidden", "layers"} & set(settings.allowed_views):
         advice = "Add hidden to its allowed_views."
     elif untrusted_advice is not None:
         advice = untrusted_advice

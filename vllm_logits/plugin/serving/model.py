@@ -3,15 +3,20 @@
 import asyncio
 from typing import Any
 
+from vllm_logits.plugin import offered_layers
 from vllm_logits.protocol.worker_rpc import WEIGHTS_METHOD, weights_identity
 
 _LOCK = asyncio.Lock()  # With one checksum at a time, the engine can take steps between them.
 
 
 def describe(engine: Any) -> dict[str, Any]:
-    """Returns the model's maximum length, and an `instance` id that is new at each start."""
-    length = engine.model_config.max_model_len
-    return {"instance": engine.vllm_config.instance_id, "max_model_len": length}
+    """Returns the model's maximum length, the offered layers, and an id that each start changes."""
+    config = engine.vllm_config
+    return {
+        "instance": config.instance_id,
+        "max_model_len": engine.model_config.max_model_len,
+        "layers": list(offered_layers.of(config).layers),
+    }
 
 
 async def describe_weights(engine: Any, adapter: Any) -> dict[str, Any]:

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 
+from vllm_logits.compute import layers
 from vllm_logits.compute.device import Workspace, upload
 from vllm_logits.compute.projection import OutputBuffer, Projection
+from vllm_logits.compute.segments import Integers
 from vllm_logits.logits import NO_TARGET
+from vllm_logits.plugin.worker.layer_taps import StepLayers
 from vllm_logits.plugin.worker.selection import SelectedRows
 from vllm_logits.request.columns import Column
 
@@ -26,7 +29,12 @@ class BatchRows:
     """
 
     def __init__(
-        self, segments: SelectedRows, batch: Any, hidden_states: torch.Tensor, workspace: Workspace
+        self,
+        segments: SelectedRows,
+        batch: Any,
+        hidden_states: torch.Tensor,
+        tapped: StepLayers | None,
+        workspace: Workspace,
     ) -> None:
         self.segments, self.source = segments, segments.source
         self.device, self.hidden_column = hidden_states.device, Column.of(hidden_states)
@@ -36,10 +44,12 @@ class BatchRows:
         self._logits: torch.Tensor | Exception | None = None  # An error is raised when read.
         self._first_row: int | None = None  # It stays None if `_logits` is our own copy.
         self._batch, self._hidden_states, self._workspace = batch, hidden_states, workspace
+        self._tapped = tapped
         self._offsets = offsets = segments.offsets()
         self._is_new_token = segments.within == 0
         self._is_new_token[1:] |= offsets[1:] != offsets[:-1]
         self._token_of_row = self._is_new_token.cumsum() - 1
+        self._owner_of_token = segments.owners[self._is_new_token]
         self.num_tokens = int(self._token_of_row[-1]) + 1
         self._has_repeats = self.num_tokens < len(offsets)
 
@@ -65,7 +75,12 @@ class BatchRows:
         return self._copy_rows(distinct, self._table["token_of_row"][rows] - first, "repeated")
 
     def hidden(self, rows: slice) -> torch.Tensor:
-        return self._hidden_states[self._batch_tokens_of(rows)]
+        return self._head_input(self._batch_tokens_of(rows), self.segments.owners[rows])
+
+    def residuals(self, rows: slice) -> torch.Tensor:
+        assert self._tapped is not None
+        tokens = self._batch_tokens_of(rows)
+        return layers.residuals(self._tapped.states, self.segments, rows, tokens)
 
     def target_ids(self, rows: slice) -> torch.Tensor:
         if not self.segments.is_generated:
@@ -83,7 +98,8 @@ class BatchRows:
 
     def _logits_of(self, tokens: slice, destination: OutputBuffer | None) -> torch.Tensor:
         if self.project is not None:
-            return self.project(self._hidden_states[self._batch_tokens[tokens]], destination)
+            owners = self._owner_of_token[tokens]
+            return self.project(self._head_input(self._batch_tokens[tokens], owners), destination)
         assert self._logits is not None
         if isinstance(self._logits, Exception):
             raise self._logits.with_traceback(None)
@@ -92,6 +108,16 @@ class BatchRows:
         chosen = self._copy_rows(self._logits, self._indices[tokens] - self._first_row, "chosen")
         # vLLM skips its own copy to float32 when no request of the batch needs one.
         return chosen.float() if self.source == "processed" else chosen
+
+    def _head_input(self, batch_tokens: torch.Tensor, owners: Integers) -> torch.Tensor:
+        """Returns the LM head's input for these tokens of the step, which belong to `owners`."""
+        if not self.segments.has_lens:
+            return self._hidden_states[batch_tokens]
+        assert self._tapped is not None
+        assert self._tapped.norm is not None  # Otherwise, admission refuses a lens.
+        lenses = self.segments.options["lens"][owners]
+        states = layers.at_layers(self._tapped.states, lenses, batch_tokens)
+        return self._tapped.norm.read()(states).to(self._hidden_states.dtype)
 
     def _copy_rows(self, logits: torch.Tensor, indices: torch.Tensor, use: str) -> torch.Tensor:
         shape = (len(indices), logits.shape[1])
@@ -118,8 +144,7 @@ class BatchRows:
     @functools.cached_property
     def _table(self) -> dict[str, torch.Tensor]:
         """Uploads each token's offset, and its owner, which is its request's index in the batch."""
-        segments, is_new = self.segments, self._is_new_token
-        owners = segments.owners[is_new]
+        segments, is_new, owners = self.segments, self._is_new_token, self._owner_of_token
         columns = {"owners": segments.batch_indices[owners], "offsets": self._offsets[is_new]}
         if segments.is_generated:  # Each generated row is a token of its own.
             columns["origins"] = segments.prompt_lens[owners] - 1

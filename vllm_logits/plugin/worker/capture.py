@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_logits.plugin.compat import versions
 from vllm_logits.plugin.compat.patching import Original
-from vllm_logits.plugin.worker import head_reader, taps, warmup
+from vllm_logits.plugin.worker import head_reader, layer_taps, taps, warmup
 from vllm_logits.plugin.worker.selection import select
 from vllm_logits.plugin.worker.step import Step
 from vllm_logits.plugin.worker.worker_state import ensure_state, state_of
@@ -35,9 +35,12 @@ def sample(
         return sample(runner, hidden_states, input_batch, *args, **kw)
     warmup.compile_once(runner)
     selected = select(input_batch, state.slots)
-    wants_hidden = any(segments.options["hidden"].any() for segments in selected)
-    head_id = head_reader.current_id(runner) if wants_hidden else None
-    step = Step(state, selected, input_batch, hidden_states, runner.model.compute_logits, head_id)
+    has_states = any((x.options["hidden"] | x.options["layers"]).any() for x in selected)
+    weights = head_reader.current_ids(runner) if has_states else None
+    tapped = layer_taps.taps_of(runner)
+    layers = None if tapped is None else tapped.of_step(hidden_states)
+    head = runner.model.compute_logits
+    step = Step(state, selected, input_batch, hidden_states, head, weights, layers)
     with taps.tapping(step, *versions.sample_logits_method(runner)):
         result = sample(runner, hidden_states, input_batch, *args, **kw)
     sampler_output, num_sampled, _ = result
@@ -49,7 +52,11 @@ def sample(
 
 def sample_tokens(sample_tokens: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Moves the packets to the step's output, which vLLM may read after the next step has begun."""
+    if (tapped := layer_taps.taps_of(runner)) is not None and runner.execute_model_state:
+        tapped.outputs = runner.execute_model_state.aux_hidden_states  # vLLM is about to clear it.
     output = sample_tokens(runner, *args, **kwargs)
+    if tapped is not None:
+        tapped.outputs = None
     if (state := state_of(runner)) is not None and state.packets is not None:
         versions.async_output_in(output)._logits, state.packets = state.packets, None
     return output

@@ -13,6 +13,8 @@ from vllm_logits import fingerprint
 from vllm_logits.checks import VALUE_DTYPES
 from vllm_logits.logits import dtype_name
 from vllm_logits.plugin.ipc import weight_loads
+from vllm_logits.plugin.ipc.packet import WeightIds
+from vllm_logits.plugin.worker import layer_taps
 
 
 class _Unreadable(Exception):
@@ -33,21 +35,21 @@ class _HeadShard:
     facts: dict[str, Any]
 
 
-def current_id(runner: Any) -> str:
-    """Returns the LM head's fingerprint, which is computed anew after each load of weights."""
-    version, name = getattr(runner, "_logits_head_id", (None, ""))
-    if version != weight_loads.count:
+def current_ids(runner: Any) -> WeightIds:
+    """Returns the fingerprints, which are computed anew after each load of weights."""
+    if vars(runner).get("_logits_ids_at") != weight_loads.count:
         from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
         with gpu_sync_allowed():
-            name = _describe(runner).get("id", fingerprint.UNKNOWN)
-    return name
+            _describe(runner)
+    return runner._logits_ids
 
 
 @torch.inference_mode()
 def read_head(worker: Any, query: str, *args: Any) -> Any:
     """Runs one query on this worker. Returns None on pipeline stages that have no LM head."""
     queries: dict[str, Any] = {"describe": _describe, "rows": _rows, "apply": _apply}
+    queries["lens problem"] = layer_taps.lens_problem
     runner = worker.model_runner
     return queries[query](runner, *args) if runner.is_last_pp_rank else None
 
@@ -74,7 +76,11 @@ def _describe(runner: Any) -> dict[str, Any]:
             total = sum(checksum for *_, checksum in parts)
             name = fingerprint.head_id(total, facts["shape"], facts["soft_cap"], facts["scale"])
             facts = facts | {"id": name}
-    runner._logits_head_id = weight_loads.count, facts.get("id", fingerprint.UNKNOWN)
+    if (taps := layer_taps.taps_of(runner)) is not None and taps.norm is not None:
+        norm = taps.norm.read()
+        facts = facts | {"norm": norm.to_json(), "norm_id": norm.id}
+    runner._logits_ids = WeightIds(facts.get("id", fingerprint.UNKNOWN), facts.get("norm_id"))
+    runner._logits_ids_at = weight_loads.count
     return facts
 
 

@@ -14,10 +14,12 @@ import torch
 
 from vllm_logits.compute import chunks, plan
 from vllm_logits.compute.projection import Projection
+from vllm_logits.compute.segments import NO_LENS
 from vllm_logits.plugin.errors import failure, logger
 from vllm_logits.plugin.ipc.carrier import StepPackets
-from vllm_logits.plugin.ipc.packet import Packet, PacketHeader
+from vllm_logits.plugin.ipc.packet import Packet, PacketHeader, WeightIds
 from vllm_logits.plugin.worker.batch_rows import BatchRows
+from vllm_logits.plugin.worker.layer_taps import StepLayers
 from vllm_logits.plugin.worker.selection import SelectedRows
 from vllm_logits.plugin.worker.worker_state import WorkerState
 from vllm_logits.protocol.errors import Code
@@ -26,6 +28,10 @@ _NO_PROCESSED_ROWS = failure(
     "this model's sampler does not show the logits that it draws from, as when it is fused with "
     "the head. Ask for output instead of processed",
     Code.NO_PROCESSED_ROWS,
+)
+_NO_LAYERS = failure(
+    "the model did not give each layer for every token of this step, as under sequence "
+    "parallelism. Start the engine without that"
 )
 
 
@@ -39,7 +45,8 @@ class Step:
         selected: The result of `selection.select`.
         hidden_states: `[tokens, H]`, the LM head's input for every token of the step.
         head: The model's `compute_logits`.
-        head_id: The LM head's fingerprint, which is sent along with any hidden states.
+        weights: The fingerprints that are sent along with any hidden states or residuals.
+        layers: The states of the tapped layers, if the engine has them for this step.
     """
 
     def __init__(
@@ -49,14 +56,19 @@ class Step:
         batch: Any,
         hidden_states: torch.Tensor,
         head: Callable[[torch.Tensor], torch.Tensor],
-        head_id: str | None,
+        weights: WeightIds | None,
+        layers: StepLayers | None = None,
     ) -> None:
         self._state, self._batch, self._hidden_states = state, batch, hidden_states
-        self._head, self._head_id, self._packets = head, head_id, StepPackets()
+        self._head, self._weights, self._packets = head, weights, StepPackets()
+        self._layers = layers
         by_source: dict[str, list[SelectedRows]] = {"prompt": [], "output": [], "processed": []}
         for segments in selected:
-            by_source[segments.source].append(segments)
-        self._prompt, self._output = (self._passes(by_source[x]) for x in ("prompt", "output"))
+            by_source[segments.source].append(segments if layers else self._fail_layers(segments))
+        prompt, output = (self._passes(by_source[x]) for x in ("prompt", "output"))
+        # We run the LM head ourselves for prompt rows, and for any row under a lens.
+        self._projected = prompt + [rows for rows in output if rows.segments.has_lens]
+        self._output = [rows for rows in output if not rows.segments.has_lens]
         self._raw = [rows for rows in self._output if rows.segments.needs_head]
         self._saw_raw = self._needs_raw_again = False
         self._processed = by_source["processed"]
@@ -98,12 +110,12 @@ class Step:
         if self._needs_raw_again:
             self._run_head_again()
         # With batch-sharded sampling, no rank ever holds all the raw logits.
-        for rows in [*self._prompt, *(() if self._saw_raw else self._raw)]:
+        for rows in [*self._projected, *(() if self._saw_raw else self._raw)]:
             vocab_size = rows.segments.head.vocab_size
             rows.project = Projection(self._head, vocab_size, self._state.workspace)
             rows.is_collective = self._state.is_tensor_parallel
         # Output rows come first, since the next call of the head may overwrite their logits.
-        for rows in [*self._output, *self._prompt]:
+        for rows in [*self._output, *self._projected]:
             rows.sampled = token_ids, counts, 0
             self._compute(rows)
         if (staging := self._state.workspace.staging) is not None:
@@ -125,6 +137,14 @@ class Step:
         for rows in self._raw:
             rows.read_from(logits)
 
+    def _fail_layers(self, segments: SelectedRows) -> SelectedRows:
+        """Fails the requests that need layers in a step that has none. Returns the others."""
+        needs = (segments.options["layers"] > 0) | (segments.options["lens"] != NO_LENS)
+        if not needs.any():
+            return segments
+        self._packets.failures |= dict.fromkeys(segments.request_ids[needs], _NO_LAYERS)
+        return segments.take(np.flatnonzero(~needs))
+
     def _processed_between(self, first: int, stop: int) -> list[SelectedRows]:
         """Returns the processed rows of the requests with these indices in the batch."""
         found = []
@@ -135,7 +155,7 @@ class Step:
 
     def _passes(self, selected: list[SelectedRows]) -> list[BatchRows]:
         return [
-            BatchRows(each, self._batch, self._hidden_states, self._state.workspace)
+            BatchRows(each, self._batch, self._hidden_states, self._layers, self._state.workspace)
             for segments in selected
             for each in plan.passes(segments, self._state.budget)
         ]
@@ -149,7 +169,7 @@ class Step:
             header = PacketHeader(
                 segments.part,
                 results.head,
-                self._head_id,
+                self._weights,
                 segments.request_ids.tolist(),
                 None if segments.is_generated else segments.firsts.tolist(),
                 segments.counts.tolist(),

@@ -11,7 +11,7 @@ import torch
 from vllm_logits.compute.kernels import cuda
 from vllm_logits.plugin.compat.patching import Original
 from vllm_logits.plugin.errors import logger
-from vllm_logits.plugin.worker import reserve
+from vllm_logits.plugin.worker import layer_taps, reserve
 from vllm_logits.plugin.worker.worker_state import ensure_state
 from vllm_logits.request.settings import Settings
 
@@ -27,6 +27,7 @@ def at_start(warm_up: Original, worker: Any) -> Any:
     if is_strict and runner.is_last_pp_rank and reserve.serves_logits(runner.vllm_config):
         compile_once(runner)
     result = warm_up(worker)
+    layer_taps.finish_checks(worker)
     reserve.release(runner)
     return result
 
