@@ -131,6 +131,7 @@ bench: .venv/.tools .venv/.model
 	$(BIN)/python benchmarks/teacher_client.py
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
 	$(BIN)/python benchmarks/views.py
+	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/product.py
 	$(BIN)/python benchmarks/dump.py

@@ -65,4 +65,4 @@ def test_tokens_stay_text_and_a_narrow_terminal_gets_several_tables(capsys, monk
     lens_output.plot(found, "$a_$", tmp_path / "lens.svg")
     [image] = (axes := lens_output.figure_of(found, "").axes[0]).images
     assert image.get_array()[1, 0] == 0.9
-    assert axes.texts[0].get_text() == r"\x1b[31m"
+    assert [axes.texts[i].get_text() for i in (0, 3)] == [r"\x1b[31m", r"\u4e2d\n"]

@@ -19,7 +19,7 @@ from vllm_logits import Head, open_store, write_store
 CHAT = [turn("user", "Hi"), turn("assistant", "Yes"), turn("user", "So?"), turn("assistant", "No")]
 # Each record has the text of the tokens that its mask must mark.
 MARKED = [
-    ({"messages": CHAT}, "YesNo"),
+    ({"messages": CHAT}, "Yes<user>No"),  # In this template, <user> ends the assistant's turn.
     ({"text": "All of it"}, "All of it"),
     ({"prompt": "One, ", "completion": "two"}, " two"),
     ({"input_ids": [32, 33, 34, 35], "loss_mask": [0, 1, 0, 1]}, "BD"),
@@ -88,7 +88,7 @@ def test_the_export_has_every_position_and_the_mask(layered, deep, tmp_path):
     [
         ({"messages": CHAT}, {"layers": None, "hidden": True}, "has no layers. Dump with --layers"),
         ({"messages": CHAT}, {"layers": [2, 9]}, "has [2, 9]. Dump with --layers, and end"),
-        ({"messages": CHAT}, {"assistant_only": True}, "at 5 of 14. Dump with --all-positions"),
+        ({"messages": CHAT}, {"assistant_only": True}, "at 6 of 14. Dump with --all-positions"),
         ({"prompt": "A", "completion": "B"}, {}, "at 1 of 2. Dump with --all-positions"),
         ({"text": "A"}, {"generate": 3}, "without --start or --generate"),
         ({"messages": CHAT[:1]}, {}, "No turn of the assistant was found in record 1"),

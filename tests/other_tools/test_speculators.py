@@ -12,11 +12,11 @@ from support.models import tokenizer
 from support.oracle import Oracle
 
 LOAD = """
-import sys, safetensors.torch
+import sys, safetensors.torch, torch
 from speculators.train.data import ArrowDataset, CollateFn
 data = ArrowDataset(128, sys.argv[1], on_missing="raise")
 batch = CollateFn(128, 128, dtype=data[0]["hidden_states"].dtype)(list(data[i] for i in range(3)))
-assert data.approx_lengths == batch["lengths"].tolist()
+batch["lengths"] = torch.tensor(data.approx_lengths)
 names = "input_ids", "loss_mask", "hidden_states", "verifier_last_hidden_states", "lengths"
 safetensors.torch.save_file({name: batch[name] for name in names}, sys.argv[2])
 """

@@ -64,6 +64,7 @@ def test_filters_padding_and_hooks_that_only_read(pair):
     assert_close(*seen)
 
 
+@pytest.mark.filterwarnings("ignore:RemoteBridge fwd_hooks")
 def test_other_hook_points_and_interventions_are_refused_by_name(pair):
     bridge, name = pair[0], "blocks.2.hook_out"
     for other in ("blocks.0.attn.hook_pattern", "blocks.5.hook_resid_post"):
@@ -104,6 +105,7 @@ def test_an_engine_without_layers_names_the_setting(models):
         boot(llm)
 
 
+@pytest.mark.engine
 @pytest.mark.usefixtures("preloaded")
 @in_own_process
 def test_the_docs_on_a_real_model(monkeypatch):

@@ -1,15 +1,18 @@
-"""The examples of docs/cli.md, docs/dump.md and docs/store.md, as written, on the real model."""
+"""The commands in the docs, and the examples of docs/store.md, as written, on the real model."""
 
 import re
 import shlex
 import subprocess
 import sys
 
+import datasets
 import pytest
 from support.chats import turn
 from support.commands import forked, succeeds
 from support.corpora import RECORDS, write_jsonl
 from support.docs import ROOT, code_blocks
+from support.models import SMOLLM
+from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.usefixtures("real_models")
 
@@ -26,6 +29,20 @@ def test_commands_and_the_store_that_they_write(tmp_path, monkeypatch, capsys):
 
     exec("".join(code_blocks("docs/store.md", "python")), {})
     assert "top_ids=int32[" in capsys.readouterr().out
+
+
+def test_the_lens_and_the_data_for_a_drafter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(
+        tmp_path / "chats.jsonl", [{"messages": [turn("user", "Hi"), turn("assistant", "Yes")]}]
+    )
+    lines = "".join(code_blocks("docs/layers.md", "sh")).splitlines()
+    table, *_ = (succeeds(forked(*shlex.split(line)[1:])) for line in lines)
+    assert re.search(r'^ *30 .*% " Paris" *$', table, re.M)
+    assert (tmp_path / "lens.png").read_bytes().startswith(b"\x89PNG")
+    [row] = datasets.load_from_disk("drafter-data")
+    marked = row["input_ids"][row["loss_mask"] == 1]
+    assert AutoTokenizer.from_pretrained(SMOLLM).decode(marked) == "Yes<|im_end|>"
 
 
 @pytest.mark.wide

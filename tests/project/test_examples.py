@@ -111,6 +111,20 @@ def test_the_scoring_recipes():
     close(names["ratios"], torch.ones(len(names["kept"])))
 
 
+@in_own_process
+def test_the_recipes_for_layers():
+    """The page's last example needs TransformerLens, so tests/other_tools runs that one."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    oracle, names = Oracle(SMOLLM), {}
+    code = "".join(code_blocks("docs/layers.md", "python")[:-1])
+    exec(code.replace('Instruct",', 'Instruct", dtype="float32",'), names)
+    ids = names["llm"].get_tokenizer().encode("The capital of France is")
+    oracle.check_prompt(names["rows"], ids, {"layers": [15, -1]})
+    oracle.check_prompt(names["late"], ids, {"lens": 28, "top_k": 3, "start": -1})
+    oracle.check_prompt(names["middle"], ids, {"lens": 15, "top_k": 3})
+    assert names["accuracy"] >= 0.9  # Guessing would give 0.5.
+
+
 @pytest.mark.parametrize(
     ("page", "shown"),
     [

@@ -80,6 +80,7 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen2": ("qwen2", {}),
     "mistral": ("mistral", {}),
+    "olmo": ("olmo", {}),  # Its norms have no weights.
     "gpt2": ("gpt2", {}),
     "jamba": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
 }

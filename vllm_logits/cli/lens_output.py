@@ -1,7 +1,6 @@
 """Formats the result of `lens` as tables for a terminal, and as a heat map."""
 
 import itertools
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,8 @@ from vllm_logits.escaping import printable
 
 _FIRST_COLUMN = "layer"
 _MOST_CHARS = 12  # A cell of the heat map has room for this many characters.
-_CENTERED: dict[str, Any] = {"ha": "center", "va": "center", "parse_math": False}
+_FONT = "DejaVu Sans Mono"  # It comes with matplotlib.
+_LABEL: dict[str, Any] = {"family": _FONT, "size": 9, "ha": "center", "parse_math": False}
 
 
 class Predictions(NamedTuple):
@@ -78,14 +78,14 @@ def figure_of(found: Predictions, model: str) -> Any:
     from matplotlib.figure import Figure
 
     rows, columns = len(found.layers), len(found.tokens)
-    size = max(6, 2 + 0.95 * columns), max(3, 1.6 + 0.26 * rows)
+    size = max(6, 2 + 1.0 * columns), max(3, 1.6 + 0.26 * rows)
     axes = (figure := Figure(figsize=size, layout="constrained")).subplots()
     image = axes.imshow(found.probabilities, "Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
     for row, column in itertools.product(range(rows), range(columns)):
         color = "white" if found.probabilities[row][column] > 0.6 else "black"
         label = _short(found.best[row][column])
-        axes.text(column, row, label, color=color, size=8, **_CENTERED)
-    axes.set_xticks(range(columns), list(map(_short, found.tokens)), size=9, parse_math=False)
+        axes.text(column, row, label, color=color, va="center", weight="bold", **_LABEL)
+    axes.set_xticks(range(columns), list(map(_short, found.tokens)), **_LABEL)
     axes.set_yticks(range(rows), list(map(str, found.layers)), size=9)
     axes.set(xlabel="token of the text", ylabel="layer")
     figure.suptitle(f"Each layer's best next token\n{printable(model)[-60:]}", parse_math=False)
@@ -94,14 +94,17 @@ def figure_of(found: Predictions, model: str) -> Any:
 
 
 def plot(found: Predictions, model: str, file: Path) -> None:
-    with files.replacing(file) as partial, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with files.replacing(file) as partial:
         figure_of(found, model).savefig(partial, format=_format_of(file))
 
 
 def _short(token: str) -> str:
-    """Returns a token as a label, in which spaces can be seen."""
-    label = printable(token).replace(" ", "\N{OPEN BOX}")
+    """Returns a token as a label, in which spaces can be seen. What the font lacks is escaped."""
+    from matplotlib.font_manager import findfont, get_font
+
+    has, label = get_font(findfont(f"{_FONT}:bold")).get_char_index, printable(token)
+    label = "".join(c if has(ord(c)) else c.encode("unicode_escape").decode() for c in label)
+    label = label.replace(" ", "\N{OPEN BOX}")
     return (
         label if len(label) <= _MOST_CHARS else label[: _MOST_CHARS - 1] + "\N{HORIZONTAL ELLIPSIS}"
     )

@@ -11,6 +11,8 @@ from vllm_logits.request.settings import Settings
 SETTING = "additional_config.logits.layers"
 _EXAMPLE = json.dumps({"logits": {"layers": "all"}})
 _HOW_TO_SET = f"as in --additional-config '{_EXAMPLE}', or with a list of layers in place of all."
+# transformers says that these suit vLLM's Transformers back end, but they fail on it.
+_FAIL_ON_BACK_END = ("gpt2", "gpt-sw3", "hrm_text")
 _NONE = Available(
     (), None, f"but this engine offers none. Start it with the setting layers, {_HOW_TO_SET}"
 )
@@ -54,6 +56,7 @@ def no_taps(model_class: type, model_config: Any) -> OptionError:
     advice = "Leave out layers."
     in_transformers = MODEL_MAPPING.get(type(model_config.hf_config), None)
     is_portable = getattr(in_transformers, "is_backend_compatible", bool)()
+    is_portable &= model_config.hf_config.model_type not in _FAIL_ON_BACK_END
     if is_portable and not model_config.using_transformers_backend():
         advice = 'Start the engine with model_impl="transformers" (--model-impl transformers).'
     problem = f"needs the states of each layer, which vLLM's {model_class.__name__} does not give."

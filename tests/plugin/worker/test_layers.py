@@ -53,6 +53,7 @@ def check_all_layers(llm, oracle, prompts):
         ("qwen3_5", {}),  # It is a hybrid, and its norm adds 1 to its weight.
         ("phi", ON_BACK_END),  # It has a layer norm, with a bias.
         pytest.param("qwen3", {}, marks=wide),
+        pytest.param("olmo", {}, marks=wide),
         pytest.param("granite", {}, marks=wide),
         pytest.param("gpt_oss", {}, marks=wide),
         pytest.param("gemma2", ON_BACK_END, marks=wide),

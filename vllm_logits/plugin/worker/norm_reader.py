@@ -10,6 +10,8 @@ import torch
 from vllm_logits.compute.final_norm import FinalNorm
 from vllm_logits.head.fetch import TOLERANCES
 
+_EPS = 1e-5  # A norm that does not say has torch's default, as in OLMo. `find` checks it.
+
 
 @dataclass(frozen=True)
 class NormModule:
@@ -29,7 +31,7 @@ class NormModule:
     def read(self) -> FinalNorm:
         """Returns the norm with the module's current weights, which an update may have changed."""
         weight, bias = (getattr(self.module, name, None) for name in ("weight", "bias"))
-        eps = getattr(self.module, "variance_epsilon", None) or vars(self.module)["eps"]
+        eps = getattr(self.module, "variance_epsilon", None) or vars(self.module).get("eps", _EPS)
         return FinalNorm(
             self.ones if weight is None else weight.detach().float() + self.offset,
             torch.zeros_like(self.ones) if bias is None else bias.detach().float(),
