@@ -105,7 +105,10 @@ def _host_memory() -> Iterator[list[int]]:
     files = [Path("/proc/meminfo"), *(Path(f"/proc/{each.pid}/status") for each in processes)]
 
     def sample() -> int:
-        text = "".join(file.read_text() for file in files)
+        text = ""
+        for file in files:
+            with contextlib.suppress(OSError):  # The process has ended.
+                text += file.read_text()
         return 1024 * sum(map(int, re.findall(r"^(?:Shmem|RssAnon):\s+(\d+)", text, re.MULTILINE)))
 
     def watch() -> None:

@@ -40,6 +40,7 @@ class Logits:
         head_id: With `hidden` or `residuals`, the `Head.id` of the head that they belong to.
         layers: With `residuals`, the L layers that they are from. None of the numbers is negative.
         norm_id: With `residuals`, a fingerprint of the model's final norm, which `Head` checks.
+        lens: The layer that the logits are from, if they are not the model's real ones.
         dense: `[R, V]`, every logit.
         top_ids: `[R, K]` int32, highest logit first, and lower id first among equals.
         top_logits: `[R, K]`, the logits of `top_ids`.
@@ -61,6 +62,7 @@ class Logits:
     head_id: str | None = None
     layers: list[int] | Any = None
     norm_id: str | None = None
+    lens: int | None = None
     dense: Array = None
     top_ids: Array = None
     top_logits: Array = None
@@ -124,8 +126,9 @@ class Logits:
         shown = [f"rows={len(self)}", f"start={self.start}", f"vocab_size={self.vocab_size}"]
         if self.temperature != 1:
             shown.append(f"temperature={self.temperature:g}")
-        if self.layers is not None:
-            shown.append(f"layers={self.layers}")
+        shown += [
+            f"{x}={value}" for x in ("layers", "lens") if (value := vars(self).get(x)) is not None
+        ]
         for name, array in self.arrays().items():
             if array.ndim > 1 or name in AGGREGATES:
                 shown.append(f"{name}={dtype_name(array.dtype)}{list(array.shape)}")
@@ -234,7 +237,7 @@ class Logits:
         """Writes one safetensors file, atomically."""
         metadata = {name: str(value) for name, value in self.description().items()}
         arrays = stored_arrays(self)
-        _FORMAT.save(path, arrays, metadata | {"format_version": version_for(arrays)})
+        _FORMAT.save(path, arrays, metadata | {"format_version": version_for({*arrays, *metadata})})
 
     @classmethod
     def load(cls, path: FilePath) -> "Logits":
@@ -244,7 +247,7 @@ class Logits:
 
     def description(self) -> dict[str, Any]:
         """Returns the fields that are not arrays, as files and replies hold them."""
-        states = self.head_id, self.layers, self.norm_id
+        states = self.head_id, self.layers, self.norm_id, self.lens
         return describe(self.start, self.vocab_size, self.temperature, *states)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -296,11 +299,11 @@ def stored_arrays(rows: Logits) -> dict[str, torch.Tensor]:
 
 
 def version_for(names: Container[str]) -> str:
-    """Returns the oldest format version of a file or a reply that can hold these arrays.
+    """Returns the oldest format version of a file or a reply that can hold these fields.
 
-    Each version only adds arrays, so older releases can still read what does not have those.
+    Each version only adds fields, so older releases can still read what does not have those.
     """
-    return "3" if "residuals" in names else "2" if "positions" in names else "1"
+    return "3" if "layers" in names or "lens" in names else "2" if "positions" in names else "1"
 
 
 def describe(
@@ -310,11 +313,12 @@ def describe(
     head_id: str | None = None,
     layers: list[int] | None = None,
     norm_id: str | None = None,
+    lens: int | None = None,
 ) -> dict[str, Any]:
     fields = {"start": start, "vocab_size": vocab_size, "temperature": temperature}
-    if head_id is None and layers is None:
+    if head_id is None and layers is None and lens is None:
         return fields
-    of_states = {"head_id": head_id, "layers": layers, "norm_id": norm_id}
+    of_states = {"head_id": head_id, "layers": layers, "norm_id": norm_id, "lens": lens}
     return fields | {name: value for name, value in of_states.items() if value is not None}
 
 
@@ -325,6 +329,8 @@ def from_description(description: dict[str, Any], arrays: dict[str, Any]) -> Log
         fields |= position_fields(fields.pop("positions"), fields["start"])
     if (layers := description.get("layers")) is not None:
         fields["layers"] = list(json.loads(layers) if isinstance(layers, str) else layers)
+    if (lens := description.get("lens")) is not None:
+        fields["lens"] = int(lens)
     return Logits(
         vocab_size=int(description["vocab_size"]),
         temperature=float(description["temperature"]),

@@ -67,10 +67,13 @@ def test_the_command_sets_the_engines_layers_and_resumes(models, deep, tmp_path)
 
 
 def test_the_export_has_every_position_and_the_mask(layered, deep, tmp_path):
-    records = [record for record, _ in MARKED]
+    records = [{"messages": CHAT[:1]}, *(record for record, _ in MARKED)]
     store = write_store(layered, records, tmp_path / "in", layers=[9, -1, 2], all_positions=True)
     done = export(store, out := tmp_path / "out")
     assert "--target-layer-ids 2 9" in done.stderr
+    assert "Left out 1 records that have no token to learn from" in done.stderr
+    batch = store.collate([store[1], store[4]])
+    assert tokenizer().decode(batch["input_ids"][batch["loss_mask"]]) == MARKED[0][1] + MARKED[3][1]
     rows = datasets.load_from_disk(out)
     for number, (row, (_, marked)) in enumerate(zip(rows, MARKED, strict=True)):
         file = safetensors.torch.load_file(out / f"hidden_states/hs_{number}.safetensors")
@@ -91,12 +94,11 @@ def test_the_export_has_every_position_and_the_mask(layered, deep, tmp_path):
         ({"messages": CHAT}, {"assistant_only": True}, "at 6 of 14. Dump with --all-positions"),
         ({"prompt": "A", "completion": "B"}, {}, "at 1 of 2. Dump with --all-positions"),
         ({"text": "A"}, {"generate": 3}, "without --start or --generate"),
-        ({"messages": CHAT[:1]}, {}, "No turn of the assistant was found in record 1"),
+        ({"messages": CHAT[:1]}, {}, "has a token to learn from. Dump with --assistant-only"),
     ],
 )
 def test_a_store_that_cannot_train_a_drafter(layered, tmp_path, record, options, message):
-    records = [{"messages": CHAT}] * (options == {}) + [record]
-    store = write_store(layered, records, tmp_path / "in", **{"layers": [2, -1]} | options)
+    store = write_store(layered, [record], tmp_path / "in", **{"layers": [2, -1]} | options)
     fails(export(store, tmp_path / "out"), message)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 

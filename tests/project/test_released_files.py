@@ -15,6 +15,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import datasets
 import pyarrow.parquet
 import pytest
 import safetensors
@@ -31,7 +32,7 @@ DATA = ROOT / "tests/data"
 # docs/api.md lists these arrays of a `Logits`. It also has `positions`, which is never None.
 ARRAYS = (
     *("dense", "top_ids", "top_logits", "gathered", "sample_ids", "pooled", "hidden"),
-    *("target_ids", "target_logits", "target_ranks", "logsumexp", "entropy"),
+    *("residuals", "target_ids", "target_logits", "target_ranks", "logsumexp", "entropy"),
 )
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 
@@ -66,7 +67,7 @@ def read_shard(path):
     for i, record_id in enumerate(ids):
         parts = dict.fromkeys(tensors, slice(*first_rows[i : i + 2]))
         parts |= dict.fromkeys(("pooled", "sparse_ids", "sparse_weights"), i)
-        parts["token_ids"] = slice(*first_tokens[i : i + 2])
+        parts["token_ids"] = parts["loss_mask"] = slice(*first_tokens[i : i + 2])
         arrays = {name: tensor[parts[name]] for name, tensor in tensors.items()}
         yield record_id, arrays, metadata | {"start": starts[i]}
 
@@ -86,7 +87,9 @@ def assert_rows(rows, arrays, metadata):
     assert_identical(loaded, arrays)
     assert (rows.start, rows.vocab_size) == (start, int(metadata["vocab_size"]))
     assert rows.temperature == float(metadata["temperature"])
-    assert rows.head_id == metadata.get("head_id")
+    assert (rows.head_id, rows.norm_id) == (metadata.get("head_id"), metadata.get("norm_id"))
+    for name in ("layers", "lens"):
+        assert str(getattr(rows, name)) == str(metadata.get(name))
 
 
 def assert_same_json(now, stored, may_add_keys=False):
@@ -107,6 +110,14 @@ def assert_same_json(now, stored, may_add_keys=False):
 
 def assert_head(head, path):
     tensors, metadata = read_safetensors(path)
+    assert (head.norm is not None) == ("norm" in metadata)
+    if head.norm is not None:
+        weight, bias = tensors.pop("norm_weight"), tensors.pop("norm_bias")
+        states, norm = torch.randn(3, len(weight)), json.loads(metadata["norm"])
+        centered = states - states.mean(1, keepdim=True) * norm["is_centered"]
+        want = torch.nn.functional.rms_norm(centered, weight.shape, weight, norm["eps"]) + bias
+        torch.testing.assert_close(head.norm(states), want)
+        assert (head.norm.id, head.norm.num_blocks) == (metadata["norm_id"], norm["num_blocks"])
     assert_identical({"weight": head.weight, "bias": head.bias}, {"bias": None} | tensors)
     assert head.id == metadata["head_id"]
     hidden = torch.eye(tensors["weight"].shape[1])
@@ -153,6 +164,8 @@ def check_store(folder):
     for record, (record_id, arrays, metadata) in zip(store, stored, strict=True):
         assert record.id == record_id
         assert_identical(record.token_ids, arrays.pop("token_ids").long())
+        mask = arrays.pop("loss_mask", None)
+        assert_identical(record.loss_mask, None if mask is None else mask.bool())
         if "sparse_ids" in arrays:
             used = arrays["sparse_ids"] != -1
             assert record.sparse.ids.tolist() == arrays["sparse_ids"][used].tolist()
@@ -205,6 +218,20 @@ def check_parquet(store, layout, path):
 def check_anserini(path):
     now = export("store-v2-sparse", "anserini", path.name)
     assert read_json_lines(now) == read_json_lines(path)
+
+
+def check_speculators(folder):
+    now = export("store-v3-layers", "speculators", folder.name)
+    assert (now / "export.json").read_text() == (folder / "export.json").read_text()
+    tables = (datasets.load_from_disk(each).to_dict() for each in (now, folder))
+    assert next(tables) == next(tables)
+    for file in (folder / "hidden_states").iterdir():
+        (tensors, metadata), stored = (
+            read_safetensors(now / "hidden_states" / file.name),
+            read_safetensors(file),
+        )
+        assert_identical(tensors, stored[0])
+        assert metadata == stored[1]
 
 
 def compare(*flags):
@@ -263,6 +290,15 @@ FILES = {
     "anserini-v1.jsonl": (check_anserini, "acbfdd3141500b58"),
     "json-output/compare-v1-140d85c.json": (check_compare_json, "be3771a6770d7646"),
     "json-output/per-token-v1.jsonl": (check_per_token_json, "79b7e0c95607d929"),
+    # These were written when layers were added. The store has a head of version 2.
+    "logits-v3.safetensors": (check_logits, "c47dbf45cf3b9523"),
+    "reply-v3.safetensors": (check_binary_reply, "dfb1afe33f96d4e2"),
+    "store-v3-layers": (check_store, "e2064b97a49445d1"),
+    "records-v3.parquet": (
+        partial(check_parquet, "store-v3-layers", "records"),
+        "106cc7c8f8efa66d",
+    ),
+    "speculators-v1": (check_speculators, "0b2619db3a8503aa"),
 }
 # These are inputs of other tests, and are in no format of ours.
 NOT_USER_FILES = ("questions.tsv", "releases")

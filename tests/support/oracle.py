@@ -76,6 +76,8 @@ class Oracle:
 
     def check_residuals(self, got, token_ids, positions, view):
         """Each state must be within the tolerance of its own largest value."""
+        blocks = self.model.config.get_text_config().num_hidden_layers
+        assert got.lens == (range(blocks + 1)[view["lens"]] if "lens" in view else None)
         if "layers" not in view:
             assert got.layers is None
             return
@@ -163,5 +165,5 @@ def assert_same(a, b, atol=0.0):
     """Asserts that two results are equal, within `atol` in their floating-point arrays."""
     assert (a.start, a.vocab_size, a.temperature) == (b.start, b.vocab_size, b.temperature)
     assert torch.equal(a.positions, b.positions)
-    assert a.layers == b.layers
+    assert (a.layers, a.lens) == (b.layers, b.lens)
     torch.testing.assert_close(a.arrays(), b.arrays(), rtol=0, atol=atol, equal_nan=True)

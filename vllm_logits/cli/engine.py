@@ -54,9 +54,9 @@ def engine_args(model: str, arguments: list[str], **defaults: Any) -> Any:
 
 def offer_layers(args: Any, layers: Sequence[int] | str) -> Any:
     """Adds the setting `layers` to `EngineArgs` and returns them. A user's own setting stays."""
-    if layers:
-        given = dict(args.additional_config or {})
-        args.additional_config = given | {"logits": {"layers": layers} | given.get("logits", {})}
+    given = args.additional_config or {}
+    if layers and isinstance(own := given.get("logits") or {}, dict):  # The engine refuses others.
+        args.additional_config = given | {"logits": {"layers": layers} | own}
     return args
 
 

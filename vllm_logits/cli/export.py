@@ -42,6 +42,9 @@ def _for_speculators(store: Path, folder: Path) -> None:
     with reporting():
         with needing("speculators"):
             from vllm_logits.store import speculators
-        layers = speculators.export(records := open_store(store), folder)
-    say(f"Wrote {len(records):,} records to {folder}")
+        layers, left_out = speculators.export(records := open_store(store), folder)
+    if left_out:
+        why = "have no token to learn from, such as a turn of the assistant"
+        say(f"Left out {len(left_out):,} records that {why}. The first is {left_out[0]!r}.")
+    say(f"Wrote {len(records) - len(left_out):,} records to {folder}")
     say(f"Train with --data-path {folder} --target-layer-ids {' '.join(map(str, layers))}")

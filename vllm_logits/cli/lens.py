@@ -26,9 +26,7 @@ def lens(
     context: typer.Context,
     model: engine.Model,
     text: Annotated[str, Argument(help="The text to read; - reads standard input.")],
-    layers: Annotated[
-        str | None, Option(metavar="K,K", help="The layers to show; by default, all.")
-    ] = None,
+    layers: Annotated[str, Option(metavar="K,K", help="The layers to show.")] = "all",
     start: Annotated[
         int, Option(help="The first position to show; negative counts from the end.")
     ] = 0,
@@ -42,7 +40,7 @@ def lens(
     with reporting():
         text = read_text(text, None)
         try:
-            chosen = None if layers is None else read_layers(engine.numbers(layers))
+            chosen = None if layers == "all" else read_layers(engine.numbers(layers))
         except OptionError as error:
             fail(f"--layers {error.problem}")
         if plot is not None:

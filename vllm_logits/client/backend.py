@@ -59,7 +59,9 @@ class ServerBackend(Backend):
         self.observed = self.observe()
         self.vocab_size = self.observed["vocab_size"]
         dtype = VALUE_DTYPES[self.observed["dtype"] or "float32"]
-        sizes = self.observed.get("hidden_size", 0), self.vocab_size
+        # A server that withholds hidden states may still give residuals, of unknown width.
+        [large_width] = batches.LARGE_HEAD.hidden.shape
+        sizes = self.observed.get("hidden_size", large_width), self.vocab_size
         self._head_shape = HeadShape.of(*sizes, dtype, dtype)
 
     def describe(self, **fields: Any) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class ItemEncoder:
             return tokens.is_target
         if isinstance(content, Tokens) or not content.is_chat():
             return np.ones(len(tokens.ids), bool)
-        # A chat without such turns still has its states. Only the export for a drafter refuses it.
+        # A chat without such turns still has its states. The export for a drafter leaves it out.
         with contextlib.suppress(TokenError):
             options = content.options.replace(assistant_only=True)
             turns = self.model.encode(content._replace(options=options))

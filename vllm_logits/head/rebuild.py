@@ -71,6 +71,8 @@ def apply(
         head_id=head_id if spec.has_states else None,
         layers=list(spec.layers) or None,
         norm_id=states.norm_id if spec.layers else None,
+        # Hidden states that were taken under a lens give that lens's logits.
+        lens=states.lens if view.lens is None and (view.needs_head or view.hidden) else view.lens,
         **position_fields(torch.from_numpy(positions[chosen]), states.start),
         **arrays,
     )

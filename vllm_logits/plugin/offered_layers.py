@@ -22,17 +22,29 @@ def of(config: Any) -> Available:
     """Returns the layers that requests may ask for, in ascending order."""
     if not (given := Settings.of(config).layers):
         return _NONE
-    num_blocks, first = config.model_config.get_total_num_hidden_layers(), versions.first_layer()
+    num_blocks = config.model_config.get_total_num_hidden_layers()
+    no_layer_0 = _why_no_layer_0(config.model_config)
     if isinstance(given, str):
-        layers = list(range(first, num_blocks + 1))
+        layers = list(range(bool(no_layer_0), num_blocks + 1))
     else:
         layers = sorted({counted_from_zero(SETTING, layer, num_blocks) for layer in given})
-    if layers[0] < first:
-        raise OptionError(SETTING, f"names layer 0, {versions.NO_LAYER_0} Or leave that layer out.")
+    if no_layer_0 and layers[0] == 0:
+        raise OptionError(SETTING, f"names layer 0, {no_layer_0}")
     advice = f"but this engine offers {layers}. Add it to the setting layers, {_HOW_TO_SET}"
-    if isinstance(given, str):  # Only layer 0 can be missing.
-        advice = versions.NO_LAYER_0
+    if no_layer_0 and isinstance(given, str):  # No other layer can be missing.
+        advice = no_layer_0
     return Available(layers, num_blocks, advice)
+
+
+def _why_no_layer_0(model: Any) -> str | None:
+    if not versions.copies_layer_0():
+        return "which vLLM gives reliably only from 0.35 on. Upgrade vLLM, or leave that layer out."
+    # vLLM's DeepSeek and Kimi have taps of their own, which fail or are overwritten at layer 0.
+    text = model.hf_text_config
+    has_own_taps = getattr(text, "kv_lora_rank", None) or text.model_type == "deepseek"
+    if has_own_taps and not model.using_transformers_backend():
+        return "which vLLM does not give for DeepSeek or with latent attention. Leave it out."
+    return None
 
 
 def check_engine(config: Any) -> None:
@@ -65,7 +77,7 @@ def no_taps(model_class: type, model_config: Any) -> OptionError:
 
 def _unsupported_modes(config: Any) -> list[tuple[Any, str]]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
-    without = "Start the engine without it"
+    text, without = model.hf_text_config, "Start the engine without it"
     return [
         (
             config.speculative_config is not None,
@@ -101,8 +113,7 @@ def _unsupported_modes(config: Any) -> list[tuple[Any, str]]:
             "from a pooling, diffusion or encoder-decoder model. Use a decoder that generates",
         ),
         (
-            (getattr(model.hf_text_config, "hc_mult", None) or 1) > 1,
-            "from a model with several residual streams, of which vLLM gives only the mean. Use "
-            "another model",
+            (getattr(text, "hc_mult", None) or 1) > 1 or getattr(text, "attn_res_block_size", None),
+            "from a model that mixes several residual streams. Use another model",
         ),
     ]

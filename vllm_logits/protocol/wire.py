@@ -138,8 +138,8 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Bytes]]:
     """Returns the length and the pieces of a safetensors file. Large rows are not copied."""
     arrays, names = list[tuple[str, RawArray]](), set[str]()
     for prefix, holder, field in _places(reply):
-        own = RawRows.of(holder[field]).arrays
-        names.update(own)
+        own = (rows := RawRows.of(holder[field])).arrays
+        names.update(own, rows.description)
         arrays += zip(map(f"{prefix}{field}.".__add__, own), own.values(), strict=True)
     response = _dumps(reply, _description).decode()
     metadata = {"format": _FORMAT, "format_version": version_for(names), "response": response}

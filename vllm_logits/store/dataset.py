@@ -112,6 +112,8 @@ class Store(torch.utils.data.Dataset[Record]):
             name: torch.stack([getattr(record.logits, name) for record in records])
             for name in aggregates(records[0].logits)
         }
+        if masks := [record.loss_mask for record in records if record.loss_mask is not None]:
+            stacked["loss_mask"] = torch.nn.utils.rnn.pad_sequence(masks, batch_first=True)
         dropped: dict[str, Any] = dict.fromkeys(AGGREGATES)
         return {
             "id": [record.id for record in records],

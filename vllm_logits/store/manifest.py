@@ -76,8 +76,8 @@ def total(manifest: Manifest, name: str) -> int:
 
 
 def _version_for(manifest: Manifest) -> int:
-    """Version 3 only adds residuals, so older releases can still read a store that has none."""
-    return 3 if manifest["settings"]["view"].get("layers") else 2
+    """Version 3 only adds layers, so older releases can still read a store that has none."""
+    return 3 if manifest["settings"]["view"].keys() & {"layers", "lens"} else 2
 
 
 def _replay(journal: Path, manifest: Manifest) -> None:

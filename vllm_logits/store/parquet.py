@@ -33,7 +33,7 @@ def export(store: Store, path: Path, layout: Layout, top_k: int | None) -> None:
     settings, version = store.manifest["settings"], "1"
     if layout == "records" and (has_gaps or settings.get("sparse")):
         version = "2"
-    if layout == "records" and settings["view"].get("layers"):
+    if layout == "records" and settings["view"].keys() & {"layers", "lens"}:
         version = "3"
     metadata = {"format": f"vllm-logits/{layout}", "format_version": version}
     metadata |= {name: str(settings[name]) for name in ("model", "revision")}

@@ -19,7 +19,7 @@ import torch
 
 from vllm_logits import files
 from vllm_logits.arrays import AGGREGATES
-from vllm_logits.logits import dtype_name, from_description, stored_arrays
+from vllm_logits.logits import dtype_name, from_description, stored_arrays, version_for
 from vllm_logits.protocol.wire import SAFETENSORS_DTYPES, RawArray, encode_safetensors
 from vllm_logits.store.record import Record, StoreError
 from vllm_logits.transforms.sparse import SparseVector
@@ -46,8 +46,8 @@ def write(folder: Path, number: int, records: Sequence[Record]) -> dict[str, Any
         listing.append((*sizes, record.logits.start, _crc(own, record.logits.start)))
     blocks = [(name, RawArray.of(own[name])) for name in arrays[0] for own in arrays]
     blocks.append(("record_index", RawArray.of(index := _record_index(listing))))
-    metadata = {"format": _FORMAT, "format_version": "3" if "residuals" in arrays[0] else "2"}
-    metadata |= {name: str(x) for name, x in records[0].logits.description().items()}
+    metadata = {name: str(x) for name, x in records[0].logits.description().items()}
+    metadata = {"format": _FORMAT, "format_version": max("2", version_for(metadata))} | metadata
     del metadata["start"]  # Each record has its own, in the index.
     header, body = encode_safetensors(metadata, blocks)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 import datasets
 import pyarrow as pa
@@ -22,19 +23,26 @@ _TYPES = {
 }
 
 
-def export(store: Store, folder: Path) -> list[int]:
-    """Writes the folder whole or not at all. Returns the layers that a drafter takes as input."""
+class Exported(NamedTuple):
+    """The layers that a drafter takes as input, and the ids of records with an empty mask."""
+
+    input_layers: list[int]
+    left_out: list[str | int]
+
+
+def export(store: Store, folder: Path) -> Exported:
+    """Writes the folder whole or not at all."""
     layers = _sorted_layers(store)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise StoreError(f"{folder} already exists. Give a new or empty folder.")
     partial = folder.absolute().parent / f".{uuid.uuid4().hex}.partial"
     try:
         (partial / "hidden_states").mkdir(parents=True)
-        _write(store, layers, partial)
+        left_out = _write(store, layers, partial)
         partial.replace(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return layers[:-1]
+    return Exported(layers[:-1], left_out)
 
 
 def _sorted_layers(store: Store) -> list[int]:
@@ -50,10 +58,14 @@ def _sorted_layers(store: Store) -> list[int]:
     return layers
 
 
-def _write(store: Store, layers: list[int], folder: Path) -> None:
+def _write(store: Store, layers: list[int], folder: Path) -> list[str | int]:
     columns: dict[str, list[object]] = {name: [] for name in _TYPES}
-    for number, record in enumerate(store):
-        mask, rows = _checked_mask(record), record.logits
+    left_out = []
+    for record in store:
+        mask, rows, number = _checked_mask(record), record.logits, len(columns["id"])
+        if not mask.any():
+            left_out.append(record.id)
+            continue
         states = rows.residuals[:, [rows.layers.index(layer) for layer in layers]]
         tensors = {"token_ids": record.token_ids, "hidden_states": states}
         file = folder / "hidden_states" / f"hs_{number}.safetensors"
@@ -61,12 +73,18 @@ def _write(store: Store, layers: list[int], folder: Path) -> None:
         values = str(record.id), record.token_ids.int().numpy(), mask.byte().numpy(), len(mask)
         for column, value in zip(columns.values(), values, strict=True):
             column.append(value)
+    if not columns["id"]:
+        raise StoreError(
+            f"No record of {store.path} has a token to learn from. Dump with --assistant-only "
+            "--all-positions, which says why a chat has no turn of the assistant."
+        )
     # The loader compares tensors, so the dataset must say that it gives tensors.
     table = pa.table({name: pa.array(values, _TYPES[name]) for name, values in columns.items()})
     datasets.Dataset(table).with_format("torch").save_to_disk(folder)
     facts = {"format": _FORMAT.name, "format_version": _FORMAT.version, "layers": layers}
     facts |= {name: store.manifest["settings"][name] for name in ("model", "revision")}
     (folder / "export.json").write_text(json.dumps(facts, indent=1) + "\n")
+    return left_out
 
 
 def _checked_mask(record: Record) -> torch.Tensor:
@@ -75,11 +93,5 @@ def _checked_mask(record: Record) -> torch.Tensor:
             f"A drafter needs states at every position, and record {record.id!r} has them at "
             f"{len(record.logits):,} of {len(record.token_ids):,}. Dump with --all-positions, and "
             "without --start or --generate."
-        )
-    if not record.loss_mask.any():
-        raise StoreError(
-            f"No turn of the assistant was found in record {record.id!r}, so it has nothing to "
-            "train on. Dump with --assistant-only --all-positions, which names the cause, and with "
-            "--on-error skip to set such records aside."
         )
     return record.loss_mask

@@ -30,7 +30,7 @@ NOT_VLLMS = {
     "torch.nn.Module": "modules parameters register_forward_pre_hook",
     "FastAPI": "add_api_route add_middleware json scope",
     "pydantic": "model_copy model_dump model_extra model_validate",
-    "transformers": "model_type name_or_path hc_mult",
+    "transformers": "model_type name_or_path hc_mult attn_res_block_size kv_lora_rank",
     "ours": "prompt_logits logits processed_logits response_token_ids begin code length parts "
     "score",
 }

@@ -10,7 +10,7 @@ from support.models import tokens
 from support.oracle import Oracle, assert_same
 from support.servers import FORK, NAME, serve
 
-from vllm_logits import Client, Logits, ServerError, from_openai, open_store
+from vllm_logits import Client, Logits, ServerError, from_openai, open_store, write_store
 
 VIEW = {"layers": [-1, 2], "lens": 5, "top_k": 3}
 ASK = {"prompt": VIEW, "output": VIEW}
@@ -73,6 +73,18 @@ def test_residuals_count_towards_the_limit_on_size(client):
         client.score(tokens(200), layers=[2, 5, 12])
     with pytest.raises(ServerError, match=r"names layer 3, but this engine offers \[2, 5, 12\]"):
         client.score(tokens(2), lens=3)
+
+
+def test_a_dump_from_a_server_that_withholds_its_head_and_hidden_states(client, models, tmp_path):
+    settings = offering([1], allowed_views=["layers"])
+    with serve(models["llama"], FORK, **settings) as server, Client(server.url) as own:
+        store = write_store(own, RECORDS[:2], tmp_path / "out", layers=[1])
+        with pytest.raises(ValueError, match="but the server's head is"):
+            write_store(own, RECORDS[:2], tmp_path / "other", layers=[1], head=client.head())
+    ids = store[1].token_ids.tolist()
+    Oracle(models["llama"]).check_prompt(store[1].logits, ids, {"layers": [1]})
+    with pytest.raises(ValueError, match=r"is missing.* Write it with `vllm-logits head --lens`"):
+        _ = store.head
 
 
 def test_a_dump_through_the_server(layered, deep, models, tmp_path):

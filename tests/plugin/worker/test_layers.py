@@ -7,6 +7,7 @@ import torch
 from support.adapters import LORA, adapter
 from support.engines import (
     FIRST_LAYER,
+    VLLM,
     asking,
     engine,
     generate,
@@ -18,7 +19,7 @@ from support.engines import (
 from support.models import SMOLLM, tokens
 from support.oracle import Oracle, assert_same
 
-from vllm_logits import Head, score
+from vllm_logits import Head, Logits, score
 
 EVERY_VIEW = {"dense": True, "top_k": 3, "gather": [5, 1], "sample": 2, "seed": 1, "max_pool": True}
 ON_BACK_END = {"model_impl": "transformers"}
@@ -54,7 +55,7 @@ def check_all_layers(llm, oracle, prompts):
         ("phi", ON_BACK_END),  # It has a layer norm, with a bias.
         pytest.param("qwen3", {}, marks=wide),
         pytest.param("olmo", {}, marks=wide),
-        pytest.param("granite", {}, marks=wide),
+        pytest.param("granite", {} if VLLM >= (0, 32) else ON_BACK_END, marks=wide),
         pytest.param("gpt_oss", {}, marks=wide),
         pytest.param("gemma2", ON_BACK_END, marks=wide),
         pytest.param("mixtral", ON_BACK_END, marks=wide),
@@ -123,6 +124,9 @@ def test_a_lens_has_every_view_and_head_view_gives_the_same(native):
     oracle.check_prompt(direct, ids, view)
     head = Head.from_llm(llm)
     assert_same(head.view(stored, **view), direct, atol=1e-4)
+    assert head.view(direct, top_k=1).lens == 11  # Its hidden states are those of the lens.
+    with pytest.raises(ValueError, match=r"different views cannot be joined.*lens=3"):
+        Logits.concat(head.view(stored, lens=layer) for layer in (1, 3))
     assert (stored.head_id, stored.norm_id) == (head.id, head.norm.id)
 
 
@@ -207,15 +211,16 @@ def test_an_adapter_changes_the_layers(models, tmp_path):
 
 
 @only_on_fallback
+@pytest.mark.parametrize("fault", ["a scale after the norm", "a tap after the norm"])
 @in_own_process
-def test_a_model_that_does_more_than_a_norm_has_layers_but_no_lens(models):
+def test_a_last_layer_that_is_not_the_norms_input_allows_no_lens(models, fault):
     from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
-    def with_a_scale(*args, **kwargs):
+    def faulty(*args, **kwargs):
         hidden, layers = forward(*args, **kwargs)
-        return hidden * 1.01, layers
+        return (hidden * 1.01, layers) if "scale" in fault else (hidden, [*layers[:-1], hidden])
 
-    forward, Qwen3ForCausalLM.forward = Qwen3ForCausalLM.forward, with_a_scale
+    forward, Qwen3ForCausalLM.forward = Qwen3ForCausalLM.forward, faulty
     with engine(models["qwen3"], **offering()) as llm:
         with pytest.raises(ValueError, match=r"output\.lens is not available.*last layer does not"):
             generate(llm, [tokens(3)] * 2, [asking(None), asking({"output": {"lens": 1}})])
@@ -223,6 +228,28 @@ def test_a_model_that_does_more_than_a_norm_has_layers_but_no_lens(models):
         Oracle(models["qwen3"]).check_prompt(rows, tokens(5), {"layers": [1]})
         with pytest.raises(ValueError, match="needs the model's final norm"):
             Head.from_llm(llm).view(rows, lens=1)
+
+
+@only_on_fallback
+@in_own_process
+def test_a_model_that_has_its_final_norm_in_the_head_has_a_lens(models):
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM as Model
+
+    forward, head = Model.forward, Model.compute_logits
+    Model.forward = lambda *args, **kw: ((layers := forward(*args, **kw)[1])[-1].clone(), layers)
+    Model.compute_logits = lambda model, hidden: head(model, model.model.norm(hidden))
+    with engine(models["deep_qwen3"], **offering()) as llm:
+        [output] = generate(llm, [tokens(5)], asking(ask := both({"lens": 4, "dense": True})))
+    Oracle(models["deep_qwen3"]).check(output, ask)
+
+
+def test_the_setting_changes_no_token_that_an_engine_samples(models):
+    def sampled(**options):
+        with engine(models["qwen3"], seed=3, **options) as llm:
+            [output] = generate(llm, [tokens(5)], asking(None, temperature=2, max_tokens=8))
+        return output.outputs[0].token_ids
+
+    assert sampled(**offering()) == sampled()
 
 
 @pytest.mark.parametrize(
@@ -235,6 +262,8 @@ def test_a_model_that_does_more_than_a_norm_has_layers_but_no_lens(models):
         ("qwen3", {"kv_sharing_fast_prefill": True}, "with kv_sharing_fast_prefill"),
         ("qwen3", {"runner": "pooling"}, "from a pooling"),
         ("qwen3", {"hf_overrides": {"hc_mult": 4}}, "several residual streams"),
+        ("qwen3", {"hf_overrides": {"attn_res_block_size": 4}}, "several residual streams"),
+        ("qwen3", {"hf_overrides": {"kv_lora_rank": 8}} | offering([0]), "names layer 0, which"),
         ("qwen3", offering([1, 3]), "names layer 3, but this model has 2 blocks"),
         ("qwen3", offering("every"), 'must be "all", or a list'),
     ],

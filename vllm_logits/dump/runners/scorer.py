@@ -17,6 +17,7 @@ from vllm_logits.dump.readers.items import BadRecord, short_of_memory
 from vllm_logits.dump.runners import sparse
 from vllm_logits.dump.task import Task
 from vllm_logits.head import Head
+from vllm_logits.logits import Logits
 from vllm_logits.protocol.errors import Code
 from vllm_logits.scoring.backend import Backend, Generation, Refusal
 from vllm_logits.scoring.scorer import score_each
@@ -30,17 +31,21 @@ class NoHead(ValueError):
 
 def prepare(backend: Backend, task: Task, folder: Path, background: list[list[int]]) -> Scorer:
     """Saves the head, tries the options, and returns the scorer. See `sparse` for `background`."""
+    head = None
     if task.view.hidden or task.head:
-        _head(backend, task.head).save(folder / manifest.HEAD)
+        head = _head(backend, task.head)
     elif task.view.layers:
-        _save_head_if_offered(backend, folder)
+        head = _head_if_offered(backend)
     score = functools.partial(run, backend, task)
 
     # If a prompt of one token is refused, the options are at fault. `record_of` raises that error.
     trial = example_of([0])
     rows = max(1, task.sampling.get("min_tokens", 1))
     [result] = score([dataclasses.replace(trial, positions=trial.positions.repeat(rows))])
-    record_of(result)
+    served = record_of(result).logits
+    if head is not None:
+        _check_belongs(head, served)
+        head.save(folder / manifest.HEAD)
     return sparse.with_vectors(score, task.sparse, background, folder) if task.sparse else score
 
 
@@ -78,28 +83,33 @@ def _answered(example: Example, answer: Any) -> Scored:
     return Scored(Record(example.id, token_ids, rows), answer.finish_reason == "length")
 
 
-def _save_head_if_offered(backend: Backend, folder: Path) -> None:
+def _head_if_offered(backend: Backend) -> Head | None:
     """Residuals are of use without the head. `Store.head` says how to add one that is missing."""
     try:
-        head = backend.head()
+        return backend.head()
     except ServerError as error:
         if error.status != HTTPStatus.FORBIDDEN and not retries.is_bad_input(error):
             raise
+        return None
     except ValueError:
-        pass
-    else:
-        head.save(folder / manifest.HEAD)
+        return None
+
+
+def _check_belongs(head: Head, rows: Logits) -> None:
+    pairs = [("head", head.id, rows.head_id)]
+    if head.norm is not None and rows.norm_id is not None:
+        pairs.append(("final norm", head.norm.id, rows.norm_id))
+    for name, given, served in pairs:
+        if served not in (None, given):
+            raise ValueError(
+                f"--head is {given}, but the server's {name} is {served}. Write it with the "
+                "server's --revision and --dtype."
+            )
 
 
 def _head(backend: Backend, given: Head | Path | None) -> Head:
     if given is not None:
-        given = Head.load(given) if isinstance(given, Path) else given
-        if (served := backend.observe()["head_id"]) not in (None, given.id):
-            raise ValueError(
-                f"--head is {given.id}, but the server's head is {served}. Write it with the "
-                "server's --revision and --dtype."
-            )
-        return given
+        return Head.load(given) if isinstance(given, Path) else given
     try:
         return backend.head()
     except ServerError as error:

@@ -30,8 +30,6 @@ _RELEASES = [tuple(map(int, each.split("."))) for each in TESTED.split()]
 OLDEST, NEWEST = _RELEASES[0], _RELEASES[-1]
 SUPPORTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
-NO_LAYER_0 = "which vLLM gives reliably only from 0.35 on. Upgrade vLLM."
-
 _OLD_OFFLINE = "vllm.entrypoints.offline_utils:OfflineInferenceMixin"
 _OFFLINE = "vllm.entrypoints.common.offline:OfflineInferenceMixin"
 _ADD_ALL = "_render_and_add_requests prompts params ... lora_requests priorities"
@@ -207,9 +205,9 @@ def async_output_in(output: Any) -> Any:
     return getattr(output, "output", output)
 
 
-def first_layer() -> int:
+def copies_layer_0() -> bool:
     """Before 0.35, the first block may overwrite layer 0, and some models have no tap for it."""
-    return 0 if installed() >= (0, 35) else 1
+    return installed() >= (0, 35)
 
 
 def has_sequence_parallel_pass(config: Any) -> bool:

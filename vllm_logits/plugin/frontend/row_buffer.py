@@ -30,8 +30,9 @@ class RowBuffer:
         self.first = self.end = self._capacity = 0
         self.is_generated = part.source != "prompt"
         self._view, self._is_streamed = part.view, is_streamed
-        # These are the result's `head_id`, `layers` and `norm_id`.
+        # These are fields of the result. Its `head_id` and `norm_id` come with the rows.
         self._of_states: dict[str, Any] = {"layers": list(part.view.layers) or None}
+        self._of_states["lens"] = part.view.lens
         self._arrays: dict[str, Bytes] = {}
         self._set_head(part.head)
 

@@ -11,7 +11,7 @@ from vllm_logits.request.settings import IDS_WITHOUT_DENSE, Settings, ids_in_a_r
 
 SET_VIEWS = (
     "the views that anyone may have, as in --additional-config "
-    """'{"logits": {"allowed_views": ["top_k", "gather", "dense", "hidden"]}}'"""
+    """'{"logits": {"allowed_views": ["top_k", "gather", "dense", "hidden", "layers"]}}'"""
 )
 _ADVICE = f"Start the server with --api-key, or with {SET_VIEWS}."
 

@@ -114,10 +114,9 @@ class BatchRows:
         if not self.segments.has_lens:
             return self._hidden_states[batch_tokens]
         assert self._tapped is not None
-        assert self._tapped.norm is not None  # Otherwise, admission refuses a lens.
-        lenses = self.segments.options["lens"][owners]
+        lenses, norm = self.segments.options["lens"][owners], self._tapped.norm
         states = layers.at_layers(self._tapped.states, lenses, batch_tokens)
-        return self._tapped.norm.read()(states).to(self._hidden_states.dtype)
+        return (states if norm is None else norm.read()(states)).to(self._hidden_states.dtype)
 
     def _copy_rows(self, logits: torch.Tensor, indices: torch.Tensor, use: str) -> torch.Tensor:
         shape = (len(indices), logits.shape[1])

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -54,12 +55,25 @@ def find(
     trial = ((noise + 1) * torch.tensor([1e-3, 1e-2, 1, 10])[:, None]).to(hidden)
     for module, offset, is_centered in itertools.product(_norms_in(model), (0, 1), (False, True)):
         candidate = NormModule(module, offset, is_centered, num_blocks, ones)
-        with contextlib.suppress(Exception):  # The module takes other arguments, or another width.
-            norm, own = candidate.read(), module(trial.clone())
+        with contextlib.suppress(Exception):  # The module takes other arguments.
+            if (norm := candidate.read()).weight.shape != ones.shape:
+                continue  # A kernel might read past the end of a narrower weight.
+            own = module(trial.clone())
             own = own[0] if isinstance(own, tuple) else own
             if _is_close(norm(trial), own) and _is_close(norm(last_layer), hidden):
                 return candidate
     return None
+
+
+def is_in_head(head: Callable[..., Any], last_layer: torch.Tensor, hidden: torch.Tensor) -> bool:
+    """Returns whether the LM head takes the last layer as it is, and normalises that itself.
+
+    Such a head ignores the scale of its input. It may give a tensor-parallel rank no logits.
+    """
+    if not _is_close(last_layer, hidden):
+        return False
+    once, twice = (head(hidden[:2] * scale) for scale in (1, 2))
+    return once is None or _is_close(twice, once)
 
 
 def _norms_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
