@@ -30,6 +30,14 @@ class Ours(Engine):
         return None if rows is None else rows.residuals.float().numpy()
 
 
+class Unpinning:
+    """A worker extension. Stock's connector asks for pinned memory, which needs a GPU."""
+
+    def unpin(self) -> None:
+        empty_like = torch.empty_like
+        torch.empty_like = lambda *args, pin_memory=False, **kwargs: empty_like(*args, **kwargs)
+
+
 class Extracting(Engine):
     """Stock vLLM's `extract_hidden_states`, which writes each request's states to a file."""
 
@@ -38,8 +46,11 @@ class Extracting(Engine):
         method = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
         connector = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
         connector["kv_connector_extra_config"] = {"shared_storage_path": folder}
-        options = {"speculative_config": method | {"draft_model_config": draft}}
-        super().__init__(model, options | {"kv_transfer_config": connector})
+        options: dict[str, Any] = {"speculative_config": method | {"draft_model_config": draft}}
+        options |= {"kv_transfer_config": connector, "worker_extension_cls": "layers.Unpinning"}
+        super().__init__(model, options)
+        if DEVICE == "cpu":
+            self._llm.collective_rpc("unpin")
 
     def extract(self, prompts: Prompts) -> Run:
         from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector

@@ -221,11 +221,11 @@ def test_a_last_layer_that_is_not_the_norms_input_allows_no_lens(models, fault):
         return (hidden * 1.01, layers) if "scale" in fault else (hidden, [*layers[:-1], hidden])
 
     forward, Qwen3ForCausalLM.forward = Qwen3ForCausalLM.forward, faulty
-    with engine(models["qwen3"], **offering()) as llm:
+    with engine(models["deep_qwen3"], **offering()) as llm:
         with pytest.raises(ValueError, match=r"output\.lens is not available.*last layer does not"):
             generate(llm, [tokens(3)] * 2, [asking(None), asking({"output": {"lens": 1}})])
         [rows] = score(llm, tokens(5), layers=[1])
-        Oracle(models["qwen3"]).check_prompt(rows, tokens(5), {"layers": [1]})
+        Oracle(models["deep_qwen3"]).check_prompt(rows, tokens(5), {"layers": [1]})
         with pytest.raises(ValueError, match="needs the model's final norm"):
             Head.from_llm(llm).view(rows, lens=1)
 
