@@ -89,6 +89,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             for name in (manifest.JOURNAL, manifest.HEAD, manifest.BACKGROUND):
                 (self.folder / name).unlink(missing_ok=True)
         self._save(
+            format_version=manifest.version_for(self.manifest["settings"]),
             stopped_at_bad_input=False,
             left_out=left_out,
             # An older store gains the facts that it lacks, such as the weights' checksum.

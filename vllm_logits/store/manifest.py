@@ -43,7 +43,7 @@ def read(folder: Path) -> Manifest:
 
 def write(folder: Path, manifest: Manifest) -> None:
     """Writes the manifest and deletes the journal, so `manifest` must include all its changes."""
-    whole = {"format": _FORMAT} | manifest | {"format_version": _version_for(manifest)}
+    whole = {"format": _FORMAT} | manifest
     with files.replacing(folder / NAME) as partial:
         partial.write_text(json.dumps(whole | {"sha256": _checksum(whole)}, indent=1) + "\n")
     (folder / JOURNAL).unlink(missing_ok=True)
@@ -53,7 +53,7 @@ def commit(
     folder: Path, manifest: Manifest, shard: dict[str, Any] | None, changes: dict[str, Any]
 ) -> None:
     """Adds a shard and sets fields, on disk and then in `manifest`."""
-    entry = {"format_version": _version_for(manifest), "after": manifest["read"]}
+    entry = {"format_version": manifest["format_version"], "after": manifest["read"]}
     entry |= {"shard": shard, "set": changes}
     append(folder / JOURNAL, [entry | {"sha256": _checksum(entry)}])
     _apply(entry, manifest)
@@ -71,13 +71,13 @@ def append(path: Path, entries: list[dict[str, Any]]) -> int:
         raise OSError(f"Cannot write {path}: {error.strerror or error}") from error
 
 
+def version_for(settings: dict[str, Any]) -> int:
+    """Version 3 only adds layers, so older releases can still read a store that has none."""
+    return 3 if settings.get("view", {}).keys() & {"layers", "lens"} else 2
+
+
 def total(manifest: Manifest, name: str) -> int:
     return sum(shard[name] for shard in manifest["shards"])
-
-
-def _version_for(manifest: Manifest) -> int:
-    """Version 3 only adds layers, so older releases can still read a store that has none."""
-    return 3 if manifest["settings"]["view"].keys() & {"layers", "lens"} else 2
 
 
 def _replay(journal: Path, manifest: Manifest) -> None:
