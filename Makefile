@@ -13,7 +13,7 @@ VLLM_BETWEEN := $(filter-out $(VLLM_OLDEST) $(VLLM_NEWEST),$(VLLM_VERSIONS))
 # These tests take a few minutes, and pass through every seam that differs between releases.
 VERSION_TESTS := plugin/compat/test_seams.py plugin/worker/test_generation.py plugin/worker/test_scheduling.py \
 	plugin/frontend/test_failures.py plugin/core/test_new_weights.py plugin/worker/test_processed.py cpu/test_fallback.py \
-	plugin/http/test_routes.py plugin/http/test_streams.py tokens/test_chats.py
+	plugin/http/test_routes.py plugin/http/test_streams.py plugin/worker/test_layers.py tokens/test_chats.py
 # vllm-0.34 becomes vllm==0.34.0, and vllm-newest becomes vllm.
 vllm-pin = vllm$(if $(filter newest,$(1)),,==$(1)$(if $(word 3,$(subst ., ,$(1))),,.0))
 # The wheel for 3.12 serves all later Pythons too. uv finds these Pythons, or downloads them.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.docs import ROOT
+from support.engines import offering
 from support.models import tokens
 from support.servers import OFFERS_HEAD, serve
 from support.tasks import write_tasks
@@ -90,7 +91,9 @@ print(Client({server.url!r}).score("Hello", top_k=3), open_store({str(store)!r})
 
 
 def test_trl_and_the_harness_work_through_a_server_without_vllm(models, new):
-    new.install("-r", ROOT / "requirements-client.txt", *("".join(x) for x in TESTED.values()))
+    new.install(
+        "-r", ROOT / "requirements-client.txt", *("".join(TESTED[x]) for x in ("trl", "eval"))
+    )
     new.install("--no-deps", built(f"*{TAG}*.whl"))
     with serve(models["granite"], **OFFERS_HEAD) as server:
         script = f"""
@@ -105,6 +108,22 @@ print(distilling.on_top_k({models["llama"]!r}, {server.url!r}, None, "out").trai
         command = [new.bin / "vllm-logits", "eval", models["granite"], "--server", server.url]
         tasks = ["--include_path", write_tasks(new.folder), "--tasks", "choices"]
         assert "acc_norm" in new.run(*command, *tasks)
+
+
+def test_transformer_lens_works_through_a_server_without_vllm(models, oracle, new):
+    new.install("-r", ROOT / "requirements-client.txt", "".join(TESTED["transformer-lens"]))
+    new.install("--no-deps", built(f"*{TAG}*.whl"))
+    with serve(models["llama"], **offering()) as server:
+        script = f"""
+import importlib.util, torch
+from vllm_logits import Client
+from vllm_logits.integrations.transformer_lens import boot
+assert importlib.util.find_spec("vllm") is None
+_, cache = boot(Client({server.url!r})).run_with_cache(torch.tensor([{tokens(9)}]))
+print("norm", cache["resid_post", 0].norm().item())
+"""
+        [norm] = re.findall(r"norm (\S+)", new.run(new.bin / "python", "-c", script))
+    assert float(norm) == pytest.approx(oracle.layers(tokens(9))[:, 1].norm().item(), rel=1e-4)
 
 
 def test_the_dockerfiles_steps_on_the_pinned_versions(models, new):

@@ -21,6 +21,8 @@ from vllm_logits.compute.segments import Segments
 from vllm_logits.compute.staging import Staging
 from vllm_logits.plugin.worker import step as step_module
 from vllm_logits.plugin.worker import warmup
+from vllm_logits.plugin.worker.layer_taps import StepLayers
+from vllm_logits.plugin.worker.norm_reader import NormModule
 from vllm_logits.plugin.worker.selection import SelectedRows
 from vllm_logits.request.columns import Column, HeadShape
 from vllm_logits.request.settings import Settings
@@ -95,7 +97,10 @@ class MetaWorker:
         def head(rows):  # A second run on the sampled rows takes the memory that vLLM's had.
             return sampled if len(rows) == len(sampled) else self.head(rows)
 
-        step = step_module.Step(state, selected, batch, hidden, head, None)
+        ones = torch.empty(WIDTH, device=META)
+        norm = NormModule(torch.nn.RMSNorm(WIDTH, 1e-6, device=META), 1, True, 399, ones)
+        layers = StepLayers(dict.fromkeys(range(400), hidden), norm)
+        step = step_module.Step(state, selected, batch, hidden, head, None, layers)
         with Peak() as memory:
             step.on_raw_logits(sampled)
             for piece in sampled.split(60 * (1 + DRAFTS)):  # vLLM verifies drafts in groups.
@@ -111,6 +116,8 @@ class MetaWorker:
         dtype = torch.float32 if source == "processed" else DTYPE
         shape = self.shape._replace(logits=Column(dtype, (self.vocab_size,)))
         spec = functools.partial(ViewSpec.of, positions=range(count), vocab_size=self.vocab_size)
+        if source == "processed":
+            view = {name: value for name, value in view.items() if name not in ("layers", "lens")}
         specs = [spec(View(**view))] * (requests - 1) + [spec(View())]
         is_generated = source != "prompt"
         request = types.SimpleNamespace(prompt_targets=lambda *_: np.zeros(count, np.int64))
@@ -131,6 +138,14 @@ class MetaWorker:
 def no_results(monkeypatch):
     """Skips the copy to host memory, which would write gigabytes of results."""
     monkeypatch.setattr(Staging, "_move", lambda *_: None)
+
+
+@pytest.mark.parametrize("lens", [None, 3])
+def test_layers_wait_for_nothing_and_fit_what_was_reserved(compiled, no_results, lens):
+    step = MetaWorker(512, Settings(layers="all", allowed_views=["layers"]))
+    peak = step.run({"layers": range(400), "lens": lens, "dtype": "float32"})
+    without_the_setting = MetaWorker(512, Settings(allowed_views=["layers"]))
+    assert without_the_setting.reserved(300) - step.budget.in_transit < peak <= step.reserved(300)
 
 
 @pytest.mark.slow
