@@ -6,13 +6,13 @@ import sys
 import pytest
 from support.docs import ROOT, code_blocks
 
-NAMES = ("api", "dump", "dynamo", "evaluation", "http", "scoring", "store", "trl", "using-logits")
-PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
+NAMES = "api dump dynamo evaluation http layers scoring store trl using-logits"
+PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES.split())]
 # mypy reads only the vLLM modules that the examples use. Reading them all would take minutes.
 CONFIG = """
 [mypy]
 follow_imports = silent
-[mypy-vllm.*,transformers.*,triton.*,ray.*,pandas.*,pyarrow.*,trl.*,lm_eval.*,datasets.*]
+[mypy-vllm.*,transformers.*,triton.*,ray.*,pandas.*,pyarrow.*,trl.*,lm_eval.*,datasets.*,transformer_lens.*]
 follow_imports = skip
 ignore_missing_imports = true
 [mypy-vllm.entrypoints.llm,vllm.outputs,vllm.sampling_params]
