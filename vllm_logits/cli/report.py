@@ -16,7 +16,7 @@ from vllm_logits.logits import Logits
 from vllm_logits.vocabulary import Vocabulary
 
 # A token takes the first style whose probability it reaches.
-STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
+_STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
 
 
 def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, Any]:
@@ -58,8 +58,7 @@ def show(scored: dict[str, Any]) -> None:
     numbers = ("logit", "prob", "rank", "entropy")
     rows = table(first, *(Column(name, justify="right", no_wrap=True) for name in numbers), last)
     for token in scored["tokens"]:
-        probability = token["probability"]
-        style = style_of(probability)
+        style = style_of(token["probability"])
         rows.add_row(Text(quote(token["text"]), style), *_cells(token, style))
     rows.add_row(Text("(next)", "dim"), *_cells(scored["next"], ""))
     console().print(rows)
@@ -69,7 +68,7 @@ def show(scored: dict[str, Any]) -> None:
 
 
 def style_of(probability: float | None) -> str:
-    return next((s for p, s in STYLES if probability is not None and probability >= p), "")
+    return next((s for p, s in _STYLES if probability is not None and probability >= p), "")
 
 
 def show_summary(num_tokens: int, perplexity: float | None) -> None:

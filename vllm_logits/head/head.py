@@ -128,7 +128,7 @@ class Head:
 
     def _states_for(self, view: View, result: Logits) -> torch.Tensor:
         """Returns the states that a view starts from, after checking that they are this model's."""
-        if view.lens is None and (view.needs_head or view.hidden):
+        if rebuild.reads_hidden(view):
             return self._hidden_of(result)
         if result.residuals is None:
             raise ValueError(f'{result!r} has no residuals. Ask for them with "layers".')

@@ -72,10 +72,15 @@ def apply(
         layers=list(spec.layers) or None,
         norm_id=states.norm_id if spec.layers else None,
         # Hidden states that were taken under a lens give that lens's logits.
-        lens=states.lens if view.lens is None and (view.needs_head or view.hidden) else view.lens,
+        lens=states.lens if reads_hidden(view) else view.lens,
         **position_fields(torch.from_numpy(positions[chosen]), states.start),
         **arrays,
     )
+
+
+def reads_hidden(view: View) -> bool:
+    """Returns whether a view needs a result's `hidden`. Any other needs only its `residuals`."""
+    return view.lens is None and (view.needs_head or view.hidden)
 
 
 def _held_layers(states: Logits, norm: FinalNorm | None) -> Available:

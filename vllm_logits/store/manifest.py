@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vllm_logits import files
+from vllm_logits import files, logits
 from vllm_logits.store.record import StoreError
 
 NAME, JOURNAL, REJECTS = "manifest.json", "journal.jsonl", "rejects.jsonl"
@@ -72,8 +72,8 @@ def append(path: Path, entries: list[dict[str, Any]]) -> int:
 
 
 def version_for(settings: dict[str, Any]) -> int:
-    """Version 3 only adds layers, so older releases can still read a store that has none."""
-    return 3 if settings.get("view", {}).keys() & {"layers", "lens"} else 2
+    """Returns the version to write. It follows that of the results, but is never below 2."""
+    return max(2, int(logits.version_for(settings.get("view", {}))))
 
 
 def total(manifest: Manifest, name: str) -> int:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import torch
 
 from vllm_logits import files, kernels
-from vllm_logits.logits import NO_TARGET
+from vllm_logits.logits import NO_TARGET, version_for
 from vllm_logits.store.dataset import Store
 from vllm_logits.store.record import Record, StoreError
 
@@ -29,12 +29,10 @@ def export(store: Store, path: Path, layout: Layout, top_k: int | None) -> None:
         _axolotl(store, record, top_k) if layout == "axolotl" else _plain(record, has_gaps)
         for record in store
     )
-    # Each version only adds columns.
     settings, version = store.manifest["settings"], "1"
-    if layout == "records" and (has_gaps or settings.get("sparse")):
-        version = "2"
-    if layout == "records" and settings["view"].keys() & {"layers", "lens"}:
-        version = "3"
+    if layout == "records":  # Version 2 only adds the columns of positions and sparse vectors.
+        least = "2" if has_gaps or settings.get("sparse") else "1"
+        version = max(least, version_for(settings["view"]))
     metadata = {"format": f"vllm-logits/{layout}", "format_version": version}
     metadata |= {name: str(settings[name]) for name in ("model", "revision")}
     tables = (_table(group).replace_schema_metadata(metadata) for group in _groups(rows))

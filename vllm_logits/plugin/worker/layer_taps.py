@@ -24,7 +24,10 @@ _NO_LENS = (
 
 
 class StepLayers(NamedTuple):
-    """The layers of one step, and the norm that a lens must apply to them, if any."""
+    """The layers of one step, and the norm that a lens must apply to them, if any.
+
+    `states` is empty if the model has not given every layer for every token.
+    """
 
     states: States
     norm: NormModule | None
@@ -50,9 +53,9 @@ class LayerTaps:
         """Returns whether there is an output for each layer, with a whole state for each token."""
         return [each.shape for each in outputs or ()] == [hidden_states.shape] * len(self.layers)
 
-    def of_step(self, hidden_states: torch.Tensor) -> StepLayers | None:
+    def of_step(self, hidden_states: torch.Tensor) -> StepLayers:
         if self.outputs is None or not self.fit(self.outputs, hidden_states):
-            return None
+            return StepLayers({}, self.norm)
         return StepLayers(dict(zip(self.layers, self.outputs, strict=True)), self.norm)
 
 

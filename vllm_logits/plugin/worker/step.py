@@ -46,7 +46,7 @@ class Step:
         hidden_states: `[tokens, H]`, the LM head's input for every token of the step.
         head: The model's `compute_logits`.
         weights: The fingerprints that are sent along with any hidden states or residuals.
-        layers: The states of the tapped layers, if the engine has them for this step.
+        layers: The states of the tapped layers, if the engine has the setting `layers`.
     """
 
     def __init__(
@@ -57,14 +57,16 @@ class Step:
         hidden_states: torch.Tensor,
         head: Callable[[torch.Tensor], torch.Tensor],
         weights: WeightIds | None,
-        layers: StepLayers | None = None,
+        layers: StepLayers | None,
     ) -> None:
         self._state, self._batch, self._hidden_states = state, batch, hidden_states
         self._head, self._weights, self._packets = head, weights, StepPackets()
         self._layers = layers
+        if layers is not None and not layers.states:
+            selected = list(map(self._fail_layers, selected))
         by_source: dict[str, list[SelectedRows]] = {"prompt": [], "output": [], "processed": []}
         for segments in selected:
-            by_source[segments.source].append(segments if layers else self._fail_layers(segments))
+            by_source[segments.source].append(segments)
         prompt, output = (self._passes(by_source[x]) for x in ("prompt", "output"))
         # We run the LM head ourselves for prompt rows, and for any row under a lens.
         self._projected = prompt + [rows for rows in output if rows.segments.has_lens]
@@ -140,8 +142,6 @@ class Step:
     def _fail_layers(self, segments: SelectedRows) -> SelectedRows:
         """Fails the requests that need layers in a step that has none. Returns the others."""
         needs = (segments.options["layers"] > 0) | (segments.options["lens"] != NO_LENS)
-        if not needs.any():
-            return segments
         self._packets.failures |= dict.fromkeys(segments.request_ids[needs], _NO_LAYERS)
         return segments.take(np.flatnonzero(~needs))
 
