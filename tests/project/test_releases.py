@@ -69,7 +69,7 @@ def test_commands_flags_and_defaults():
 
 def test_engine_settings_and_their_defaults():
     old, new = released("settings"), surface.settings()
-    assert set(old.pop("allowed_views")) <= set(new["allowed_views"])  # It allows every view.
+    old["allowed_views"].append("layers")  # The default allows every view, and this one is newer.
     assert {name: new[name] for name in old} == old
 
 

@@ -116,6 +116,28 @@ def test_preempted_requests_lose_and_double_no_row(native):
     assert llm.collective_rpc("preemptions")[0] >= 3
 
 
+@wide
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", ON_BACK_END | {"num_gpu_blocks_override": 10}),
+        ("qwen3_moe", {"num_gpu_blocks_override": 10}),
+        ("qwen3_5", {"num_gpu_blocks_override": 14, "enable_prefix_caching": False}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_kinds_of_model_under_preemption(models, family, options):
+    model, ask = models[f"deep_{family}"], both({"layers": [-1, 1], "lens": 3, "max_pool": True})
+    prompts = [tokens(length) for length in (10, 12, 14, 90, 45, 70)]
+    options = options | {"max_model_len": 140, "scheduler_reserve_full_isl": False}
+    with engine(model, **options, **offering()) as llm:
+        llm.collective_rpc("preemptions")
+        outputs = generate(llm, prompts, asking(ask, max_tokens=40, temperature=0.8))
+        assert llm.collective_rpc("preemptions")[0] > 0
+    for output in outputs:
+        Oracle(model).check(output, ask)
+
+
 def test_a_lens_has_every_view_and_head_view_gives_the_same(native):
     (llm, oracle), ids = native, tokens(30)
     view = EVERY_VIEW | {"lens": -2, "hidden": True, "layers": [3], "temperature": 2}
