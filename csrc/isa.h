@@ -16,10 +16,11 @@ struct Row {
 };
 
 // With d = (x - max) * scale for each logit x, `mass` is the sum of 2^d and `moment` is the sum of
-// d * 2^d. Both are NaN if any logit is.
+// d * 2^d. Both are NaN if any logit is. `rest` is the mass of the logits that are not selected.
 struct Sums {
   double mass;
   double moment;
+  double rest;
   int64_t num_candidates;
 };
 
@@ -37,7 +38,7 @@ struct Sweeps {
   // ignored. Returns how many logits are at least `target`.
   int64_t (*scan)(Row row, float target, int64_t run, float* peaks);
   // Returns the softmax sums, given a finite `max`, and applies the filter. It is compute-bound, so
-  // it also prefetches the row at `ahead`.
+  // it also prefetches the row at `ahead`. For `rest` alone, the filter's floor can serve as `max`.
   Sums (*sum)(Row row, float max, float scale, Filter filter, const void* ahead);
 };
 

@@ -23,8 +23,9 @@ struct Reduction {
   const float* temperatures;
   const int64_t* top_offsets;
 
-  int32_t* top_ids;  // This is ragged, by top_offsets.
-  char* top_logits;  // This is ragged too, and has the logits' dtype.
+  int32_t* top_ids;      // This is ragged, by top_offsets.
+  char* top_logits;      // This is ragged too, and has the logits' dtype.
+  float* tail_logprobs;  // This is NaN for a row without a top k.
   float* target_logits;
   int32_t* target_ranks;
   float* logsumexp;

@@ -64,12 +64,14 @@ void require_ragged(const Matrix& logits, const Packed<const int64_t>& offsets, 
 
 void reduce_arrays(Rows rows, DType dtype, Packed<const int64_t> target_ids,
                    Packed<const float> temperatures, Packed<const int64_t> top_offsets,
-                   Packed<int32_t> top_ids, Values top_logits, Packed<float> target_logits,
-                   Packed<int32_t> target_ranks, Packed<float> logsumexp, Packed<float> entropy,
-                   const char* isa_name, int threads) {
+                   Packed<int32_t> top_ids, Values top_logits, Packed<float> tail_logprobs,
+                   Packed<float> target_logits, Packed<int32_t> target_ranks,
+                   Packed<float> logsumexp, Packed<float> entropy, const char* isa_name,
+                   int threads) {
   const Matrix logits = matrix(rows, dtype);
-  require_each(logits, {target_ids.size(), temperatures.size(), target_logits.size(),
-                        target_ranks.size(), logsumexp.size(), entropy.size()});
+  require_each(logits,
+               {target_ids.size(), temperatures.size(), tail_logprobs.size(), target_logits.size(),
+                target_ranks.size(), logsumexp.size(), entropy.size()});
   require_ragged(logits, top_offsets, top_ids.size(), logits.vocab_size);
   require(top_logits.nbytes() == top_ids.size() * rows.itemsize(), "top_logits has another size");
   for (int64_t r = 0; r < logits.num_rows; ++r) {
@@ -80,6 +82,7 @@ void reduce_arrays(Rows rows, DType dtype, Packed<const int64_t> target_ids,
                             top_offsets.data(),
                             top_ids.data(),
                             static_cast<char*>(top_logits.data()),
+                            tail_logprobs.data(),
                             target_logits.data(),
                             target_ranks.data(),
                             logsumexp.data(),
@@ -159,8 +162,8 @@ NB_MODULE(_native, m) {
   // Outputs are marked noconvert, since results written into a converted copy would be lost.
   m.def("reduce", logits::reduce_arrays, "logits"_a, "dtype"_a, "target_ids"_a, "temperatures"_a,
         "top_offsets"_a, "top_ids"_a.noconvert(), "top_logits"_a.noconvert(),
-        "target_logits"_a.noconvert(), "target_ranks"_a.noconvert(), "logsumexp"_a.noconvert(),
-        "entropy"_a.noconvert(), "isa"_a, "threads"_a);
+        "tail_logprobs"_a.noconvert(), "target_logits"_a.noconvert(), "target_ranks"_a.noconvert(),
+        "logsumexp"_a.noconvert(), "entropy"_a.noconvert(), "isa"_a, "threads"_a);
   m.def("gather", logits::gather_arrays, "logits"_a, "dtype"_a, "ids"_a, "id_starts"_a, "offsets"_a,
         "gathered"_a.noconvert(), "threads"_a);
   m.def("draw", logits::draw_arrays, "masses"_a, "seeds"_a, "positions"_a, "offsets"_a,

@@ -1,6 +1,6 @@
 // Each row is read from memory once and from cache once. The first sweep finds the maximum (peak)
-// of each of many disjoint groups of logits. At least k logits reach the k-th highest peak. The
-// second sweep adds up the softmax and keeps only those few logits, so only they need sorting.
+// of each of many disjoint groups of logits. More than k logits reach the peak that ranks k + 1.
+// The second sweep adds up the softmax and keeps only those few logits, so only they need sorting.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -19,6 +19,7 @@ namespace {
 constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr int64_t kPeaksPerTopId = 4;  // This leaves about 1.15 * k candidates in a shuffled row.
+constexpr float kFaint = -60;  // Below 2 to this power, a sum in float32 begins to lose its terms.
 constexpr double kLn2 = 0.6931471805599453;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -56,32 +57,56 @@ class RowReducer {
     const float max = *std::max_element(peaks_.begin(), peaks_.end());
 
     const double temperature = out_.temperatures[r];
-    Sums sums{kNan, kNan, 0};
-    if (std::isfinite(max)) {
-      const Filter filter{floor(top_k), top_k, top_k ? candidates_.get() : nullptr};
-      const float scale = static_cast<float>(1 / (kLn2 * temperature));
-      sums = sweeps_.sum(row, max, scale, filter, logits_.row(next));
-    }
+    const Filter filter{floor(top_k), top_k, top_k ? candidates_.get() : nullptr};
+    const float scale = static_cast<float>(1 / (kLn2 * temperature));
+    Sums sums{kNan, kNan, kNan, 0};
+    if (std::isfinite(max)) sums = sweeps_.sum(row, max, scale, filter, logits_.row(next));
     if (std::isnan(sums.mass)) {  // A row with NaN, +inf or only -inf has no softmax.
       out_.logsumexp[r] = std::isfinite(max) || has_nan(row) ? kNan : max;
-      out_.entropy[r] = kNan;
-      sums.num_candidates = row.size;
-      if (top_k) std::iota(candidates_.get(), candidates_.get() + row.size, 0);
-    } else {
-      const double log_mass = std::log(sums.mass);
-      out_.logsumexp[r] = static_cast<float>(max / temperature + log_mass);
-      out_.entropy[r] = static_cast<float>(log_mass - kLn2 * sums.moment / sums.mass);
+      out_.entropy[r] = out_.tail_logprobs[r] = kNan;
+      if (!top_k) return;
+      std::iota(candidates_.get(), candidates_.get() + row.size, 0);
+      return write_top(r, row.size, top_k);
     }
-    if (top_k) write_top(r, sums.num_candidates, top_k);
+    const double log_mass = std::log(sums.mass);
+    out_.logsumexp[r] = static_cast<float>(max / temperature + log_mass);
+    out_.entropy[r] = static_cast<float>(log_mass - kLn2 * sums.moment / sums.mass);
+    out_.tail_logprobs[r] = kNan;
+    if (!top_k) return;
+    write_top(r, sums.num_candidates, top_k);
+
+    // The tail has a logit that reaches the floor, so a sum from there loses nothing that counts.
+    float origin = max;
+    if (std::isfinite(filter.floor) && (filter.floor - max) * scale < kFaint) {
+      origin = filter.floor;
+      sums.rest = sweeps_.sum(row, origin, scale, filter, row.data).rest;
+    }
+    const double log_rest = std::log(sums.rest) + (double{origin} - max) / temperature;
+    const double log_tail = add_leftovers(log_rest, row, top_k, max, temperature) - log_mass;
+    out_.tail_logprobs[r] = static_cast<float>(std::min(log_tail, 0.0));
   }
 
  private:
-  // Returns a value that at least top_k logits reach. There are always at least top_k peaks.
+  // Returns a value that more than top_k logits reach, or else -inf.
   float floor(int64_t top_k) {
     if (!top_k) return kInf;
-    const auto kth = peaks_.begin() + (top_k - 1);
-    std::nth_element(peaks_.begin(), kth, peaks_.end(), std::greater<>());
-    return *kth;
+    if (top_k >= static_cast<int64_t>(peaks_.size())) return -kInf;
+    std::nth_element(peaks_.begin(), peaks_.begin() + top_k, peaks_.end(), std::greater<>());
+    return peaks_[top_k];
+  }
+
+  // Adds the candidates that `write_top` left out to the log of a mass that is relative to `max`.
+  double add_leftovers(double log_mass, Row row, int64_t top_k, float max, double temperature) {
+    if (static_cast<int64_t>(keys_.size()) == top_k) return log_mass;
+    const auto scaled = [&](uint64_t key) {
+      return (double{sweeps_.read(row, static_cast<int32_t>(~key))} - max) / temperature;
+    };
+    const auto first = keys_.begin() + top_k;
+    const double highest = std::max(log_mass, scaled(*std::max_element(first, keys_.end())));
+    if (std::isinf(highest)) return highest;
+    double mass = std::exp(log_mass - highest);
+    for (auto key = first; key != keys_.end(); ++key) mass += std::exp(scaled(*key) - highest);
+    return highest + std::log(mass);
   }
 
   bool has_nan(Row row) const {

@@ -99,11 +99,11 @@ Sums sum(Row row, float max, float scale, Filter filter, const void* ahead) {
   // Lanes add up in float32 for 32 steps at most, then move to float64.
   constexpr int64_t kRun = 32 * V::kLanes;
   const Blocks<T> blocks(row);
-  Sums sums{0, 0, 0};
-  double masses[V::kLanes] = {}, moments[V::kLanes] = {};
+  Sums sums{0, 0, 0, 0};
+  double masses[V::kLanes] = {}, moments[V::kLanes] = {}, rests[V::kLanes] = {};
   float floor = filter.ids ? filter.floor : kInf;
   for (int64_t first = 0; first < row.size; first += kRun) {
-    F mass{}, moment{};
+    F mass{}, moment{}, rest{};
     for (int64_t id = first; id < first + kRun && id < row.size; id += kBlock) {
       const T* block = blocks.at(id);
       for (int64_t i = 0; i < kBlock; i += 64 / sizeof(T)) {
@@ -116,6 +116,7 @@ Sums sum(Row row, float max, float scale, Filter filter, const void* ahead) {
         const F e = exp2_nonpositive<V>(d);
         mass += e;
         moment += e * d;
+        rest += x < floor ? e : F{};
         peak = V::max(x, peak);
       }
       if (!V::at_least(peak, floor)) continue;
@@ -136,11 +137,13 @@ Sums sum(Row row, float max, float scale, Filter filter, const void* ahead) {
     for (int lane = 0; lane < V::kLanes; ++lane) {
       masses[lane] += mass[lane];
       moments[lane] += moment[lane];
+      rests[lane] += rest[lane];
     }
   }
   for (int lane = 0; lane < V::kLanes; ++lane) {
     sums.mass += masses[lane];
     sums.moment += moments[lane];
+    sums.rest += rests[lane];
   }
   return sums;
 }

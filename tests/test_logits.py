@@ -59,8 +59,13 @@ def test_positions_follow_the_rows_through_every_operation(rows, gapped, tmp_pat
     assert len(dataclasses.replace(gapped, **rows[:2].arrays()).positions) == 2
 
 
-def test_only_a_file_with_positions_is_of_version_2(rows, gapped, tmp_path):
-    for each, version in ((rows, "1"), (gapped, "2")):
+def without_tail(rows):
+    return dataclasses.replace(rows, tail_logprobs=None)
+
+
+def test_a_file_is_of_the_oldest_version_that_can_hold_it(rows, gapped, tmp_path):
+    gapped = without_tail(gapped)
+    for each, version in ((without_tail(rows), "1"), (gapped, "2"), (rows, "4")):
         each.save(tmp_path / "rows")
         with safetensors.safe_open(tmp_path / "rows", "pt") as file:
             assert file.metadata()["format_version"] == version
@@ -168,7 +173,9 @@ def test_loaded_rows_outlive_their_file(rows, tmp_path):
 
 
 def test_format_version_1_opens(rows):
-    assert_same(Logits.load(Path(__file__).parent / "data/logits-v1.safetensors"), rows, atol=1e-6)
+    old = Logits.load(Path(__file__).parent / "data/logits-v1.safetensors")
+    assert_same(old, without_tail(rows), atol=1e-6)
+    assert_same(Logits.concat([old[:2], rows[2:]]), old, atol=1e-6)
 
 
 def test_a_failed_save_names_the_file(rows, tmp_path):
@@ -180,7 +187,7 @@ def test_a_failed_save_names_the_file(rows, tmp_path):
     ("metadata", "message"),
     [
         (None, "not written by Logits.save"),
-        ({"format": "vllm-logits/logits", "format_version": "4"}, "version is 4; upgrade"),
+        ({"format": "vllm-logits/logits", "format_version": "5"}, "version is 5; upgrade"),
         ({"format": "vllm-logits/logits", "format_version": "1"}, "damaged"),
     ],
 )

@@ -63,6 +63,7 @@ ARRAYS = {
     # torch.topk needs this much memory to find a large top k.
     "top_ids": ArraySpec("top_k", torch.int32, ("top_k",), working_bytes=192),
     "top_logits": ArraySpec("top_k", None, ("top_k",)),
+    "tail_logprobs": ArraySpec("top_k", torch.float32),
     # A gathered or sampled value takes its id, the value, and the value in another dtype.
     "gathered": ArraySpec("gather", None, ("gather",), working_bytes=12),
     "sample_ids": ArraySpec("sample", torch.int32, ("sample",), working_bytes=12),

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 NO_TARGET = -100
 HEAD_ID_TAG = "_vllm_logits_head_id"
-_FORMAT = Format("vllm-logits/logits", 3, "Logits.save")
+_FORMAT = Format("vllm-logits/logits", 4, "Logits.save")
 STORED_NAMES = (*ARRAYS, "positions")
 _PER_ROW_FIELDS = operator.attrgetter(*PER_ROW)
 
@@ -36,7 +36,7 @@ class Logits:
     Attributes:
         start: The position of the first row, in the prompt or among the generated tokens.
         vocab_size: V.
-        temperature: It applies to `logsumexp`, `entropy` and `sample_ids`, but never to logits.
+        temperature: It applies to probabilities, statistics and draws, but never to logits.
         head_id: With `hidden` or `residuals`, the `Head.id` of the head that they belong to.
         layers: With `residuals`, the L layers that they are from. None of the numbers is negative.
         norm_id: With `residuals`, a fingerprint of the model's final norm, which `Head` checks.
@@ -44,6 +44,8 @@ class Logits:
         dense: `[R, V]`, every logit.
         top_ids: `[R, K]` int32, highest logit first, and lower id first among equals.
         top_logits: `[R, K]`, the logits of `top_ids`.
+        tail_logprobs: `[R]` float32, the log of the probability outside the top K, at
+            `temperature`. Results of releases that did not compute it lack it.
         gathered: `[R, N]`, the logits of the ids asked for.
         sample_ids: `[R, N]` int32, draws with replacement from softmax(logits / temperature).
         pooled: `[V]`, each token's highest logit over the rows. Slicing drops it.
@@ -66,6 +68,7 @@ class Logits:
     dense: Array = None
     top_ids: Array = None
     top_logits: Array = None
+    tail_logprobs: Array = None
     gathered: Array = None
     sample_ids: Array = None
     pooled: Array = None
@@ -161,6 +164,8 @@ class Logits:
         if not pieces:
             raise ValueError("Logits.concat needs at least one piece.")
         pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
+        if any(piece.tail_logprobs is None for piece in pieces):  # Older files have none.
+            pieces = [dataclasses.replace(piece, tail_logprobs=None) for piece in pieces]
         first = pieces[0]
         for index, piece in enumerate(pieces):
             if piece._signature() != first._signature():
@@ -303,6 +308,8 @@ def version_for(names: Container[str]) -> str:
 
     Each version only adds fields, so older releases can still read what does not have those.
     """
+    if "tail_logprobs" in names:
+        return "4"
     return "3" if "layers" in names or "lens" in names else "2" if "positions" in names else "1"
 
 

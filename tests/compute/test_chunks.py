@@ -103,6 +103,7 @@ def textbook(view, logits, pools_each_row):
     if "top_k" in view:
         values, ids = (x[:, : view["top_k"]] for x in logits.sort(descending=True, stable=True))
         want |= {"top_ids": ids.int(), "top_logits": values.to(dtype)}
+        want["tail_logprobs"] = scaled.log_softmax(1).scatter(1, ids, -math.inf).logsumexp(1).float()
     if "gather" in view:
         ids = torch.tensor(view["gather"]).expand(len(logits), -1)
         want["gathered"] = logits.gather(1, ids.clamp(min=0)).where(ids >= 0, -math.inf).to(dtype)
@@ -167,7 +168,7 @@ def test_each_view_of_a_mix_is_what_it_would_be_alone(name, monkeypatch):
             want = textbook(view, logits, pools_each_row)
             assert got.keys() == want.keys()
             for array in want:
-                slack = 1e-5 if array in ("logsumexp", "entropy") else 0
+                slack = 1e-5 if array in ("logsumexp", "entropy", "tail_logprobs") else 0
                 torch.testing.assert_close(got[array], want[array], rtol=slack, atol=slack)
 
     check()

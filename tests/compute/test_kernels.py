@@ -52,7 +52,7 @@ def check(path, logits, targets, top_k, temperature=1.0):
     want = reduce_uniform(IN_FLOAT64, logits, targets, top_k, temperature)
     assert got.arrays().keys() == want.arrays().keys()
     for name, expected in want.arrays().items():
-        if name in ("logsumexp", "entropy"):
+        if name in ("logsumexp", "entropy", "tail_logprobs"):
             assert getattr(got, name).dtype == torch.float32
             torch.testing.assert_close(
                 getattr(got, name).cpu().double(), expected, rtol=1e-6, atol=3e-6, equal_nan=True
@@ -116,6 +116,10 @@ def test_the_reference_matches_the_textbook(dtype, data):
         keys = [(0, 0) if math.isnan(x) else (1, -x) for x in row]
         if top_k:
             assert got.top_ids[r].tolist() == sorted(range(len(row)), key=keys.__getitem__)[:top_k]
+    if top_k:
+        tail = scaled.scatter(1, got.top_ids.long(), -math.inf).logsumexp(1) - scaled.logsumexp(1)
+        tail[~scaled.logsumexp(1).isfinite()] = math.nan
+        torch.testing.assert_close(got.tail_logprobs, tail, equal_nan=True)
 
 
 @every_path
@@ -148,6 +152,17 @@ def test_one_allowed_token_has_no_entropy_at_all(path):
     got = kernel(logits, torch.tensor([7], device=device), 3, 1.0)
     assert (got.entropy.item(), got.logsumexp.item()) == (0, 2.5)
     assert got.top_ids.tolist() == [[7, 0, 1]]
+
+
+@every_path
+@pytest.mark.parametrize("gap", [5, 40, 300, 20_000])
+def test_a_tail_is_exact_however_far_below_the_top_k_it_lies(path, gap):
+    device, kernel = PATHS[path]
+    logits = torch.full((1, 9003), -float(gap), device=device)
+    logits[0, [3, 4500, 9002]] = 0
+    got = kernel(logits, torch.tensor([0], device=device), 3, 0.5)
+    expected = math.log(9000) - 2 * gap - math.log(3 + 9000 * math.exp(-2 * gap))
+    assert got.tail_logprobs.item() == pytest.approx(expected, rel=1e-6, abs=1e-6)
 
 
 def test_concurrent_calls_do_not_share_state():

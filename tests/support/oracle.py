@@ -157,6 +157,9 @@ def check_rows(got, want, targets, view):
     assert (got.target_ranks <= (want >= target - 2 * slack).sum(1)).all()
     scaled = want.double() / got.temperature
     close(got.logsumexp, scaled.logsumexp(1).float(), slack / got.temperature)
+    if "top_k" in view:
+        tail = scaled.log_softmax(1).scatter(1, got.top_ids.long(), -torch.inf).logsumexp(1)
+        close(got.tail_logprobs, tail.float(), 2 * slack / got.temperature)
     entropy = torch.special.entr(scaled.softmax(1)).sum(1).float()
     close(got.entropy, entropy, slack / got.temperature + 1e-5)
 

@@ -15,7 +15,7 @@ from vllm_logits.compute.kernels.layout import Groups, Ragged, offsets_of
 from vllm_logits.compute.segments import Integers, Segments
 from vllm_logits.request.spec import check_vocabulary
 
-_OWN_LAYOUT = {"top_k", "gather", "max_pool", "layers"}  # These options choose their own rows.
+_OWN_LAYOUT = {"gather", "max_pool", "layers"}  # These options choose their own rows.
 _ID_BYTES = 4
 
 
@@ -81,6 +81,8 @@ def apply_views(
     check_vocabulary(int(table.top.counts.max()), table.largest_id, logits.shape[1])
     backend, columns = kernels.backend_for(logits, table.top), table.columns
     arrays = backend.reduce(logits, target_ids, columns["temperatures"], table.top)._asdict()
+    if "top_k" in table.requested:
+        arrays["tail_logprobs"] = table.rows_with("top_k", arrays["tail_logprobs"])
     if "dense" in table.requested:
         arrays["dense"] = table.rows_with("dense", logits)
     if table.gather is not None:

@@ -141,6 +141,7 @@ def encode_binary(reply: dict[str, Any]) -> tuple[int, Iterator[Bytes]]:
         own = (rows := RawRows.of(holder[field])).arrays
         names.update(own, rows.description)
         arrays += zip(map(f"{prefix}{field}.".__add__, own), own.values(), strict=True)
+    names.discard("tail_logprobs")  # Older clients skip this array, and so can read the reply.
     response = _dumps(reply, _description).decode()
     metadata = {"format": _FORMAT, "format_version": version_for(names), "response": response}
     header, body = encode_safetensors(metadata, arrays)

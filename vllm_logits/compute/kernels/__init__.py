@@ -8,6 +8,7 @@ from types import ModuleType
 
 import torch
 
+from vllm_logits.arrays import ARRAYS
 from vllm_logits.compute.kernels import cuda, native, reference
 from vllm_logits.compute.kernels.layout import Ragged, Reduction
 from vllm_logits.logits import Logits
@@ -35,5 +36,6 @@ def reduce_uniform(
     reduce = reduce or backend_for(logits, top).reduce
     arrays = reduce(logits, target_ids, temperatures, top)._asdict()
     for name in ("top_ids", "top_logits"):
-        arrays[name] = arrays[name].view(rows, top_k) if top_k else None
+        arrays[name] = arrays[name].view(rows, top_k)
+    arrays = {name: x for name, x in arrays.items() if top_k or ARRAYS[name].option != "top_k"}
     return Logits(vocab_size=vocab_size, temperature=temperature, target_ids=target_ids, **arrays)

@@ -92,15 +92,16 @@ def reduce(
     keys = logits.new_empty((rows, groups), dtype=torch.int32)
     by_row, tiling = (target_ids.contiguous(), temperatures, sums), (_TILE, shape.group)
     _launch("sweep", (rows * tiles,), *source, vocab_size, *by_row, keys, *tiling, shape.k > 0)
-    statistics = (result.target_logits, result.target_ranks, result.logsumexp, result.entropy)
-    _launch("finish", (rows,), *source, tiles, *by_row, *statistics, shape.tiles, num_warps=1)
     if shape.k:
-        inputs = (*source, vocab_size, keys, groups, top.offsets)
+        groups_of = (*source, vocab_size, keys, groups, top.offsets)
         outputs = (keys.new_empty((rows, 2, shape.k)), result.top_ids, _bits(result.top_logits))
         sizes = (shape.group, shape.groups, shape.k, _KEY_BITS[logits.dtype])
         warps = min(16, max(4, shape.groups // 1024, shape.k * shape.group // 512))
-        _launch("select", (rows,), *inputs, *outputs, *sizes, num_warps=warps)
+        _launch("select", (rows,), *groups_of, *outputs, *sizes, num_warps=warps)
     reference.fill_top(logits, top, np.flatnonzero(top.counts > shape.k), result)
+    inputs = (*source, vocab_size, *by_row, top.offsets, result.top_ids, result.tail_logprobs)
+    statistics = (result.target_logits, result.target_ranks, result.logsumexp, result.entropy)
+    _launch("finish", (rows,), *inputs, *statistics, _TILE, shape.tiles, num_warps=8)
     return result
 
 

@@ -45,10 +45,14 @@ class Groups(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """The result of `reduce`. The top-k arrays are ragged, and the rest are `[R]`. See `Logits`."""
+    """The result of `reduce`. The top ids and logits are ragged, and the rest are `[R]`.
+
+    `Logits` describes the arrays. Here `tail_logprobs` is also NaN for a row without a top k.
+    """
 
     top_ids: torch.Tensor
     top_logits: torch.Tensor
+    tail_logprobs: torch.Tensor
     target_logits: torch.Tensor
     target_ranks: torch.Tensor
     logsumexp: torch.Tensor

@@ -37,6 +37,7 @@ def reduce(
     target = target.masked_fill(target_ids[:, None] == NO_TARGET, math.nan)
     logsumexp, entropy = _softmax_statistics(logits, temperatures.to(precision))
     return result._replace(
+        tail_logprobs=_tail_logprobs(logits, temperatures.to(precision), top, result.top_ids),
         target_logits=target[:, 0].float(),
         target_ranks=(logits >= target).sum(1, dtype=torch.int32),
         logsumexp=logsumexp,
@@ -150,6 +151,29 @@ def _softmax_statistics(
     moment = weights.mul_(shifted).nansum(1)
     logsumexp = torch.where(peak.isfinite(), peak / temperatures + mass.log(), peak)
     return logsumexp, mass.log() - moment / mass
+
+
+def _tail_logprobs(
+    logits: torch.Tensor, temperatures: torch.Tensor, top: Ragged, top_ids: torch.Tensor
+) -> torch.Tensor:
+    """Returns the log of the probability outside each row's top k, however small that is."""
+    if not top.total:
+        return torch.full_like(temperatures, math.nan)
+    last_id = top_ids[(top.offsets[1:, None] - 1).clamp(min=0)].long()
+    last = logits.gather(1, last_id)
+    # Ties go to the lower id, so the top k has no tie of its last logit with a higher id.
+    is_tail = torch.arange(logits.shape[1], device=logits.device) > last_id
+    is_tail.logical_and_(logits == last).logical_or_(logits < last)
+
+    def peak_and_log_mass(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        peak = values.amax(1).to(temperatures.dtype)
+        origin = peak.masked_fill(peak.isneginf(), 0)[:, None]
+        return peak, (values - origin).div_(temperatures[:, None]).exp_().sum(1).log()
+
+    peak, log_mass = peak_and_log_mass(logits)
+    tail_peak, log_tail = peak_and_log_mass(logits.where(is_tail, -math.inf))
+    logprobs = ((tail_peak - peak) / temperatures + (log_tail - log_mass)).clamp(max=0)
+    return logprobs.masked_fill(top.offsets.diff() == 0, math.nan)
 
 
 def _pieces(layout: Ragged) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:

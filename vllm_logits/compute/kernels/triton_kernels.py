@@ -1,9 +1,10 @@
 """The Triton kernels, which `cuda.py` launches.
 
 The reduction has three. `sweep` reads each logit once, and writes a few sums for each tile of a row
-and the highest sort key of each small group of logits. `finish` combines a row's tiles. A row's top
-k logits lie in its top k groups, so `select` rereads only those groups. `pick`, `descend` and
-`raise_peaks` implement `gather`, `draw` and `pool`.
+and the highest sort key of each small group of logits. A row's top k logits lie in its top k groups,
+so `select` rereads only those groups. `finish` combines a row's tiles. For the tail, it rereads the
+tiles that hold some of the top k. `pick`, `descend` and `raise_peaks` implement `gather`, `draw`
+and `pool`.
 
 bfloat16 is passed as int16, since Triton's interpreter does not convert it exactly.
 """
@@ -40,6 +41,16 @@ def _target_logit(row: tl.tensor, target_id: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _exponents(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """Returns the base-2 log of each logit's softmax weight, where `peak` has the weight 1."""
+    scale = tl.div_rn(tl.full([], _LOG2_E, tl.float32), temperature)
+    # This avoids infinity minus infinity, so that a sum is NaN only if a logit is.
+    shifted = (x - tl.where(tl.abs(peak) < _INF, peak, 0.0)) * scale
+    # The weight stays 0, and 0 * -inf is avoided.
+    return tl.where(shifted < -200.0, -200.0, shifted)
+
+
+@triton.jit
 def sweep(
     logits: tl.tensor,
     stride: tl.tensor,
@@ -67,11 +78,7 @@ def sweep(
         tl.store(group_keys + program * (TILE // GROUP) + groups, tl.max(_key(x), 1))
 
     peak = tl.max(x)
-    scale = tl.div_rn(tl.full([], _LOG2_E, tl.float32), tl.load(temperatures + r))
-    # This avoids infinity minus infinity, so that a sum is NaN only if a logit is.
-    shifted = (x - tl.where(tl.abs(peak) < _INF, peak, 0.0)) * scale
-    # The weight stays 0, and 0 * -inf is avoided.
-    shifted = tl.where(shifted < -200.0, -200.0, shifted)
+    shifted = _exponents(x, peak, tl.load(temperatures + r))
     weights = tl.exp2(shifted)
     padding = tl.where(target == -_INF, tl.maximum(first + TILE - vocab_size, 0), 0)
     tl.store(sums + 4 * program, peak)
@@ -84,19 +91,23 @@ def sweep(
 def finish(
     logits: tl.tensor,
     stride: tl.tensor,
-    tiles: tl.tensor,
+    vocab_size: tl.tensor,
     target_ids: tl.tensor,
     temperatures: tl.tensor,
     sums: tl.tensor,
+    top_offsets: tl.tensor,
+    top_ids: tl.tensor,
+    tail_logprobs: tl.tensor,
     target_logits: tl.tensor,
     target_ranks: tl.tensor,
     logsumexp: tl.tensor,
     entropy: tl.tensor,
+    TILE: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Combines the sums of a row's tiles into its statistics, in float64. A program takes a row."""
-    r, tile = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)
-    own, present = sums + 4 * (r * tiles + tile), tile < tiles
+    r, tile, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, TILES), tl.cdiv(vocab_size, TILE)
+    row, own, present = logits + r * stride, sums + 4 * (r * tiles + tile), tile < tiles
     peaks = tl.load(own, present, -_INF).to(tl.float64)
     masses = tl.load(own + 1, present, 0.0).to(tl.float64)
     moments = tl.load(own + 2, present, 0.0).to(tl.float64)
@@ -110,7 +121,31 @@ def finish(
     tl.store(logsumexp + r, tl.where(finite, peak / temperature + tl.log(mass), peak))
     tl.store(entropy + r, tl.where(finite, tl.log(mass) - moment / mass, float("nan")))
     tl.store(target_ranks + r, tl.sum(tl.load(own + 3, present, 0.0).to(tl.int32), 0))
-    tl.store(target_logits + r, _target_logit(logits + r * stride, tl.load(target_ids + r)))
+    tl.store(target_logits + r, _target_logit(row, tl.load(target_ids + r)))
+
+    top_end = tl.load(top_offsets + r + 1)
+    if finite & (top_end > tl.load(top_offsets + r)):
+        last_id = tl.load(top_ids + top_end - 1)
+        last = _float32(tl.load(row + last_id))
+        for i in range(tiles):
+            if tl.load(sums + 4 * (r * tiles + i)) >= last:
+                ids = i * TILE + tl.arange(0, TILE)
+                x = _float32(tl.load(row + ids, ids < vocab_size, 0))
+                # Ties go to the lower id, so those with a higher id than the last are in the tail.
+                is_tail = (ids < vocab_size) & ((x < last) | ((x == last) & (ids > last_id)))
+                x = tl.where(is_tail, x, -_INF)
+                highest = tl.max(x, 0)
+                weight = tl.sum(tl.exp2(_exponents(x, highest, tl.load(temperatures + r))), 0)
+                peaks = tl.where(tile == i, highest.to(tl.float64), peaks)
+                masses = tl.where(tile == i, weight.to(tl.float64), masses)
+        tail_peak = tl.max(peaks, 0)
+        tail = tl.sum(
+            tl.exp(tl.where(masses > 0, peaks - tail_peak, 0.0) / temperature) * masses, 0
+        )
+        logprob = (tail_peak - peak) / temperature + tl.log(tail / mass)
+        tl.store(tail_logprobs + r, tl.minimum(logprob, 0.0))
+    else:
+        tl.store(tail_logprobs + r, float("nan"))
 
 
 @triton.jit
