@@ -1,5 +1,6 @@
 """Divergences and the distillation loss where arithmetic goes wrong, against float64."""
 
+import dataclasses
 import math
 
 import pytest
@@ -9,10 +10,16 @@ from support.views import view_of
 from vllm_logits import View
 from vllm_logits import transforms as T
 
+CLOSE = {"rtol": 1e-5, "atol": 1e-5}
+
 
 def result(logits, targets=None, **options):
     targets = torch.zeros(len(logits), dtype=torch.int64) if targets is None else targets
     return view_of(logits, targets, View(**options))
+
+
+def without_tail(rows):
+    return dataclasses.replace(rows, tail_logprobs=None)
 
 
 def randn(*shape, seed=0):
@@ -94,12 +101,43 @@ def test_a_student_that_has_all_but_left_the_tail():
     assert got[1].abs().max() > 0.01
 
 
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_tail_of_a_peaked_teacher_is_exact(beta, dtype):
+    teacher = randn(9, 49_152)
+    teacher[:, 5] = torch.linspace(12, 60, 9)
+    teacher, student = teacher.to(dtype), torch.zeros(9, 49_152)
+    rows = result(teacher, top_k=128, temperature=0.5)
+    p, q = (merged(2 * x, rows.top_ids.long()) for x in (teacher, student))
+    assert p[1:, -1].max() < 1e-9
+    got = T.distillation_loss(student, rows, beta, "none")
+    torch.testing.assert_close(got.double(), divergence(p, q, beta), **CLOSE)
+    missing = T.missing_mass(rows, 0.5).double()
+    torch.testing.assert_close(missing[:6], p[:6, -1], rtol=1e-4, atol=0)
+    torch.testing.assert_close(T.kl_lower_bound(student, rows, 0.5).double(), kl(q, p), **CLOSE)
+
+
+def test_the_tail_of_an_older_result_counts_as_at_least_a_millionth():
+    old = without_tail(result(100 * torch.eye(1, 1000), top_k=1))
+    want = kl(torch.tensor([0.001, 0.999]), torch.tensor([1, 1e-6]))
+    assert T.distillation_loss(torch.zeros(1, 1000), old, 1) == pytest.approx(want.item())
+
+
+def test_a_top_k_that_holds_every_possible_token_counts_as_dense():
+    teacher, student = randn(2, 3, 8)
+    teacher[:, 4:] = -math.inf
+    want = kl(teacher.softmax(1), student.softmax(1))
+    torch.testing.assert_close(T.kl_divergence(result(teacher, top_k=4), student), want)
+
+
+@pytest.mark.parametrize("has_tail", [True, False])
 @pytest.mark.parametrize("has_targets", [True, False])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_rounded_logits_give_no_probability_above_1_and_a_true_bound(dtype, has_targets):
+def test_rounded_logits_give_no_probability_above_1_and_a_true_bound(dtype, has_targets, has_tail):
     p = 20 + randn(400, 500) * torch.linspace(1, 8, 400)[:, None]
     targets = p.argmax(1) if has_targets else torch.full((400,), -100)
     rounded = result(p, targets, top_k=16, dtype=dtype)
+    rounded = rounded if has_tail else without_tail(rounded)
     assert T.softmax(rounded).sum(1).max() <= 1 + 1e-5
     for noise in (0, 0.05, 1):
         q = p + noise * randn(400, 500, seed=1)

@@ -62,10 +62,10 @@ def close(got, want, tolerance=2e-5):
 def refusal(task, logits, k, suffices):
     """Returns the pattern of the refusal that the top k logits must get, or None if they must not.
 
-    A row needs no more logits if it has fewer than k finite ones, or if `suffices(row)`.
+    A row needs no more logits if it has at most k finite ones, or if `suffices(row)`.
     """
     short = sum(
-        k < V and math.isfinite(row[ranked(row)[k - 1]]) and not suffices(row)
+        k < V and math.isfinite(row[ranked(row)[k]]) and not suffices(row)
         for row in logits.tolist()
     )
     cause = f"{task} reaches beyond the top {k} logits in {short} of {len(logits)} rows"

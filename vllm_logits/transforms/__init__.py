@@ -22,6 +22,7 @@ from vllm_logits.transforms.distributions import (
     top_p,
 )
 from vllm_logits.transforms.divergences import distillation_loss, kl_divergence, kl_lower_bound
+from vllm_logits.transforms.linear_loss import linear_distillation_loss
 from vllm_logits.transforms.sparse import sparse_background, sparse_vector, sparse_vectors
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "fit_temperature",
     "kl_divergence",
     "kl_lower_bound",
+    "linear_distillation_loss",
     "log_softmax",
     "mask",
     "min_p",

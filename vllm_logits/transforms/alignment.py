@@ -8,9 +8,10 @@ import torch
 from vllm_logits.checks import refuse
 from vllm_logits.logits import Logits
 from vllm_logits.transforms.known import Ids, KnownLogits, Source, row_logsumexp
-from vllm_logits.transforms.numerics import logsumexp, upcast
+from vllm_logits.transforms.numerics import logsumexp, normalize, upcast
 
-_NOISE = 1e-6  # A smaller missing mass, found from float32 statistics, is mostly rounding error.
+# Without `tail_logprobs`, the missing mass is 1 minus a sum, and below this it is mostly rounding.
+_NOISE = 1e-6
 _MAX_PADDING_MASS = 0.01
 _MIN_TARGETS = 8  # Fewer targets prove nothing, since 1 float16 value in 8 is a bfloat16 value too.
 
@@ -22,6 +23,7 @@ class Distribution(NamedTuple):
     ids: torch.Tensor | None  # These are the `[R, K]` tokens of the columns, with -1 for padding.
     is_complete: torch.Tensor  # This is true for each row whose omitted tokens have probability 0.
     error: torch.Tensor | None = None  # Rounding to 16 bits moved each logprob by at most this.
+    tail: torch.Tensor | None = None  # This is the `[R]` log of the omitted tokens' probability.
 
 
 class Bounded(NamedTuple):
@@ -45,7 +47,7 @@ def read(source: Source, temperature: float, vocab_size: int) -> Distribution:
     rows = Distribution(logprobs, known.ids, known.complete_rows())
     if not rows.is_complete.all():
         rows = _from_logits(source, source.top_logits, known.ids, rows.is_complete)
-    return _without_padding(rows, source.vocab_size, vocab_size)
+    return _without_padding(rows._replace(tail=known.tail), source.vocab_size, vocab_size)
 
 
 def read_gathered(source: Logits, ids: Ids, vocab_size: int) -> Distribution:
@@ -144,11 +146,30 @@ def _columns_of(ids: torch.Tensor, side: Distribution) -> tuple[torch.Tensor, to
 
 def _merge_side(side: Distribution, columns: torch.Tensor, taken: torch.Tensor) -> Bounded:
     """Keeps the `columns` at which `taken` is true, and adds one for all remaining tokens."""
-    chosen = side.logprobs.gather(-1, columns).masked_fill(~taken, -math.inf)
-    # A complete row's remainder is summed directly, as subtracting from 1 would lose a small one.
     counts = torch.zeros_like(side.logprobs, dtype=torch.int8)
     counts.scatter_add_(-1, columns, taken.to(torch.int8))
-    summed = logsumexp(side.logprobs.masked_fill(counts > 0, -math.inf))
+
+    def merged(logprobs: torch.Tensor) -> torch.Tensor:
+        # The remainder is summed directly, as subtracting from 1 would lose a small one.
+        others = logprobs.masked_fill(counts > 0, -math.inf)
+        if side.tail is not None:
+            others = torch.cat([others, side.tail[..., None]], -1)
+        kept = logprobs.gather(-1, columns).masked_fill(~taken, -math.inf)
+        return torch.cat([kept, logsumexp(others)[..., None]], -1)
+
+    known = merged(side.logprobs)
+    if side.ids is None or (side.tail is not None and side.error is None):
+        estimate = known if side.ids is None else normalize(known)
+        return Bounded(estimate, estimate, estimate)
+    if side.tail is not None and side.error is not None:
+        highest = merged((side.logprobs + side.error).clamp(max=0))
+        return Bounded(normalize(known), merged(side.logprobs - side.error), highest)
+    return _with_estimated_rest(side, columns, known)
+
+
+def _with_estimated_rest(side: Distribution, columns: torch.Tensor, known: torch.Tensor) -> Bounded:
+    """Replaces the last of the `known` columns with 1 minus the others, in incomplete rows."""
+    chosen, summed = known[..., :-1], known[..., -1]
 
     def with_rest(logprobs: torch.Tensor, missing: torch.Tensor) -> torch.Tensor:
         rest = summed.where(side.is_complete, missing.clamp(min=0).log())
@@ -157,9 +178,6 @@ def _merge_side(side: Distribution, columns: torch.Tensor, taken: torch.Tensor) 
     def missing(logprobs: torch.Tensor) -> torch.Tensor:
         return 1 - logprobs.detach().exp().sum(-1)
 
-    if side.ids is None:
-        estimate = torch.cat([chosen, summed[..., None]], -1)
-        return Bounded(estimate, estimate, estimate)
     error = 0 if side.error is None else side.error.gather(-1, columns)
     low, high = chosen - error, (chosen + error).clamp(max=0)
     excess = logsumexp(chosen).clamp(min=0)[..., None]

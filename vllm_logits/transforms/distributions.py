@@ -33,7 +33,8 @@ def softmax(logits: Source, temperature: float = 1.0) -> torch.Tensor:
 def missing_mass(logits: Source, temperature: float = 1.0) -> torch.Tensor:
     """Returns each row's probability of the tokens that a top-k result leaves out."""
     known = KnownLogits.of(logits)
-    missing = -known.logprobs(temperature).logsumexp(-1).expm1()
+    logprobs = known.logprobs(temperature)  # This refuses a temperature that is not the tail's.
+    missing = -logprobs.logsumexp(-1).expm1() if known.tail is None else known.tail.exp()
     return missing.clamp(min=0).masked_fill(known.complete_rows(), 0)
 
 

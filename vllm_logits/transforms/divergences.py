@@ -61,10 +61,7 @@ def distillation_loss(
         reduction: "mean" or "sum" over the rows, or "none" for a value for each.
         ids: To use the teacher's `gathered` logits, the ids that `gather` was given.
     """
-    if isinstance(beta, bool) or not isinstance(beta, int | float) or not 0 <= beta <= 1:
-        refuse("beta", "a number from 0 to 1", beta)
-    if reduction not in _REDUCTIONS:
-        refuse("reduction", f"one of {', '.join(_REDUCTIONS)}", reduction)
+    check_loss_options(beta, reduction)
     if shape_of(student_logits)[:-1] != shape_of(teacher)[:-1]:
         raise ValueError(
             f"The student's logits have shape {list(student_logits.shape)}, but the teacher has "
@@ -91,6 +88,17 @@ def distillation_loss(
         )
     else:
         losses = _divergence(alignment.read(teacher, teacher.temperature, size), student, beta)
+    return reduced(losses, reduction)
+
+
+def check_loss_options(beta: float, reduction: str) -> None:
+    if isinstance(beta, bool) or not isinstance(beta, int | float) or not 0 <= beta <= 1:
+        refuse("beta", "a number from 0 to 1", beta)
+    if reduction not in _REDUCTIONS:
+        refuse("reduction", f"one of {', '.join(_REDUCTIONS)}", reduction)
+
+
+def reduced(losses: torch.Tensor, reduction: str) -> torch.Tensor:
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 

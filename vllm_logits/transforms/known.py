@@ -39,9 +39,15 @@ class KnownLogits:
             )
         return cls(upcast(source.top_logits), source.vocab_size, source.top_ids.long(), source)
 
+    @property
+    def tail(self) -> torch.Tensor | None:
+        """The `[R]` `tail_logprobs` of a top-k result, if it has them."""
+        return None if self.ids is None or self.result is None else self.result.tail_logprobs
+
     def complete_rows(self) -> torch.Tensor:
         """Returns a mask of the top-k rows that omit only tokens of probability 0, or none."""
-        return self.values[..., -1].isneginf() | (self.values.shape[-1] == self.vocab_size)
+        complete = self.values[..., -1].isneginf() | (self.values.shape[-1] == self.vocab_size)
+        return complete if self.tail is None else complete | self.tail.isneginf()
 
     def require(self, exact_rows: torch.Tensor | bool, task: str) -> None:
         """Refuses a top-k result if a row is neither complete nor marked in `exact_rows`."""
