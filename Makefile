@@ -70,17 +70,23 @@ test-dynamo: | $(BIN)/uv
 	cd tests && unshare --map-root-user --net sh -c \
 		'ip link set lo up && ../.venv/dynamo/bin/pytest $(or $(TESTS),plugin/dynamo)'
 
-# TransformerLens and speculators each need an older transformers, and so an environment of their
-# own. That of speculators has nothing of ours. Both run in a network with only loopback.
-test-other-tools: | $(BIN)/uv
-	$(BIN)/uv venv --clear --python $(BIN)/python .venv/speculators
-	$(INSTALL) .venv/speculators --group speculators
-	$(BIN)/uv venv --clear --python $(BIN)/python .venv/transformer-lens
-	$(INSTALL) .venv/transformer-lens --reinstall-package vllm-logits --group transformer-lens .
+# Each of these tools gets an environment of its own, and only TransformerLens's has anything of
+# ours. They run in a network with only loopback. Anserini needs Java 21, which micromamba installs.
+test-other-tools: | $(BIN)/uv .venv/java
+	$(call tool-env,speculators,$(BIN)/python)
+	$(call tool-env,transformer-lens,$(BIN)/python) --reinstall-package vllm-logits .
+	$(call tool-env,axolotl,3.12)
+	$(call tool-env,anserini,3.12) --no-deps
 	$(MAKE) .venv/.tools .venv/.model
 	cd tests && unshare --map-root-user --net sh -c 'ip link set lo up && export HF_HUB_OFFLINE=1 && \
 		../.venv/transformer-lens/bin/pytest other_tools/test_transformer_lens.py && \
-		../.venv/bin/pytest other_tools/test_speculators.py'
+		../.venv/bin/pytest other_tools --ignore other_tools/test_transformer_lens.py'
+
+tool-env = PATH="$(PYENV_PATH)$$PATH" $(BIN)/uv venv --clear --python $(2) .venv/$(1) && \
+	$(INSTALL) .venv/$(1) --group $(1)
+
+.venv/java: | $(BIN)/uv
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge openjdk=21
 
 # For example test-python-3.14, the Python of vLLM's image. uv finds it on PATH, or downloads it.
 test-python-%: | $(BIN)/uv
@@ -135,6 +141,9 @@ bench: .venv/.tools .venv/.model
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/product.py
 	$(BIN)/python benchmarks/dump.py
+	$(BIN)/python benchmarks/store.py
+	$(BIN)/python benchmarks/ray_start.py
+	$(BIN)/python benchmarks/loss.py
 	$(BIN)/python benchmarks/fallback.py
 	$(BIN)/python benchmarks/load.py
 

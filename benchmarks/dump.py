@@ -24,7 +24,7 @@ from timing import machine, medians
 from vllm_logits import View, open_store
 from vllm_logits.cli import engine
 from vllm_logits.dump import job, model_info
-from vllm_logits.dump.blocks import BlockBuilder
+from vllm_logits.dump.blocks import BlockBuilder, encode_here
 from vllm_logits.dump.encoder import ItemEncoder
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.readers import open_corpus
@@ -66,7 +66,7 @@ def measure_reading(folder: Path) -> None:
         encoder = ItemEncoder(teacher, task := Task(view=View(), assistant_only=only))
         began = time.process_time()
         corpus = open_corpus(file, layouts.reading(task), folder / "out")
-        blocks = BlockBuilder(corpus, encoder).blocks()
+        blocks = BlockBuilder(encode_here(encoder, enumerate(corpus)), task).blocks()
         tokens = sum(len(each.token_ids) for block in blocks for each in block.examples)
         rate = tokens / (time.process_time() - began)
         print(f"reading, {name}: {rate:,.0f} tokens a second ({tokens / 1500:.0f} a chat)")
@@ -92,6 +92,15 @@ def compare_long_chats() -> None:
     print(f"--assistant-only, 200 turns over 20: {seconds['200'] / seconds['20']:.1f} times")
 
 
+def run_dump(llm: Any, data: Any, task: Task, folder: Path) -> None:
+    """Does what the command does once its engine has started."""
+    info = model_info.of_config(llm.model_config.model, llm.model_config, "auto", None)
+    with Writer(folder) as writer:
+        corpus = open_corpus(data, layouts.reading(task), folder)
+        run = functools.partial(pipeline.run, backend=EngineBackend(llm))
+        job.dump(writer, corpus, task, info, Progress(io.StringIO()), run)
+
+
 def compare_speed(model: str, small: Path, large: Path) -> None:
     """On one engine, so that its start-up does not count. The bare call is given the ids."""
     from vllm import SamplingParams
@@ -101,14 +110,9 @@ def compare_speed(model: str, small: Path, large: Path) -> None:
     params = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=ask)
     task = read_task(VIEW | {"shard_mib": SHARD_MIB})
     with engine.running(engine.engine_args(model, FLAGS)) as llm:
-        backend = EngineBackend(llm)
-        info = model_info.of_config(model, llm.model_config, "auto", None)
 
         def dump(file: Path) -> None:
-            with Writer(Path(tempfile.mkdtemp(dir=file.parent))) as writer:
-                corpus = open_corpus(file, layouts.reading(task), writer.folder)
-                run = functools.partial(pipeline.run, backend=backend)
-                job.dump(writer, corpus, task, info, Progress(io.StringIO()), run)
+            run_dump(llm, file, task, Path(tempfile.mkdtemp(dir=file.parent)))
 
         bare = {"bare": lambda: llm.generate(prompts, params, use_tqdm=False)}
         seconds = medians(bare | {"small": lambda: dump(small)}, rounds=7)
@@ -128,9 +132,9 @@ def peak_of_command(model: str, corpus: Path) -> int:
     return usage.ru_maxrss
 
 
-def check(record: Any, oracle: Oracle) -> None:
+def check(record: Any, oracle: Oracle, atol: float = 0.02) -> None:
     want = oracle.logits(record.token_ids.tolist()).topk(128).values[: len(record.logits)]
-    torch.testing.assert_close(record.logits.top_logits.float(), want, rtol=0.02, atol=0.02)
+    torch.testing.assert_close(record.logits.top_logits.float(), want, rtol=0.02, atol=atol)
 
 
 def compare_shuffled_reads(folder: Path) -> None:

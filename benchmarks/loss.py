@@ -86,7 +86,9 @@ def main() -> None:
         )
     (ours, trl), ratios = np.median(seconds, 0), seconds[:, 1] / seconds[:, 0]
     print(f"\nOurs takes {ours:.3g} s, and TRL's {trl:.3g} s.", end=" ")
-    print(f"Its time over ours is {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}).")
+    print(
+        f"Its time over ours is {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})."
+    )
 
 
 if __name__ == "__main__":

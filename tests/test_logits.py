@@ -2,6 +2,7 @@ import dataclasses
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -40,6 +41,52 @@ def test_slices_know_their_position_and_join_again(rows):
     assert_same(Logits.concat(rows), rows)
     with pytest.raises(ValueError, match="consecutive"):
         rows[::2]
+
+
+@pytest.mark.parametrize(
+    ("index", "numbers"),
+    [
+        ([3, 0, -1], [3, 0, 3]),
+        (torch.tensor([2]), [2]),
+        (np.arange(4)[::-2], [3, 1]),
+        (range(1, 3), [1, 2]),
+        ([True, False, True, True], [0, 2, 3]),
+        (torch.tensor([False, True, False, True]), [1, 3]),
+        (np.zeros(4, bool), []),
+        ([], []),
+    ],
+)
+def test_a_mask_or_a_list_gives_those_rows_with_their_positions(rows, index, numbers, tmp_path):
+    rows[index].save(tmp_path / "rows")
+    for chosen in (rows[index], Logits.load(tmp_path / "rows")):
+        assert chosen.positions.tolist() == [10 + number for number in numbers]
+        want = {name: array[numbers] for name, array in rows.arrays().items()}
+        torch.testing.assert_close(chosen.arrays(), want, rtol=0, atol=0, equal_nan=True)
+    assert rows[[0, 2, 3]][[2, 1]].positions.tolist() == [13, 12]
+
+
+def test_only_all_the_rows_keep_their_maximum(rows):
+    rows.pooled = rows.dense.amax(0)
+    assert torch.equal(rows[[3, 2, 1, 0]].pooled, rows.pooled)
+    assert rows[[0, 0, 1, 2]].pooled is None
+    assert rows[[]].pooled.isneginf().all()
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        ([0, 4], "Row 4 is outside these 4 rows"),
+        ([-5], "Row -5 is outside"),
+        ([True, False], "The mask has 2 entries, but there are 4 rows"),
+        ([0.5], "a list of integers or a mask"),
+        ((0, 1), "For a column, index an array"),
+        ((slice(None), 1), "For a column, index an array"),
+        ("entropy", "For a column, index an array"),
+    ],
+)
+def test_a_bad_index_is_named(rows, index, message):
+    with pytest.raises(IndexError, match=message):
+        rows[index]
 
 
 @pytest.fixture

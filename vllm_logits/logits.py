@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import json
 import operator
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from vllm_logits import display
 from vllm_logits.arrays import AGGREGATES, ARRAYS, PER_ROW, merge_aggregates
 from vllm_logits.checks import refuse
 from vllm_logits.files import FilePath, Format, compact
 from vllm_logits.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    import numpy
     import pandas
 
 NO_TARGET = -100
@@ -137,20 +139,21 @@ class Logits:
                 shown.append(f"{name}={dtype_name(array.dtype)}{list(array.shape)}")
         return f"Logits({', '.join(shown)})"
 
-    def __getitem__(self, rows: int | slice) -> "Logits":
-        """Returns adjacent rows, which share memory with these. An integer gives one row."""
+    def __getitem__(
+        self, rows: "int | slice | Sequence[int] | torch.Tensor | numpy.ndarray[Any, Any]"
+    ) -> "Logits":
+        """Returns some rows. An integer or a slice shares memory; a mask or a list copies."""
+        if isinstance(rows, Sequence) or getattr(rows, "ndim", None):
+            return self._take(_row_numbers(rows, len(self)))
         if not isinstance(rows, slice):
-            if not -len(self) <= operator.index(rows) < len(self):
-                raise IndexError(f"Row {rows} is outside these {len(self)} rows.")
-            rows = slice(rows, rows + 1 or None)
+            if not -len(self) <= (number := operator.index(cast(int, rows))) < len(self):
+                raise IndexError(f"Row {number} is outside these {len(self)} rows.")
+            rows = slice(number, number + 1 or None)
         first, stop, step = rows.indices(len(self))
         if step != 1:
-            raise ValueError("Rows must stay consecutive. Index the arrays themselves instead.")
+            raise ValueError("A slice's rows must be consecutive. For others, give a list of rows.")
         arrays: dict[str, Any] = {name: x[rows] for name, x in per_row_arrays(self).items()}
-        if stop - first < len(self):
-            for name, array in aggregates(self).items():
-                identity = AGGREGATES[name].identity
-                arrays[name] = torch.full_like(array, identity) if stop <= first else None
+        arrays |= self._aggregates_of(max(0, stop - first))
         if self._offsets is None:
             return dataclasses.replace(self, start=self.start + first, **arrays)
         positions = self._host_positions()
@@ -238,6 +241,15 @@ class Logits:
                 columns[name] = column.numpy(force=True) if column.ndim == 1 else column.tolist()
         return pandas.DataFrame({name: x for name, x in columns.items() if x is not None})
 
+    def show(self, tokenizer: Any, by: str = "logprob") -> display.ColouredText:
+        """Returns the targets as text, coloured by their "logprob", "entropy" or "rank".
+
+        A notebook shows it with the best alternatives on hover, and a terminal can `print` it.
+        """
+        return display.ColouredText(
+            display.with_gaps(display.predicted_tokens(self)), tokenizer, by
+        )
+
     def save(self, path: FilePath) -> None:
         """Writes one safetensors file, atomically."""
         metadata = {name: str(value) for name, value in self.description().items()}
@@ -262,6 +274,21 @@ class Logits:
         vars(self).update(state)
         self.__post_init__()
 
+    def _take(self, numbers: torch.Tensor) -> "Logits":
+        arrays = {name: x[numbers.to(x.device)] for name, x in per_row_arrays(self).items()}
+        positions = position_fields(self._host_positions()[numbers], self.start)
+        changes: dict[str, Any] = arrays | positions | self._aggregates_of(len(numbers.unique()))
+        return dataclasses.replace(self, **changes)
+
+    def _aggregates_of(self, count: int) -> dict[str, Any]:
+        """Returns the aggregates of `count` of the rows. Those of a part are not known."""
+        if count == len(self):
+            return {}
+        return {
+            name: None if count else torch.full_like(array, AGGREGATES[name].identity)
+            for name, array in aggregates(self).items()
+        }
+
     def _host_positions(self) -> torch.Tensor:
         return self.start + (torch.arange(len(self)) if self._offsets is None else self._offsets)
 
@@ -275,6 +302,25 @@ class Logits:
     def _signature(self) -> object:
         columns = [(name, a.dtype, a.shape[1:]) for name, a in self.arrays().items()]
         return self.description() | {"start": None}, columns
+
+
+def _row_numbers(given: Any, count: int) -> torch.Tensor:
+    """Returns the rows that a mask or a list of row numbers chooses, counted from 0."""
+    advice = "Rows are chosen by an integer, a slice, a list of integers or a mask"
+    try:
+        index = torch.as_tensor(given.copy() if hasattr(given, "copy") else given, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise IndexError(f"{advice}. For a column, index an array such as top_ids.") from None
+    if isinstance(given, tuple) or index.ndim != 1 or (len(index) and index.is_floating_point()):
+        raise IndexError(f"{advice}, of one dimension. For a column, index an array.")
+    if index.dtype == torch.bool:
+        if len(index) != count:
+            raise IndexError(f"The mask has {len(index)} entries, but there are {count} rows.")
+        return index.nonzero()[:, 0]
+    index = index.long()
+    if len(outside := index[(index < -count) | (index >= count)]):
+        raise IndexError(f"Row {int(outside[0])} is outside these {count} rows.")
+    return index.where(index >= 0, index + count)
 
 
 def per_row_arrays(rows: Logits) -> dict[str, torch.Tensor]:

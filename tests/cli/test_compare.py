@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import shutil
@@ -10,6 +11,7 @@ from support.corpora import ENGINE, RECORDS, TEXTS, write_jsonl
 from support.engines import engine
 from support.models import SMOLLM, tokenizer
 from support.oracle import Oracle
+from support.servers import FORK, serve
 from typer.testing import CliRunner
 
 from vllm_logits import open_store, write_store
@@ -54,9 +56,10 @@ def test_against_transformers(store, tied_stores, truth, tmp_path, view):
     if report["kl_is_exact"]:
         want = {name: getattr(kl, name)().item() for name in ("mean", "median", "max")}
         assert {name: report["kl"][name] for name in want} == pytest.approx(want, rel=1e-3)
-        assert [w["kl"] for w in report["worst"]] == pytest.approx(
-            kl.topk(10).values.tolist(), rel=1e-3
-        )
+        contexts = [x[max(0, i - 7) : i + 1] for x in map(str.encode, TEXTS) for i in range(len(x))]
+        highest = dict(sorted(zip(contexts, kl.tolist(), strict=True), key=lambda pair: pair[1]))
+        want = sorted(highest.values(), reverse=True)[:10]
+        assert [w["kl"] for w in report["worst"]] == pytest.approx(want, rel=1e-3)
     else:
         assert kl.mean() / 4 < report["kl"]["mean"] < kl.mean()
     if report["kl_is_exact"]:
@@ -72,6 +75,33 @@ def test_against_transformers(store, tied_stores, truth, tmp_path, view):
     table = compare(store, other, "--plot", tmp_path / "kl.png").stdout
     assert ("exact" if report["kl_is_exact"] else "a lower bound") in table
     assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_first_token_that_all_records_share_takes_one_line_of_the_worst(llm, tmp_path):
+    first = write_store(llm, [f"A{text}" for text in TEXTS[:12]], tmp_path, dense=True)
+    second = copy.copy(first)
+    records = list(second)
+    for record in records:
+        record.logits.dense[0] *= -9
+    second.__class__ = type("Changed", (type(first),), {"__iter__": lambda _: iter(records)})
+    worst = comparing.compare(first, second).report["worst"]
+    assert [place["position"] == 0 for place in worst] == [True] + [False] * 9
+
+
+@pytest.mark.wide
+def test_two_dtypes_of_one_model_and_a_server_that_gives_only_the_top_k(models, tmp_path):
+    corpus, model = write_jsonl(tmp_path / "c.jsonl", RECORDS[:3]), models["llama"]
+    command = "--corpus", corpus, "--json", "--b", " ".join([*ENGINE, "--dtype", "bfloat16"][2:])
+    report = json.loads(
+        succeeds(installed("compare", model, model, *command, "--a", " ".join(ENGINE)))
+    )
+    assert (report["a_precision"], report["b_precision"]) == ("float32", "bfloat16")
+    assert 1e-6 < report["kl"]["mean"] < 0.01
+    settings = {"logits": {"allowed_views": ["top_k"]}}
+    with serve(model, FORK, additional_config=settings) as server:
+        bound = json.loads(succeeds(installed("compare", server.url, model, *command)))
+    assert not bound["kl_is_exact"]
+    assert report["kl"]["mean"] / 2 < bound["kl"]["mean"] <= report["kl"]["mean"]
 
 
 def test_a_store_is_no_distance_from_itself(store, tmp_path):
@@ -173,6 +203,10 @@ def test_rows_that_overflowed_are_never_a_small_number(overflowed, tmp_path, vie
     [
         ("llama", [], "A and B are the same model"),
         ("tied", ["--dtype", "float32", "--dtype=bfloat16"], "--dtype is given twice"),
+        ("llama", ["--a", "--dtype float16", "--b=--dtype 'float16'"], "with the same flags"),
+        ("llama", ["--a", "float16"], "--a takes flags in one quoted text"),
+        ("llama", ["--b", "--dtype 'float16"], "--b cannot be split into flags"),
+        ("llama", ["--b", "--server http://localhost"], "Give its URL as A or B"),
     ],
 )
 def test_sides_that_cannot_differ_as_meant_are_refused(models, corpus, other, flags, cause):

@@ -8,8 +8,9 @@ from support.engines import FIRST_LAYER
 from support.models import tokenizer
 from support.oracle import Oracle
 
-from vllm_logits.cli import lens_output, report
+from vllm_logits.cli import lens_output
 from vllm_logits.cli.lens_output import Predictions
+from vllm_logits.escaping import quote
 
 ENGINE = ["--dtype", "float32", "--gpu-memory-utilization", "0.2"]
 HOSTILE = ["\x1b[31m", "$\\bad{$", "[bold]", "\N{CJK UNIFIED IDEOGRAPH-4E2D}\n", "x" * 200]
@@ -60,7 +61,7 @@ def test_tokens_stay_text_and_a_narrow_terminal_gets_several_tables(capsys, monk
     plain = re.sub(r"\x1b\[[\d;]*m", "", printed)
     assert plain.count("layer ") > 1
     assert max(map(len, plain.splitlines())) <= 50
-    assert all(plain.count(report.quote(token)) == 3 for token in HOSTILE[:4])
+    assert all(plain.count(quote(token)) == 3 for token in HOSTILE[:4])
 
     lens_output.plot(found, "$a_$", tmp_path / "lens.svg")
     [image] = (axes := lens_output.figure_of(found, "").axes[0]).images

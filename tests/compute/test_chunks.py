@@ -103,7 +103,9 @@ def textbook(view, logits, pools_each_row):
     if "top_k" in view:
         values, ids = (x[:, : view["top_k"]] for x in logits.sort(descending=True, stable=True))
         want |= {"top_ids": ids.int(), "top_logits": values.to(dtype)}
-        want["tail_logprobs"] = scaled.log_softmax(1).scatter(1, ids, -math.inf).logsumexp(1).float()
+        want["tail_logprobs"] = (
+            scaled.log_softmax(1).scatter(1, ids, -math.inf).logsumexp(1).float()
+        )
     if "gather" in view:
         ids = torch.tensor(view["gather"]).expand(len(logits), -1)
         want["gathered"] = logits.gather(1, ids.clamp(min=0)).where(ids >= 0, -math.inf).to(dtype)

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from support.models import tokenizer
 
 from vllm_logits import View, open_store
 from vllm_logits.dump import resume
-from vllm_logits.dump.blocks import Block, BlockBuilder
+from vllm_logits.dump.blocks import Block, encode_here
 from vllm_logits.dump.encoder import ItemEncoder
 from vllm_logits.dump.model_info import revision_of
 from vllm_logits.dump.task import Task
@@ -175,8 +176,11 @@ def test_a_dump_begun_in_format_version_1(models, oracle, tmp_path):
     )
     (store := open_store(tmp_path / "s")).verify()
     assert store.manifest["shards"][:3] == stored["shards"]
+    assert [record.logits.tail_logprobs is None for record in store] == [True, True, True, False]
     for record in (store[0], store[2], store[3]):
-        oracle.check_prompt(record.logits, record.token_ids.tolist(), {"top_k": 32})
+        oracle.check_prompt(record.logits, record.token_ids.tolist(), {"top_k": 32}, is_old=True)
+    assert len(store.collate(list(store))["logits"]) == manifest.total(store.manifest, "rows")
+    succeeds(forked("export", tmp_path / "s", tmp_path / "s.parquet"))
 
 
 def test_sparse_vectors_whose_tokens_are_unknown_are_not_continued(models, tmp_path):
@@ -251,7 +255,9 @@ def test_only_its_own_rejects_may_be_missing_from_a_dump(reader, tmp_path, rejec
         folder / "rejects.jsonl", [{"file": "old/c.jsonl", "line": 2, "record": {"text": rejected}}]
     )
     corpus = reader.corpus(write_jsonl(tmp_path / "c.jsonl", [{"text": "Once"}, {"text": now}]))
-    passed = BlockBuilder(corpus, ItemEncoder(reader.teacher, Task(view=View()))).take(2)
+    passed = islice(
+        encode_here(ItemEncoder(reader.teacher, Task(view=View())), enumerate(corpus)), 2
+    )
     given = open_store(folder, partial=True), passed, ""
     if now != "mended":
         assert resume.check_records(*given)[0].id == 0

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support.docs import code_blocks
+from support.docs import ROOT, code_blocks
 from support.models import SMOLLM
 from support.servers import OFFERS_HEAD, serve
 from support.tasks import TASKS, write_tasks
@@ -33,7 +33,7 @@ def test_python(server):
 
 @pytest.mark.wide
 @pytest.mark.usefixtures("real_models")
-def test_trl_and_the_harness(tmp_path, monkeypatch):
+def test_trl_the_harness_and_the_on_policy_example(tmp_path, monkeypatch):
     """A local task replaces arc_easy, which the harness would download."""
     [command] = code_blocks("docs/trl.md", "sh")
     *words, settings = shlex.split(command.replace("\\\n", ""))
@@ -42,6 +42,10 @@ def test_trl_and_the_harness(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "KEY")
     task = write_tasks(tmp_path, {"letters": TASKS["letters"]}) / "letters.yaml"
     with serve(SMOLLM, **OFFERS_HEAD, api_key="KEY", max_num_batched_tokens=256) as server:
+        command = [sys.executable, ROOT / "examples/on_policy.py", server.url]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        losses = [float(line.split()[-1]) for line in lines]
+        assert sum(losses[-3:]) / 3 < sum(losses[:3]) / 3 - 1
         monkeypatch.delenv("HF_HUB_OFFLINE")  # TRL downloads the student.
         for page, printed in (("trl", "train_loss"), ("evaluation", "acc,none")):
             script = "".join(code_blocks(f"docs/{page}.md", "python")).replace(ADDRESS, server.url)

@@ -9,7 +9,6 @@ When a format gets a new version, add a file and a line in `FILES`. Never rewrit
 
 import base64
 import hashlib
-import itertools
 import json
 import shutil
 from functools import partial
@@ -18,11 +17,11 @@ from pathlib import Path
 import datasets
 import pyarrow.parquet
 import pytest
-import safetensors
 import tokenizers
 import torch
 from support.docs import ROOT
 from support.replies import decode_binary
+from support.stored import read_safetensors, read_shard
 from typer.testing import CliRunner
 
 from vllm_logits import Head, Logits, from_openai, open_store
@@ -33,13 +32,9 @@ DATA = ROOT / "tests/data"
 ARRAYS = (
     *("dense", "top_ids", "top_logits", "gathered", "sample_ids", "pooled", "hidden"),
     *("residuals", "target_ids", "target_logits", "target_ranks", "logsumexp", "entropy"),
+    "tail_logprobs",
 )
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
-
-
-def read_safetensors(path):
-    with safetensors.safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata()
 
 
 def read_json_lines(path):
@@ -53,23 +48,6 @@ def read_manifest(folder):
     for commit in read_json_lines(journal) if journal.exists() else ():
         manifest |= commit["set"] | {"shards": [*manifest["shards"], commit["shard"]]}
     return manifest
-
-
-def read_shard(path):
-    """Yields the id, tensors and metadata of each record, as docs/store.md specifies."""
-    tensors, metadata = read_safetensors(path)
-    if metadata["format_version"] == "1":
-        ids, tokens, rows, starts, _ = zip(*json.loads(metadata["records"]), strict=True)
-        first_tokens, first_rows = ([0, *itertools.accumulate(each)] for each in (tokens, rows))
-    else:
-        ids = map(json.loads, bytes(tensors.pop("record_ids").tolist()).splitlines())
-        first_tokens, first_rows, _, starts, _ = tensors.pop("record_index").T.tolist()
-    for i, record_id in enumerate(ids):
-        parts = dict.fromkeys(tensors, slice(*first_rows[i : i + 2]))
-        parts |= dict.fromkeys(("pooled", "sparse_ids", "sparse_weights"), i)
-        parts["token_ids"] = parts["loss_mask"] = slice(*first_tokens[i : i + 2])
-        arrays = {name: tensor[parts[name]] for name, tensor in tensors.items()}
-        yield record_id, arrays, metadata | {"start": starts[i]}
 
 
 def run(*arguments):
@@ -162,7 +140,7 @@ def check_store(folder):
     assert {key: store.manifest[key] for key in manifest} == manifest
     stored = [record for shard in shards for record in read_shard(folder / shard["file"])]
     for record, (record_id, arrays, metadata) in zip(store, stored, strict=True):
-        assert record.id == record_id
+        assert (record.id, record.fields) == (record_id, metadata["fields"])
         assert_identical(record.token_ids, arrays.pop("token_ids").long())
         mask = arrays.pop("loss_mask", None)
         assert_identical(record.loss_mask, None if mask is None else mask.bool())
@@ -211,13 +189,14 @@ def export(store, layout, name):
 
 def check_parquet(store, layout, path):
     now, stored = map(pyarrow.parquet.read_table, (export(store, layout, path.name), path))
-    assert now.schema.equals(stored.schema, check_metadata=True)
+    assert now.schema.equals(stored.schema)
+    added = {b"temperature": b"1.0"} if layout == "axolotl" else {}  # The first files lacked it.
+    assert now.schema.metadata == added | stored.schema.metadata
     assert_same_json(now.to_pylist(), stored.to_pylist())
 
 
-def check_anserini(path):
-    now = export("store-v2-sparse", "anserini", path.name)
-    assert read_json_lines(now) == read_json_lines(path)
+def check_anserini(layout, path):
+    assert export("store-v2-sparse", layout, path.name).read_text() == path.read_text()
 
 
 def check_speculators(folder):
@@ -287,7 +266,7 @@ FILES = {
     "store-v2-sparse": (check_store, "ce2ee1195a5d5fe4"),
     "records-v2.parquet": (partial(check_parquet, "store-v2-chats", "records"), "e390757b51735e8a"),
     "sparse-v2.parquet": (partial(check_parquet, "store-v2-sparse", "records"), "42f336ae859f3951"),
-    "anserini-v1.jsonl": (check_anserini, "acbfdd3141500b58"),
+    "anserini-v1.jsonl": (partial(check_anserini, "anserini"), "acbfdd3141500b58"),
     "json-output/compare-v1-140d85c.json": (check_compare_json, "be3771a6770d7646"),
     "json-output/per-token-v1.jsonl": (check_per_token_json, "79b7e0c95607d929"),
     # These were written when layers were added. The store has a head of version 2.

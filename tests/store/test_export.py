@@ -4,10 +4,11 @@ import datasets
 import pyarrow.parquet
 import pytest
 import torch
+import yaml
 from support.docs import ROOT
 from typer.testing import CliRunner
 
-from vllm_logits import open_store
+from vllm_logits import open_store, write_store
 from vllm_logits.cli import app
 from vllm_logits.store import manifest
 
@@ -49,9 +50,33 @@ def test_format_version_1_is_still_what_it_writes(tmp_path, layout):
     export(ROOT / "tests/data/store-v1", tmp_path, "--layout", layout)
     files = (tmp_path / "x.parquet", ROOT / f"tests/data/{layout}-v1.parquet")
     now, kept = map(pyarrow.parquet.read_table, files)
-    assert now.schema.equals(kept.schema, check_metadata=True)
+    assert now.schema.equals(kept.schema)
+    added = {b"temperature": b"1.0"} if layout == "axolotl" else {}
+    assert now.schema.metadata == kept.schema.metadata | added
     assert now.schema.metadata[b"format_version"] == b"1"
     assert now["input_ids"] == kept["input_ids"]
+
+
+def test_axolotl_is_told_the_temperature_and_the_longest_record(llm, tmp_path):
+    write_store(llm, ["abc", "abcdefg"], tmp_path / "s", top_k=2, temperature=2)
+    file = tmp_path / "a: 'b' #.parquet"
+    done = CliRunner().invoke(app, ["export", str(tmp_path / "s"), str(file), "--layout=axolotl"])
+    config = yaml.safe_load(done.stdout)
+    assert (config["kd_temperature"], config["sequence_len"]) == (2, 7)
+    assert config["datasets"][0]["path"] == str(file)
+    assert pyarrow.parquet.read_schema(file).metadata[b"temperature"] == b"2.0"
+
+
+@pytest.mark.parametrize("layout", ["anserini", "anserini-queries"])
+@pytest.mark.parametrize(
+    ("ids", "cause"),
+    [([7, "7"], "Two records have the id '7'"), (["a b"], "has a space"), (["a\0"], "a control")],
+)
+def test_ids_that_would_break_a_run_file_are_refused(llm, tmp_path, layout, ids, cause):
+    write_store(llm, [{"id": each, "text": "abc"} for each in ids], tmp_path / "s", sparse=2)
+    command = ["export", str(tmp_path / "s"), str(tmp_path / "out"), "--layout", layout]
+    assert cause in CliRunner().invoke(app, command).stderr
+    assert not (tmp_path / "out").exists()
 
 
 def test_it_does_not_write_over_the_store(store):

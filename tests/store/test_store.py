@@ -25,10 +25,11 @@ def test_random_access(store):
         records[48]
 
 
-def test_a_shard_is_plain_safetensors(store):
+def test_a_shard_is_safetensors_with_plain_states(store):
     records = open_store(store)
     shard = safetensors.torch.load_file(store / records.manifest["shards"][0]["file"])
-    assert torch.equal(shard["top_ids"][: len(records[0].logits)], records[0].logits.top_ids)
+    assert torch.equal(shard["hidden"][: len(records[0].logits)], records[0].logits.hidden)
+    assert shard.keys() & {"packed", "top_ids", "sample_ids"} == {"packed"}
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -76,7 +77,7 @@ def test_a_damaged_shard_is_named(store, tmp_path, damage, message):
     ("change", "message"),
     [
         ({"shards": []}, "does not match its checksum"),
-        ({"format_version": 4}, "Upgrade vllm-logits"),
+        ({"format_version": 5}, "Upgrade vllm-logits"),
         ({"format": "other"}, "is not a store"),
     ],
 )

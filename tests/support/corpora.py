@@ -34,5 +34,7 @@ def assert_same_records(first, second):
     assert [record.id for record in first] == [record.id for record in second]
     for a, b in zip(first, second, strict=True):
         assert torch.equal(a.token_ids, b.token_ids)
+        assert a.fields == b.fields
+        torch.testing.assert_close(a.loss_mask, b.loss_mask)
         assert_same(a.logits, b.logits, atol=1e-4)
         torch.testing.assert_close(a.sparse, b.sparse, rtol=0, atol=2e-3)

@@ -47,13 +47,14 @@ class Oracle:
         [norm] = (children[x] for x in ("norm", "final_layernorm", "ln_f") if x in children)
         return norm
 
-    def check_prompt(self, got, token_ids, view):
+    def check_prompt(self, got, token_ids, view, is_old=False):
+        """`is_old` says that the rows may be from a release without `tail_logprobs`."""
         positions = prompt_positions(view, len(token_ids))
         assert (got.start, got.positions.tolist()) == (positions[0], positions)
         want, targets = self.logits(token_ids, view.get("lens"))[positions], [*token_ids[1:], -100]
         self.check_residuals(got, token_ids, positions, view)
         self._check_hidden(got, want)
-        check_rows(got, want, [targets[position] for position in positions], view)
+        check_rows(got, want, [targets[position] for position in positions], view, is_old)
 
     def windowed(self, token_ids, window, stride):
         """Returns [tokens, vocab] logits, each row from the first window that holds its token."""
@@ -114,7 +115,7 @@ def prompt_positions(view, length):
     return list(range(length))[view.get("start", 0) :]
 
 
-def check_rows(got, want, targets, view):
+def check_rows(got, want, targets, view, is_old=False):
     """Checks every array of `got` against the dense logits `want`."""
     assert (len(got), got.vocab_size) == tuple(want.shape)
     assert got.target_ids.tolist() == targets
@@ -157,7 +158,7 @@ def check_rows(got, want, targets, view):
     assert (got.target_ranks <= (want >= target - 2 * slack).sum(1)).all()
     scaled = want.double() / got.temperature
     close(got.logsumexp, scaled.logsumexp(1).float(), slack / got.temperature)
-    if "top_k" in view:
+    if "top_k" in view and not (is_old and got.tail_logprobs is None):
         tail = scaled.log_softmax(1).scatter(1, got.top_ids.long(), -torch.inf).logsumexp(1)
         close(got.tail_logprobs, tail.float(), 2 * slack / got.temperature)
     entropy = torch.special.entr(scaled.softmax(1)).sum(1).float()

@@ -6,7 +6,7 @@ import functools
 from vllm_logits import View, tokens
 from vllm_logits.cli import engine
 from vllm_logits.dump import model_info, tally
-from vllm_logits.dump.blocks import BlockBuilder
+from vllm_logits.dump.blocks import BlockBuilder, encode_here
 from vllm_logits.dump.encoder import ItemEncoder
 from vllm_logits.dump.readers.corpus import FileCorpus
 from vllm_logits.dump.readers.items import Item
@@ -37,7 +37,8 @@ class Reader:
         on_error = "skip" if skip else "stop"
         task = Task(view=View(start=start), format=kind, on_error=on_error, **options)
         corpus = self.corpus(*patterns, task=task)
-        return BlockBuilder(corpus, ItemEncoder(self.teacher, task)).blocks()
+        encoded = encode_here(ItemEncoder(self.teacher, task), enumerate(corpus))
+        return BlockBuilder(encoded, task).blocks()
 
     def examples(self, *patterns, **options):
         return [each for block in self.blocks(*patterns, **options) for each in block.examples]

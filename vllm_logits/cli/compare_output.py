@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vllm_logits import files
 from vllm_logits.cli import report
-from vllm_logits.escaping import printable
+from vllm_logits.escaping import printable, quote
 from vllm_logits.store import Record, manifest
 from vllm_logits.store.compare import Comparison, Differences
 
@@ -92,7 +92,8 @@ def plot(result: Comparison, file: Path) -> None:
 
 
 def _label(facts: dict[str, Any], side: str) -> str:
-    return printable(", ".join(filter(None, (facts[side], facts.get(f"{side}_precision")))))
+    given = " ".join([facts[side], *facts.get(f"{side}_flags", ())])
+    return printable(", ".join(filter(None, (given, facts.get(f"{side}_precision")))))
 
 
 def _strict(value: Any) -> Any:
@@ -113,4 +114,4 @@ def _decoder(store: Path) -> Callable[[list[int]], str]:
         tokenizer = Tokenizer.from_file(str(store / manifest.TOKENIZER))
     except Exception:  # A store may have no tokenizer. The ids are then shown as they are.
         return str
-    return lambda ids: report.quote(tokenizer.decode(ids, skip_special_tokens=False))
+    return lambda ids: quote(tokenizer.decode(ids, skip_special_tokens=False))

@@ -1,5 +1,6 @@
 """`vllm-logits dump`: starts or finds a model, and runs the code of `write_store` on it."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -13,9 +14,7 @@ from typer import Option
 from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine
 from vllm_logits.cli.terminal import engine_log, fail, needing, reporting, say
-from vllm_logits.client import Client, discovery
-from vllm_logits.client.backend import ServerBackend
-from vllm_logits.dump import job, model_info
+from vllm_logits.dump import blocks, job, model_info
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.readers import formats, open_corpus
 from vllm_logits.dump.records import layouts
@@ -55,6 +54,9 @@ def dump(
         float, _view(help="The temperature of the statistics and the draws.")
     ] = 1.0,
     store_dtype: Annotated[str | None, _view(help="float32, bfloat16 or float16.")] = None,
+    keep: Annotated[
+        str | None, _input(metavar="NAME,NAME", help="Fields to carry along, as record.fields.")
+    ] = None,
     start: Annotated[int, _rows(help="The first position; negative counts from the end.")] = 0,
     assistant_only: Annotated[
         bool, _rows("--assistant-only", help="Keep only the rows of the assistant's tokens.")
@@ -118,7 +120,10 @@ def dump(
     replicas: Annotated[
         int | None, _where(min=1, help="How many engines; by default, all that fit.")
     ] = None,
-    shard_mib: Annotated[float, Option(min=0.001, help="A shard's size.")] = 128,
+    shard_mib: Annotated[float, Option(min=0.001, help="A shard's size, uncompressed.")] = 128,
+    no_compress: Annotated[
+        bool, Option("--no-compress", help="Store top-k and sampled rows as plain tensors.")
+    ] = False,
     verbose: engine.Verbose = False,
 ) -> None:
     """Score a corpus, and keep its logits. If it is interrupted, run the same command again.
@@ -149,27 +154,24 @@ def dump(
         corpus = open_corpus(list(map(Path, patterns)), layouts.reading(task), Path(folder))
         writer = Writer(Path(folder))
 
-    with writer, engine_log(verbose) as terminal:
-        progress, run = Progress(terminal), None
+    with writer, engine_log(verbose) as terminal, contextlib.ExitStack() as stack:
+        progress, run, encode_all = Progress(terminal), None, blocks.encode_here
         if server:
-            frontend, card = discovery.find(server, api_key, model)
             # Each generated answer has its own seed, and so needs a request of its own.
             slots = {"max_concurrency": 256} if generate else {}
-            client = Client(server, api_key, frontend=frontend, model=card["id"], **slots)
-            backend = ServerBackend(client, card["max_model_len"], progress.say)
+            backend = engine.connect(server, api_key, model, progress.say, **slots)
             info = model_info.of_server(backend, model, model)
         else:
             engine.announce(model, terminal)
             offered = [*map(int, task.view.layers or ()), *([] if lens is None else [lens])]
             make_args = functools.partial(_engine_args, model, flags, offered)
-            args = make_args()
-            config = args.create_model_config()
-            info = model_info.of_config(model, config, args.kv_cache_dtype, task.chat_template)
+            info = _model_info(args := make_args(), model, task.chat_template)
             run = functools.partial(_run_here, args)
             if ray:
-                run = functools.partial(_run_on_ray, args, make_args, replicas)
+                cluster = _cluster(args, make_args, model, task.chat_template, replicas)
+                run, encode_all = stack.enter_context(cluster).run, cluster.encode_all
         try:
-            summary = job.dump(writer, corpus, task, info, progress, run)
+            summary = job.dump(writer, corpus, task, info, progress, run, encode_all)
         except NoHead as error:
             say(f"Error: {error}", terminal)
             raise typer.Exit(NO_HEAD_STATUS) from None
@@ -187,13 +189,22 @@ def _run_here(args: Any, work: pipeline.Work) -> None:
         pipeline.run(work, EngineBackend(llm))
 
 
-def _run_on_ray(
-    args: Any, make_args: Callable[[], Any], replicas: int | None, work: pipeline.Work
-) -> None:
+def _model_info(args: Any, name: str, chat_template: str | None) -> model_info.ModelInfo:
+    config = args.create_model_config()
+    return model_info.of_config(name, config, args.kv_cache_dtype, chat_template)
+
+
+def _cluster(
+    args: Any, make_args: Callable[[], Any], name: str, template: str | None, replicas: int | None
+) -> Any:
     with needing("ray"):
-        from vllm_logits.dump.runners import cluster
+        from vllm_logits.dump.runners.cluster import Cluster
     device = os.environ.get("LOGITS_DEVICE", "")
     ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+
+    def load_model_info() -> model_info.ModelInfo:
+        os.environ["LOGITS_DEVICE"] = device
+        return _model_info(make_args(), name, template)
 
     def start_replica() -> EngineBackend:
         os.environ["LOGITS_DEVICE"] = device
@@ -202,4 +213,6 @@ def _run_on_ray(
             own.distributed_executor_backend = "mp"
         return EngineBackend(engine.start(own))
 
-    cluster.run(work, start_replica, replicas, 0 if device.lower() == "cpu" else ranks)
+    return Cluster(
+        load_model_info, start_replica, replicas, 0 if device.lower() == "cpu" else ranks
+    )

@@ -1,17 +1,22 @@
-"""Starts vLLM for a command."""
+"""Starts vLLM for a command, or connects to a server."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TextIO
 
 import torch
 import typer
 
 from vllm_logits.cli.terminal import fail, say, without_secrets
+from vllm_logits.client import Client, discovery
+from vllm_logits.client.backend import ServerBackend
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's API key.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="URL", help="A running vllm serve, or Dynamo, to score on.")
+]
 Window = Annotated[int | None, typer.Option(help="Score in windows of this many tokens.")]
 Stride = Annotated[int | None, typer.Option(help="The step between windows; by default, half one.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
@@ -84,6 +89,15 @@ def running(args: Any) -> Iterator[Any]:
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def connect(
+    url: str, api_key: str | None, model: str, notify: Callable[[str], None], **options: Any
+) -> ServerBackend:
+    """Finds the model on a `vllm serve` or on Dynamo. `options` go to the `Client`."""
+    frontend, card = discovery.find(url, api_key, model)
+    client = Client(url, api_key, frontend=frontend, model=card["id"], **options)
+    return ServerBackend(client, card["max_model_len"], notify)
 
 
 def generate(llm: Any, text: str, **sampling: Any) -> Any:

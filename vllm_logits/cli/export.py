@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import typer
 
 from vllm_logits.cli.terminal import check_writable, fail, needing, reporting, say
-from vllm_logits.store import anserini, open_store
+from vllm_logits.store import anserini, axolotl, open_store
 
-Layout = Literal["records", "axolotl", "anserini", "speculators"]
+Layout = Literal["records", "axolotl", "anserini", "anserini-queries", "speculators"]
 
 
 def export(
@@ -22,19 +22,29 @@ def export(
         check_writable(file)
     if top_k and layout != "axolotl":
         fail("--top-k needs --layout axolotl.")
-    if layout == "anserini" and file.suffix == ".parquet":
-        fail("--layout anserini writes JSON Lines. Give a name that ends in .jsonl.")
+    if layout == "anserini" and file.suffix in (".parquet", ".tsv"):
+        fail(
+            "--layout anserini writes documents as JSON Lines. Give a name that ends in .jsonl, or "
+            "for queries --layout anserini-queries."
+        )
+    if layout == "anserini-queries" and file.suffix in (".parquet", ".jsonl", ".json"):
+        fail("--layout anserini-queries writes a TSV file. Give a name that ends in .tsv.")
     if layout == "speculators":
         return _for_speculators(store, file)
     if file.resolve().parent == store.resolve() and file.suffix != ".parquet":
         fail(f"{file} could replace a file of the store. Write it to another folder.")
     with reporting():
+        records = open_store(store)
         if layout == "anserini":
-            anserini.export(records := open_store(store), file)
+            anserini.export_documents(records, file)
+        elif layout == "anserini-queries":
+            anserini.export_queries(records, file)
         else:
             with needing("parquet"):
                 from vllm_logits.store import parquet
-            parquet.export(records := open_store(store), file, layout, top_k)
+            parquet.export(records, file, layout, top_k)
+        if layout == "axolotl":
+            print(axolotl.configuration(records, file), end="")
     say(f"Wrote {len(records):,} records to {file}")
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from vllm_logits import files
 from vllm_logits.cli import report
-from vllm_logits.escaping import printable
+from vllm_logits.escaping import printable, quote
 
 _FIRST_COLUMN = "layer"
 _MOST_CHARS = 12  # A cell of the heat map has room for this many characters.
@@ -48,9 +48,9 @@ def show(found: Predictions) -> None:
 
 def _column(found: Predictions, position: int) -> list[Text]:
     """Returns a position's token, and then a cell for each layer."""
-    cells = [Text(report.quote(found.tokens[position]))]
+    cells = [Text(quote(found.tokens[position]))]
     for best, probabilities in zip(found.best, found.probabilities, strict=True):
-        probability, token = probabilities[position], report.quote(best[position])
+        probability, token = probabilities[position], quote(best[position])
         cells.append(Text(f"{probability:4.0%} {token}", report.style_of(probability)))
     return cells
 

@@ -11,12 +11,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vllm_logits.escaping import printable
+from vllm_logits.display import SCALES, STYLES, percent
+from vllm_logits.escaping import quote
 from vllm_logits.logits import Logits
 from vllm_logits.vocabulary import Vocabulary
-
-# A token takes the first style whose probability it reaches.
-_STYLES = ((0.5, "green"), (0.1, "cyan"), (0.01, "yellow"), (0.0, "bold red"))
 
 
 def describe(logits: Logits, token_ids: list[int], tokenizer: Any) -> dict[str, Any]:
@@ -68,7 +66,9 @@ def show(scored: dict[str, Any]) -> None:
 
 
 def style_of(probability: float | None) -> str:
-    return next((s for p, s in _STYLES if probability is not None and probability >= p), "")
+    if probability is None:
+        return ""
+    return STYLES[SCALES["logprob"].level(-math.log(probability) if probability else math.inf)]
 
 
 def show_summary(num_tokens: int, perplexity: float | None) -> None:
@@ -93,24 +93,17 @@ def _cells(token: dict[str, Any], style: str) -> list[Text]:
     def cell(key: str, form: str) -> str:
         return "" if token.get(key) is None else format(token[key], form)
 
-    best = (f"{quote(t['text'])} {_percent(t['probability'])}" for t in token["top"])
+    def share(each: dict[str, Any]) -> str:
+        return "" if each.get("probability") is None else percent(each["probability"])
+
+    best = (f"{quote(each['text'])} {share(each)}" for each in token["top"])
     return [
         Text(cell("logit", ".2f")),
-        Text(_percent(token.get("probability")), style),
+        Text(share(token), style),
         Text(cell("rank", ",")),
         Text(cell("entropy", ".2f")),
         Text("  ".join(best)),
     ]
-
-
-def _percent(probability: float | None) -> str:
-    if probability is None:
-        return ""
-    return f"{probability:.1%}" if probability >= 0.001 else f"{probability:.0e}"
-
-
-def quote(text: str) -> str:
-    return '"' + printable(text.replace("\\", "\\\\")).replace('"', '\\"') + '"'
 
 
 def _numbers(values: torch.Tensor) -> Any:

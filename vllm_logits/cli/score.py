@@ -13,6 +13,8 @@ from typer import Argument, Option
 from vllm_logits.checks import OptionError
 from vllm_logits.cli import engine, report
 from vllm_logits.cli.terminal import check_writable, engine_log, fail, reporting, say
+from vllm_logits.client.backend import ServerBackend
+from vllm_logits.dump import model_info
 from vllm_logits.dump.readers.formats import open_text
 from vllm_logits.logits import Logits
 from vllm_logits.plugin.frontend import chat_renderer
@@ -37,6 +39,8 @@ def score(
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Also write the rows, for Logits.load.")
     ] = None,
+    server: engine.Server = None,
+    api_key: engine.ApiKey = None,
     verbose: engine.Verbose = False,
 ) -> None:
     """Show each token's logit, probability, rank, entropy and best alternatives.
@@ -50,9 +54,15 @@ def score(
         text, windows = read_text(text, file), read_windows(window, stride)
     if save is not None:
         check_writable(save)
-    engine.announce(model)
+    if server and flags:
+        fail("--server takes none of the engine's flags.")
     with engine_log(verbose) as terminal:
-        tokenizer, token_ids, logits = _run(model, text, top_k, windows, flags, terminal)
+        if server:
+            backend = engine.connect(server, api_key, model, lambda line: say(line, terminal))
+            tokenizer, token_ids, logits = _run_on_server(backend, model, text, top_k, windows)
+        else:
+            engine.announce(model, terminal)
+            tokenizer, token_ids, logits = _run(model, text, top_k, windows, flags, terminal)
     if as_json:
         scored = report.describe(logits, token_ids, tokenizer)
         print(json.dumps({"format_version": 1, "model": model} | scored, indent=2, allow_nan=False))
@@ -86,6 +96,18 @@ def read_text(argument: str | None, file: Path | None) -> str:
     return text if file is None else text.replace("\r\n", "\n")
 
 
+def _run_on_server(
+    server: ServerBackend, model: str, text: str, top_k: int, windows: Windows | None
+) -> tuple[Any, list[int], Logits]:
+    info = model_info.of_server(server, model, model)
+    token_ids = info.encode(Input(text)).ids.tolist()
+    size, stride = windows or (len(token_ids), len(token_ids))
+    if min(size, len(token_ids)) > info.max_tokens:
+        raise _too_long(len(token_ids), info.max_tokens)
+    [rows] = server.client.score(token_ids, window=size, stride=stride, top_k=top_k)
+    return info.tokenizer, token_ids, rows
+
+
 def _run(
     model: str, text: str, top_k: int, windows: Windows | None, flags: list[str], terminal: TextIO
 ) -> tuple[Any, list[int], Logits]:
@@ -106,7 +128,11 @@ def _run(
         wanted, args.max_model_len = args.max_model_len, None
         if wanted <= (limit := args.create_model_config().max_model_len):
             raise
-        raise OptionError(
-            f"The text has {len(token_ids):,} tokens,",
-            f"and this model can score {limit - 1:,} at a time. Give that, or fewer, as --window.",
-        ) from error
+        raise _too_long(len(token_ids), limit - 1) from error
+
+
+def _too_long(count: int, most: int) -> OptionError:
+    return OptionError(
+        f"The text has {count:,} tokens,",
+        f"and this model can score {most:,} at a time. Give that, or fewer, as --window.",
+    )

@@ -12,13 +12,20 @@ from vllm_logits.client.retries import Waiter
 Card = dict[str, Any]
 
 
-def find(url: str, api_key: str | None, model: str) -> tuple[str, Card]:
-    """Returns the `frontend` to give a client, and the model's card, with `max_model_len`."""
+def find(url: str, api_key: str | None, model: str | None) -> tuple[str, Card]:
+    """Returns the `frontend` to give a client, and the model's card, with `max_model_len`.
+
+    With no `model`, it is the base model of a `vllm serve`, or the only model of Dynamo.
+    """
 
     async def look() -> tuple[str, Card]:
-        if _is_dynamo(cards := await client.transport.models()):
-            return "dynamo", await _find_in_dynamo(client, cards, model)
-        return "vllm", find_card(cards, model)
+        is_dynamo = _is_dynamo(cards := await client.transport.models())
+        if model is None and (not cards or (is_dynamo and len(cards) > 1)):
+            raise ValueError(f"The server runs {len(cards)} models. Dump the one that you mean.")
+        name = model or cards[0]["id"]
+        if is_dynamo:
+            return "dynamo", await _find_in_dynamo(client, cards, name)
+        return "vllm", find_card(cards, name)
 
     # With no retries, a wrong address is reported at once.
     with Client(url, api_key, max_retries=0) as client:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from vllm_logits.dump.examples import Example
 from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.dump.readers.items import BadRecord, Item, short_of_memory
-from vllm_logits.dump.records import layouts
+from vllm_logits.dump.records import kept, layouts
 from vllm_logits.dump.task import Task
 from vllm_logits.memory import available_bytes, format_bytes, total_bytes
 from vllm_logits.request.columns import HeadShape, result_bytes
@@ -26,7 +26,8 @@ class ItemEncoder:
     """Makes examples of items. A chat template that prints today's date gets `date` instead."""
 
     def __init__(self, model: ModelInfo, task: Task, date: str | None = None) -> None:
-        self.model, self.task, self._options = model, task, task.options(date)
+        self.model, self.task, self.date = model, task, date
+        self._options = task.options(date)
         wanted = ViewSpec.of(task.view, range(0), model.vocab_size).wanted  # It checks the view.
         head = HeadShape.of(model.hidden_size, model.vocab_size, model.dtype, model.dtype)
         self._row_bytes, self._record_bytes = result_bytes(wanted, head)
@@ -41,7 +42,7 @@ class ItemEncoder:
             raise BadRecord(item.problem)
         try:
             record_id, content = layouts.read(item.value, self.task, self._options)
-            tokens = self._tokens(content, warnings)
+            tokens, fields = self._tokens(content, warnings), kept.read(item.value, self.task.keep)
         except TokenError as error:
             raise BadRecord(str(error)) from None
         except RecursionError:
@@ -60,7 +61,7 @@ class ItemEncoder:
         record_id = number if record_id is None else record_id
         has_mask = self.task.view.layers and not self.task.generate
         mask = self._loss_mask(content, tokens)[: len(ids)] if has_mask else None
-        return Example(record_id, number, item, ids, positions.astype(np.int32), size, mask)
+        return Example(record_id, number, item, ids, positions.astype(np.int32), size, mask, fields)
 
     def _loss_mask(self, content: Input | Tokens, tokens: Tokens) -> NDArray[np.bool_]:
         """Marks the record's targets, or else a chat's assistant turns, or else every token."""

@@ -1,7 +1,7 @@
 """A record before it is scored, as an `Example`, and after, as a `Result`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ class Example:
         number: The item's place in the corpus.
         positions: The positions of the wanted rows. With --generate, those of the longest answer.
         result_bytes: The most memory that those rows can take.
-        loss_mask: As in `Record`.
+        loss_mask, fields: As in `Record`.
     """
 
     id: str | int
@@ -29,6 +29,7 @@ class Example:
     positions: NDArray[np.int32]
     result_bytes: int
     loss_mask: NDArray[np.bool_] | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

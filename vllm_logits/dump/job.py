@@ -9,12 +9,13 @@ from typing import Any
 
 from vllm_logits import files
 from vllm_logits.dump import resume, summary
-from vllm_logits.dump.blocks import Block, BlockBuilder
+from vllm_logits.dump.blocks import Block, BlockBuilder, EncodeAll, encode_here
 from vllm_logits.dump.encoder import ItemEncoder
 from vllm_logits.dump.examples import Scorer
 from vllm_logits.dump.model_info import ModelInfo, fingerprint
 from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.readers import Corpus
+from vllm_logits.dump.records import kept
 from vllm_logits.dump.runners import pipeline, scorer, sparse
 from vllm_logits.dump.task import Task
 from vllm_logits.dump.writer import Writer
@@ -23,13 +24,13 @@ from vllm_logits.request.options import view_options
 from vllm_logits.scoring.backend import Backend
 from vllm_logits.store import manifest, open_store
 
-_ROUNDED_TAIL = (
-    "Warning: --store-dtype rounds the top logits, which blurs how much probability lies outside "
-    "them. For distillation, keep the model's dtype."
+_ROUNDED = (
+    "Warning: --store-dtype rounds the top logits, which can change their probabilities by several "
+    "percent. For distillation, keep the model's dtype."
 )
 _STORED_AS_GIVEN = (
     "format encoding ignore id_column add_eos allow_dropped no_special_tokens template_kwargs "
-    "assistant_only all_positions generate sampling sparse"
+    "assistant_only all_positions generate sampling sparse keep"
 )
 
 
@@ -40,6 +41,7 @@ def dump(
     model: ModelInfo,
     progress: Progress,
     start_and_run: Callable[[pipeline.Work], None] | None = None,
+    encode_all: EncodeAll = encode_here,
 ) -> list[str]:
     """Writes or resumes the store, and returns the lines of the summary.
 
@@ -72,15 +74,21 @@ def dump(
                 resume.check_same_model(earlier, started.observe())
             return scorer.prepare(started, task, folder, background)
 
-        work = pipeline.Work(blocks, prepare, folder, commit, progress.advance)
+        work = pipeline.Work(
+            blocks, prepare, folder, not task.no_compress, commit, progress.advance
+        )
         if backend:
             pipeline.run(work, backend)
         elif start_and_run:
             start_and_run(work)
 
-    with backend.interruptible() if backend else contextlib.nullcontext():
+    kept.check_present(corpus, task.keep)
+    with contextlib.ExitStack() as stack:
+        if backend:
+            stack.enter_context(backend.interruptible())
         writer.begin(_settings(model, task), corpus.describe(), corpus.left_out)
-        builder = BlockBuilder(corpus, ItemEncoder(model, task, writer.manifest["date"]))
+        encoded = encode_all(ItemEncoder(model, task, writer.manifest["date"]), enumerate(corpus))
+        builder = BlockBuilder(stack.enter_context(contextlib.closing(encoded)), task)
         observed = backend.observe() if backend else None
         if writer.manifest["shards"]:
             store = open_store(writer.folder, partial=True)
@@ -98,7 +106,7 @@ def dump(
         for line in summary.left_out_lines(corpus.left_out):
             progress.say(line)
         if task.view.top_k and task.view.dtype not in (None, "float32", dtype_name(model.dtype)):
-            progress.say(_ROUNDED_TAIL)
+            progress.say(_ROUNDED)
         with writer.finishing(), progress.showing(corpus.size, builder.offset):
             score(builder.blocks(len(writer.manifest["shards"])))
     return summary.describe(writer.folder, writer.manifest, corpus.left_out, progress.speed())

@@ -26,10 +26,14 @@ def _texts(value: Any) -> list[str]:
     return texts if all(isinstance(x, str) for x in texts) else refuse("", "a text", value)
 
 
-def _names(value: Any) -> list[str]:
+def _exact_names(value: Any) -> list[str]:
     """Takes a list of names, or one text in which commas separate them."""
     names = value.split(",") if isinstance(value, str) else _texts(value)
-    return list(map(normal_name, names)) if value else []
+    return [name.strip() for name in names] if value else []
+
+
+def _names(value: Any) -> list[str]:
+    return list(map(normal_name, _exact_names(value)))
 
 
 def _encoding(name: Any) -> str:
@@ -80,6 +84,7 @@ def _head(value: Any) -> Head | Path:
 Name = Annotated[str, Field(strict=True), AfterValidator(normal_name), expecting("a text")]
 Texts = Annotated[list[str], PlainValidator(_texts)]
 Names = Annotated[list[str], PlainValidator(_names)]
+ExactNames = Annotated[list[str], PlainValidator(_exact_names)]
 Size = Annotated[float, Field(strict=True, gt=0), expecting("a number above 0")]
 Encoding = Annotated[str, PlainValidator(_encoding)]
 JsonObject = Annotated[dict[str, Any], PlainValidator(_json_object)]

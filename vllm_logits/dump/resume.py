@@ -49,8 +49,10 @@ def check_records(store: Store, encoded: Iterable[Encoded], changed_flags: str) 
                 return result
             if not was_skipped(item, result):
                 why = f" ({result})" if isinstance(result, BadRecord) else ""
-                now = f"would now have other tokens or rows, from {item.place}{why}"
-                refuse(f"its record {stored.id!r} {now}")
+                what = "tokens or rows" + ", or other fields" * bool(stored.fields)
+                refuse(
+                    f"its record {stored.id!r} would now have other {what}, from {item.place}{why}"
+                )
         refuse(f"its record {stored.id!r} is no longer in the input")
 
     for entry in store.manifest["shards"]:
@@ -119,6 +121,8 @@ def _refuse_if(difference: str | None) -> None:
 
 
 def _is_same(example: Example, stored: Outline, settings: dict[str, Any]) -> bool:
+    if json.dumps(example.fields) != json.dumps(stored.fields):  # As text, NaN equals NaN.
+        return False
     if example.id != stored.id or settings.get("sparse"):
         return example.id == stored.id
     ids, positions = stored.token_ids, example.positions

@@ -1,4 +1,4 @@
-"""Writes the summary that a dump prints when it ends."""
+"""Writes the summary that a dump prints when it ends, and that `inspect` begins with."""
 
 from pathlib import Path
 
@@ -13,9 +13,11 @@ def describe(
     folder: Path, stored: manifest.Manifest, left_out: dict[str, str], ending: str
 ) -> list[str]:
     records, tokens, size = (manifest.total(stored, n) for n in ("records", "tokens", "bytes"))
+    rows = manifest.total(stored, "rows")
     counts = _count(records, "record") + f", {tokens:,} tokens" * bool(tokens)
+    counts += f", {_count(rows, 'row')} kept" * bool(rows)
     unit, number = ("token", tokens) if tokens else ("record", records)
-    counts += f", {format_bytes(size)} ({size / number:,.0f} bytes a {unit})"
+    counts += f", {format_bytes(size)} ({size / max(1, number):,.0f} bytes a {unit})"
     if stored["inputs"][0]["name"] != IN_MEMORY:
         counts += f", from {_count(len(stored['inputs']), 'file')}"
     lines = [f"{folder}: {counts}. {ending}"]

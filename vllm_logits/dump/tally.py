@@ -7,7 +7,7 @@ import numpy as np
 
 from vllm_logits.dump.readers.items import Item
 from vllm_logits.store import manifest
-from vllm_logits.store.shard import Shard
+from vllm_logits.store.shard import Shard, id_hash
 from vllm_logits.tokens import Warnings
 
 # This maps each kind of warning to the `count` of its records, and the place of the `first` one.
@@ -28,16 +28,12 @@ def joined(earlier: Tally, later: Tally) -> Tally:
 
 
 def repeated_ids(folder: Path, stored: manifest.Manifest) -> Tally:
-    """Counts the records whose id an earlier one has. As in an export, 7 and "7" are one id."""
-    # Hashes take only 8 bytes a record.
-    hashes, done = np.empty(manifest.total(stored, "records"), np.int64), 0
-    for entry in stored["shards"]:
-        ids = Shard(folder, entry).ids()
-        hashes[done : (done := done + len(ids))] = [hash(str(each)) for each in ids]
+    """Counts the records whose id an earlier one has."""
+    hashes = np.concatenate([Shard(folder, entry).id_hashes() for entry in stored["shards"]])
     hashes.sort()
     if not len(repeats := hashes[1:][hashes[1:] == hashes[:-1]]):
         return {}
     repeated = set(repeats.tolist())
     every_id = (each for entry in stored["shards"] for each in Shard(folder, entry).ids())
-    first = next(each for each in every_id if hash(str(each)) in repeated)
+    first = next(each for each in every_id if id_hash(each) in repeated)
     return {"An earlier record has the same id": {"count": len(repeats), "first": f"id {first!r}"}}

@@ -36,7 +36,9 @@ class Task:
     sampling: types.Sampling = field(default_factory=dict)
     sparse: Count | None = None
     head: types.HeadOrFile | None = None
+    keep: types.ExactNames = field(default_factory=list)
     shard_mib: types.Size = 128
+    no_compress: Flag = False
 
     # These say how to read the input.
     format: Annotated[str, one_of(list(formats.KINDS))] | None = None

@@ -16,8 +16,9 @@ from vllm_logits.dump import tally
 from vllm_logits.dump.blocks import Block
 from vllm_logits.dump.readers.items import InputError
 from vllm_logits.store import StoreError, manifest, open_store
+from vllm_logits.store.shard import value_dtypes
 
-PLAN = ".plan"
+TRIES = ".tries"  # With Ray, this folder counts how often replicas and blocks were started.
 _LOCK = ".lock"
 _NOT_FLAGS = ("model", "revision", "engine", "tokenizer", "vocab_size", "num_blocks", "view")
 # The message about a bad record may tell the user to add one of these flags. So they may change
@@ -102,7 +103,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     def commit(self, block: Block, shard: dict[str, Any] | None) -> None:
         """Adds the next block to the manifest. A block of only bad records has no shard."""
         shards = self.manifest["shards"]
-        if shard is not None and shards and shard["dtypes"] != shards[0]["dtypes"]:
+        if shard is not None and shards and value_dtypes(shard) != value_dtypes(shards[0]):
             raise StoreError(
                 f"The rows now come as {shard['dtypes']}, but the store has "
                 f"{shards[0]['dtypes']}. Run the model in the same dtype as before."
@@ -171,9 +172,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self.manifest |= changes
 
     def _delete_leftovers(self) -> None:
-        """Deletes the shards that were never committed, half-written files and Ray's plan."""
+        """Deletes the shards that were never committed, half-written files and Ray's notes."""
         listed = {shard["file"] for shard in self.manifest["shards"]}
         for name in os.listdir(self.folder):
             if _LEFTOVER.fullmatch(name) and name not in listed:
                 (self.folder / name).unlink(missing_ok=True)
-        shutil.rmtree(self.folder / PLAN, ignore_errors=True)
+        shutil.rmtree(self.folder / TRIES, ignore_errors=True)

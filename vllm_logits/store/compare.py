@@ -1,7 +1,6 @@
 """Measures how far the logits of one store are from those of another, over the same texts."""
 
 import array
-import heapq
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,11 +11,12 @@ import torch
 
 from vllm_logits import kernels, transforms
 from vllm_logits.head import Head
-from vllm_logits.logits import NO_TARGET, Logits, from_description, per_row_arrays
+from vllm_logits.logits import NO_TARGET, Logits
 from vllm_logits.store.dataset import Store
 from vllm_logits.store.record import Record, StoreError
 
-_CHUNK_LOGITS, _NUM_WORST = 4 << 20, 10
+_CHUNK_LOGITS = 4 << 20
+_NUM_WORST, _CONTEXT = 10, 8  # Each of the worst positions is shown with this many tokens up to it.
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 # Neighbouring positions are not independent, so standard errors are over runs of them.
 _RUN_POSITIONS = 1024
@@ -81,7 +81,7 @@ class _Totals:
 
     def __init__(self) -> None:
         self.kl, self.nan_rows = array.array("f"), {"a": 0, "b": 0}
-        self._worst: list[tuple[float, int, dict[str, Any]]] = []
+        self._worst: dict[tuple[int, ...], tuple[float, int, dict[str, Any]]] = {}
         self._runs = array.array("d")
 
     def begin_run(self) -> None:
@@ -118,17 +118,24 @@ class _Totals:
             "top1_agreement": float(agreed.sum() / len(values)),
             "perplexity": {name: float(value) for name, value in perplexity.items()},
             "standard_errors": {name: float(value) for name, value in errors.items()},
-            "worst": [place for *_, place in sorted(self._worst, reverse=True)],
+            "worst": [place for *_, place in sorted(self._worst.values(), reverse=True)],
         }
 
     def _note_worst(self, record: Record, found: Differences) -> None:
-        for r in found.kl.topk(min(_NUM_WORST, len(found.kl))).indices.tolist():
-            position, kl = int(found.position[r]), float(found.kl[r])
-            place: dict[str, Any] = {"id": record.id, "position": position, "kl": kl}
-            place["context_ids"] = record.token_ids[max(0, position - 7) : position + 1].tolist()
+        """Keeps one position for each context, since many records may begin alike."""
+        values, order = found.kl.sort(descending=True, stable=True)
+        for kl, r in zip(values.tolist(), order.tolist(), strict=True):
+            rank = kl, -(len(self.kl) + r)
+            if len(self._worst) == _NUM_WORST and rank < min(self._worst.values())[:2]:
+                return
+            position = int(found.position[r])
+            context = record.token_ids[max(0, position + 1 - _CONTEXT) : position + 1].tolist()
+            place = {"id": record.id, "position": position, "kl": kl, "context_ids": context}
             place |= {"best_a": int(found.best_a[r]), "best_b": int(found.best_b[r])}
-            self._worst.append((kl, -(len(self.kl) + r), place))
-        self._worst = heapq.nlargest(_NUM_WORST, self._worst)
+            entry, key = (*rank, place), tuple(context)
+            self._worst[key] = max(entry, self._worst.get(key, entry))
+            if len(self._worst) > _NUM_WORST:
+                del self._worst[min(self._worst, key=self._worst.__getitem__)]
 
 
 def _standard_error(sums: np.ndarray, counts: np.ndarray) -> float:
@@ -201,9 +208,7 @@ def _chunks(
     for first in range(0, len(run), size):
         wanted, pieces = run[first : first + size], []
         for rows, own, head in zip(pair, positions, heads, strict=True):
-            index = torch.searchsorted(own, wanted)
-            arrays = {name: x[index] for name, x in per_row_arrays(rows).items()}
-            piece = from_description(rows.description(), arrays | {"positions": wanted}).to(device)
+            piece = rows[torch.searchsorted(own, wanted)].to(device)
             if piece.dense is None and head is not None:
                 piece.dense = head(piece)
             pieces.append(piece)

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_logits import files, logits
+from vllm_logits.store import packing
 from vllm_logits.store.record import StoreError
 
 NAME, JOURNAL, REJECTS = "manifest.json", "journal.jsonl", "rejects.jsonl"
 HEAD, BACKGROUND, TOKENIZER = "head.safetensors", "background.safetensors", "tokenizer.json"
-_FORMAT, VERSION = "vllm-logits/store", 3
+_FORMAT, VERSION = "vllm-logits/store", 4
 
 Manifest = dict[str, Any]
 
@@ -72,8 +73,11 @@ def append(path: Path, entries: list[dict[str, Any]]) -> int:
 
 
 def version_for(settings: dict[str, Any]) -> int:
-    """Returns the version to write. It follows that of the results, but is never below 2."""
-    return max(2, int(logits.version_for(settings.get("view", {}))))
+    """Returns the oldest version that can hold a dump with these settings, but never 1."""
+    view = settings.get("view", {})
+    if settings.get("keep") or (view.keys() & packing.OPTIONS and not settings.get("sparse")):
+        return 4
+    return max(2, int(logits.version_for(view)))
 
 
 def total(manifest: Manifest, name: str) -> int:

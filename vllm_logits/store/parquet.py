@@ -1,5 +1,6 @@
 """Exports a store as one Parquet file."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -9,13 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from vllm_logits import files, kernels
-from vllm_logits.logits import NO_TARGET, version_for
+from vllm_logits import files
+from vllm_logits.logits import version_for
+from vllm_logits.store import axolotl
 from vllm_logits.store.dataset import Store
 from vllm_logits.store.record import Record, StoreError
 
 _GROUP_BYTES = 64 << 20
-_NO_PROBABILITY = -1e9  # Axolotl pads with this value, since -inf would make its loss NaN.
 
 Layout = Literal["records", "axolotl"]
 Row = dict[str, Any]
@@ -25,16 +26,23 @@ def export(store: Store, path: Path, layout: Layout, top_k: int | None) -> None:
     if not len(store):
         raise StoreError(f"{store.path} has no records to export.")
     has_gaps = any(shard.get("has_gaps") for shard in store.manifest["shards"])
+    # A store that was begun by an older release has the tail only in its later shards.
+    has_tail = all("tail_logprobs" in shard["dtypes"] for shard in store.manifest["shards"])
     rows = (
-        _axolotl(store, record, top_k) if layout == "axolotl" else _plain(record, has_gaps)
+        axolotl.row_of(store, record, top_k)
+        if layout == "axolotl"
+        else _plain(record, has_gaps, has_tail)
         for record in store
     )
     settings, version = store.manifest["settings"], "1"
-    if layout == "records":  # Version 2 only adds the columns of positions and sparse vectors.
+    if layout == "records":  # Each version only adds columns.
         least = "2" if has_gaps or settings.get("sparse") else "1"
+        least = "4" if has_tail or settings.get("keep") else least
         version = max(least, version_for(settings["view"]))
     metadata = {"format": f"vllm-logits/{layout}", "format_version": version}
     metadata |= {name: str(settings[name]) for name in ("model", "revision")}
+    if layout == "axolotl":
+        metadata["temperature"] = str(axolotl.temperature_of(store))
     tables = (_table(group).replace_schema_metadata(metadata) for group in _groups(rows))
     first = next(tables)
     with files.replacing(path) as partial, pq.ParquetWriter(partial, first.schema) as writer:
@@ -43,49 +51,18 @@ def export(store: Store, path: Path, layout: Layout, top_k: int | None) -> None:
             writer.write_table(table)
 
 
-def _plain(record: Record, with_positions: bool) -> Row:
+def _plain(record: Record, with_positions: bool, with_tail: bool) -> Row:
     row: Row = {"id": str(record.id)}
+    if record.fields:  # A field's type may differ between records, which a column cannot hold.
+        row["fields"] = json.dumps(record.fields)
     if record.sparse is not None:
         ids, weights = record.sparse
         return row | {"sparse_ids": ids.int(), "sparse_weights": weights}
     row |= {"input_ids": record.token_ids.int()} | record.logits.description()
     row |= {"positions": record.logits.positions.int()} if with_positions else {}
     row |= {} if record.loss_mask is None else {"loss_mask": record.loss_mask}
-    return row | record.logits.arrays()
-
-
-def _axolotl(store: Store, record: Record, top_k: int | None) -> Row:
-    """Returns a record for Axolotl, which shifts `labels` itself but not the `target_` columns."""
-    rows = record.logits
-    stored_k = 0 if rows.top_ids is None else rows.top_ids.shape[1]
-    if top_k and top_k > stored_k and rows.dense is not None:
-        rows = kernels.reduce(rows.dense, rows.target_ids, top_k, rows.temperature)
-    elif top_k and top_k > stored_k and rows.hidden is not None and store.head is not None:
-        rows = store.head.view(rows, top_k=top_k)
-    elif not stored_k or (top_k or 0) > stored_k:
-        raise StoreError(
-            f"The axolotl layout needs top-k logits, and this store has {stored_k} a row. Give "
-            "--top-k: at most that many, or any number if the store has dense or hidden rows."
-        )
-    arrays, length = rows.arrays(), len(record.token_ids)
-    ids, values = arrays["top_ids"][:, :top_k], arrays["top_logits"][:, :top_k].float()
-    # The last position predicts no token of the text, so it gets no target.
-    positions = record.logits.positions[record.logits.positions < length - 1]
-    count, shape = len(positions), (length, ids.shape[1])
-    row = {
-        "input_ids": record.token_ids.int(),
-        "attention_mask": torch.ones(length, dtype=torch.int8),
-        "labels": torch.full((length,), NO_TARGET),
-        "target_token_ids": torch.zeros(shape, dtype=torch.int32),
-        "target_logprobs": torch.full(shape, _NO_PROBABILITY),
-        "target_mask": torch.zeros(shape, dtype=torch.int8),
-    }
-    row["labels"][positions + 1] = arrays["target_ids"][:count]
-    row["target_token_ids"][positions] = ids[:count].int()
-    logprobs = (values[:count] / rows.temperature).log_softmax(1)
-    row["target_logprobs"][positions] = logprobs.clamp(min=_NO_PROBABILITY)
-    row["target_mask"][positions] = logprobs.isfinite().to(torch.int8)
-    return row
+    arrays = record.logits.arrays().items()
+    return row | {name: array for name, array in arrays if with_tail or name != "tail_logprobs"}
 
 
 def _groups(rows: Iterator[Row]) -> Iterator[list[Row]]:

@@ -1,6 +1,7 @@
 """One record of a store."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ class Record:
 
     Attributes:
         loss_mask: In a store of prompts' layers, `[tokens]` bool: the tokens to learn from.
+        fields: The input's fields that `--keep` names, as JSON's types.
     """
 
     id: str | int
@@ -25,3 +27,4 @@ class Record:
     logits: Logits
     sparse: SparseVector | None = None
     loss_mask: torch.Tensor | None = None
+    fields: dict[str, Any] = field(default_factory=dict)

@@ -86,7 +86,9 @@ class _Chunk:
             # Both passes must see one teacher, but only the forward pass runs under autocast.
             with torch.no_grad(), torch.autocast(logits.device.type, enabled=False):
                 dense = self.head(teacher.hidden)
-            teacher = Logits(vocab_size=dense.shape[1], temperature=teacher.temperature, dense=dense)
+            teacher = Logits(
+                vocab_size=dense.shape[1], temperature=teacher.temperature, dense=dense
+            )
         size = math.ceil(_CPU_PIECE_LOGITS / logits.shape[1]) if logits.is_cpu else _CHUNK_ROWS
         for own in _slices(len(logits), size):
 

@@ -1,16 +1,15 @@
 """`dump --ray`. The wide tests run two replicas on a real local Ray."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 from support.chats import CONVERSATIONS
-from support.commands import PROGRAM, forked, succeeds
+from support.commands import PROGRAM, fails, forked, succeeds
 from support.corpora import ENGINE, FLAGS, KINDS_OF_DUMP, RECORDS, assert_same_records, write_jsonl
 from support.fake_backend import FakeBackend
 from support.servers import wait_until
@@ -39,38 +38,52 @@ def test_a_replica_must_fit_one_node_and_a_block_is_not_tried_for_ever(monkeypat
     with pytest.raises(ValueError, match="room for 4 replicas, not 5"):
         cluster._fit(5, 3)
 
-    (tmp_path / cluster.PLAN).mkdir()
+    with pytest.raises(OSError, match="This node cannot see"):
+        cluster._count_try(tmp_path, "starts", 6, "Replicas keep dying")
+    (tmp_path / cluster.TRIES).mkdir()
     for _ in range(6):
-        cluster.Replica(lambda: None, tmp_path, 1)
+        cluster._count_try(tmp_path, "starts", 6, "Replicas keep dying")
     with pytest.raises(RuntimeError, match="Replicas keep dying"):
-        cluster.Replica(lambda: None, tmp_path, 1)
+        cluster._count_try(tmp_path, "starts", 6, "Replicas keep dying")
 
 
-def test_what_a_replica_needs_survives_pickling_and_the_plan(
-    models, corpus, store, tmp_path, monkeypatch, fake_engine
-):
-    """Ray Data is replaced by one replica in this process, which takes the blocks in reverse."""
+@pytest.fixture
+def without_ray(monkeypatch, fake_engine):
+    """Each pool of actors is replaced by one actor in this process, which gets pickled copies."""
     from ray import cloudpickle
 
     from vllm_logits.cli import engine
     from vllm_logits.dump.runners import cluster
 
-    def from_items(rows, **_):
-        def map_batches(replica, fn_constructor_args, **_):
-            call = replica(*cloudpickle.loads(cloudpickle.dumps(fn_constructor_args)))
-            done = call({"number": np.array([row["number"] for row in reversed(rows)])})["done"]
-            return SimpleNamespace(iter_rows=lambda: ({"done": each} for each in done))
+    def copy(value):
+        return cloudpickle.loads(cloudpickle.dumps(value))
 
-        return SimpleNamespace(context=SimpleNamespace(), map_batches=map_batches)
+    def mapped(jobs, actor, start, count, **resources):
+        function = copy(start)()
+        return (copy(function(copy(job))) for job in jobs)
 
     monkeypatch.setattr(engine, "start", lambda args: FakeBackend(args.model))
     monkeypatch.setattr(cluster.ray, "init", lambda **_: None)
     monkeypatch.setattr(cluster.ray, "shutdown", lambda: None)
+    monkeypatch.setattr(cluster.ray, "cluster_resources", dict)
     monkeypatch.setattr(cluster, "_fit", lambda *_: 1)
-    monkeypatch.setattr(cluster.ray.data, "from_items", from_items)
+    monkeypatch.setattr(cluster, "_PARCEL_ITEMS", 5)
+    monkeypatch.setattr(cluster.ray_stream, "mapped", mapped)
+
+
+def test_what_the_actors_need_survives_pickling(models, corpus, store, tmp_path, without_ray):
     command = "dump", models["llama"], corpus, tmp_path, "--ray", *FLAGS, *ENGINE
     assert "48 records" in succeeds(forked(*command))
     assert_same_records(tmp_path, store)
+    sizes = ([x["records"] for x in open_store(s).manifest["shards"]] for s in (tmp_path, store))
+    assert next(sizes) == next(sizes)
+
+
+def test_shards_are_committed_before_the_input_is_read_to_its_end(models, tmp_path, without_ray):
+    (corpus := tmp_path / "c.json").write_text(json.dumps(RECORDS)[:-1] + ", {")
+    flags = ["--ray", "--top-k=2", "--shard-mib=0.001", *ENGINE]
+    fails(forked("dump", models["llama"], corpus, tmp_path / "s", *flags), "c.json")
+    assert len(open_store(tmp_path / "s", partial=True)) >= 47
 
 
 def replicas_of(process):
@@ -126,20 +139,72 @@ def test_replicas_give_the_store_of_one_engine(chatty, env, tmp_path, flags):
 
 
 @pytest.mark.wide
-def test_a_shard_may_take_longer_than_ray_waits_for_progress(env, tmp_path):
+def test_bad_records_and_a_resumed_run_are_as_without_ray(models, env, tmp_path):
+    records = [record | {"id": i, "part": i % 3} for i, record in enumerate(RECORDS * 30)]
+    for index in (700, 1100):
+        records[index] = {"text": ""}
+    command = ["dump", models["llama"], write_jsonl(tmp_path / "c.jsonl", records)]
+    flags = ["--top-k=2", "--layers=1", "--keep=part", "--shard-mib=2", *ENGINE]
+
+    def on_ray(*more):
+        whole = [PROGRAM, *command, tmp_path / "b", "--ray", "--replicas=2", *flags, *more]
+        return subprocess.run(whole, env=env, capture_output=True, text=True, timeout=600)
+
+    fails(on_ray(), "line 701: its text is empty")
+    assert 600 < len(open_store(tmp_path / "b", partial=True)) <= 700
+    assert "Skipped 2 bad records" in succeeds(on_ray("--on-error=skip"))
+    succeeds(forked(*command, tmp_path / "a", *flags, "--on-error=skip"))
+    assert_same_records(tmp_path / "a", tmp_path / "b")
+    assert len({(tmp_path / name / "rejects.jsonl").read_text() for name in "ab"}) == 1
+
+
+@pytest.mark.wide
+def test_every_replica_works_while_the_tokenizers_dataset_runs_too(env, tmp_path):
+    """Ray divides a cluster among its datasets. These GPUs are only numbers in its accounts."""
     script = """
-import pathlib, time
-from vllm_logits.dump.runners import cluster, pipeline
-from vllm_logits.dump.blocks import Block
+import time
+import ray
+from vllm_logits.dump.runners.ray_stream import Actor, mapped
 
-def slowly(examples):
-    time.sleep(8)
-    return []
+def work(job):
+    began = time.time()
+    time.sleep(2)
+    return began, time.time()
 
-blocks, commit = [Block(0, [], [], {}, {})], lambda block, _: print("committed", block.number)
-work = pipeline.Work(iter(blocks), lambda _: slowly, pathlib.Path(), commit, None)
-cluster.run(work, lambda: None, 1, 0)
+ray.init(include_dashboard=False, num_gpus=4)
+jobs = mapped(range(60), Actor, lambda: str, 1, num_cpus=0)
+spans = list(mapped(jobs, Actor, lambda: work, 4, num_cpus=0, num_gpus=1))
+print("at once", max(sum(a <= time < b for a, b in spans) for time, _ in spans[:40]))
+"""
+    env |= {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
+    assert "at once 4" in succeeds(subprocess.run([sys.executable, "-c", script], **options))
+
+
+@pytest.mark.wide
+def test_jobs_are_taken_as_needed_and_may_take_longer_than_ray_waits(env, tmp_path):
+    script = """
+import itertools, time
+import ray
+from vllm_logits.dump.runners import ray_stream
+
+def jobs():
+    for number in itertools.count():
+        taken.append(number)
+        yield number
+
+def square(number):
+    time.sleep(8 if number == 0 else 0.3 * (number % 2))
+    return number**2
+
+taken = []
+ray.init(include_dashboard=False)
+results = ray_stream.mapped(jobs(), ray_stream.Actor, lambda: square, 2, num_cpus=0)
+print("results", list(itertools.islice(results, 40)), "taken", len(taken))
+results.close()
 """
     env |= {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "2"}
     options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
-    assert "committed 0" in succeeds(subprocess.run([sys.executable, "-c", script], **options))
+    printed = succeeds(subprocess.run([sys.executable, "-c", script], **options))
+    assert f"results {[number**2 for number in range(40)]}" in printed
+    assert int(printed.split("taken")[1].split()[0]) < 100

@@ -1,5 +1,7 @@
 """Residuals and the lens through a server: replies, streams, limits, the head and `dump`."""
 
+import dataclasses
+
 import pytest
 import safetensors.torch
 from support.chats import HELLO
@@ -59,6 +61,7 @@ def test_openais_client_and_a_saved_file(layered, deep, tmp_path):
     rows[2:].save(file := tmp_path / "rows")
     assert_same(loaded := Logits.load(file), rows[2:])
     assert (loaded.head_id, loaded.norm_id) == (rows.head_id, rows.norm_id) != (None, None)
+    dataclasses.replace(rows, tail_logprobs=None).save(file)
     with safetensors.safe_open(file, "pt") as opened:
         assert opened.metadata()["format_version"] == "3"
 

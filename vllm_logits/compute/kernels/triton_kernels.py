@@ -1,10 +1,10 @@
 """The Triton kernels, which `cuda.py` launches.
 
 The reduction has three. `sweep` reads each logit once, and writes a few sums for each tile of a row
-and the highest sort key of each small group of logits. A row's top k logits lie in its top k groups,
-so `select` rereads only those groups. `finish` combines a row's tiles. For the tail, it rereads the
-tiles that hold some of the top k. `pick`, `descend` and `raise_peaks` implement `gather`, `draw`
-and `pool`.
+and the highest sort key of each small group of logits. A row's top k logits lie in its top k
+groups, so `select` rereads only those groups. `finish` combines a row's tiles. For the tail, it
+rereads the tiles that hold some of the top k. `pick`, `descend` and `raise_peaks` implement
+`gather`, `draw` and `pool`.
 
 bfloat16 is passed as int16, since Triton's interpreter does not convert it exactly.
 """

@@ -1,88 +1,140 @@
-"""Scores on several engines, with Ray Data. The store's folder must be shared by all nodes.
+"""Tokenizes and scores on a Ray cluster. The store's folder must be shared by all nodes.
 
-The driver first tokenizes the corpus into one file for each block. Replicas turn those files into
-shards, in any order, and the driver commits the shards in order. If a replica dies, another scores
-its block again. A shard's name holds its checksum, so two tries never overwrite each other.
+The driver reads the corpus, and a pool of tokenizers encodes it a little ahead of the replicas. The
+driver groups the examples into the same blocks as without Ray. Replicas turn those into shards, in
+any order, and the driver commits the shards in order. If a replica dies, another scores its block
+again. A shard's name holds its checksum, so two tries never overwrite each other.
 """
 
 import contextlib
 import dataclasses
-import json
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
-import ray.data
 
-from vllm_logits.dump.blocks import Block
-from vllm_logits.dump.examples import Example, Scorer
+from vllm_logits.dump import blocks
+from vllm_logits.dump.blocks import Block, Encoded, Numbered
+from vllm_logits.dump.encoder import ItemEncoder
+from vllm_logits.dump.examples import Scorer
+from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.dump.readers.items import Item
-from vllm_logits.dump.runners import pipeline
-from vllm_logits.dump.writer import PLAN
+from vllm_logits.dump.runners import pipeline, ray_stream
+from vllm_logits.dump.writer import TRIES
 from vllm_logits.scoring.backend import Backend
 
-_TRIES = 6
+_MOST_TRIES = 6
+# A tokenizer takes a *parcel* of items at a time, which is about half a second of work.
+_PARCEL_CHARS, _PARCEL_ITEMS = 1 << 18, 1024
+_TOKENIZERS_FOR_EACH_REPLICA = 4  # One keeps up with it. The others speed up a resumed run's check.
+
+Parcel = list[tuple[int, Item]]
 
 
-class Replica:
-    """A Ray actor with one engine. It takes the numbers of blocks, and writes their shards."""
-
-    def __init__(self, start: Callable[[], Scorer], folder: Path, count: int) -> None:
-        _count_try(folder, "starts", count * _TRIES, "Replicas keep dying")
-        self._score, self._folder = start(), folder
-
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        done = []
-        for number in batch["number"].tolist():
-            block = _load(self._folder, number)
-            _count_try(self._folder, str(number), _TRIES, f"Block {number} keeps killing replicas")
-            results = list(self._score(block.examples))
-            tokens = sum(map(pipeline.num_tokens, block.examples, results))
-            shard = pipeline.write_shard(self._folder, block, results)
-            offset = block.examples[-1].item.offset if block.examples else None
-            done.append(json.dumps([vars(block) | {"examples": []}, shard, offset, tokens]))
-        return {"done": done}
+class Tokenizer(ray_stream.Actor):
+    """An actor that encodes parcels. Ray shows an actor under the name of its class."""
 
 
-def run(
-    work: pipeline.Work, start: Callable[[], Backend], replicas: int | None, gpus_each: int
-) -> None:
-    """Scores the blocks. Each replica calls `start` once. Without GPUs, `gpus_each` is 0."""
-    blocks, prepare, folder, commit, advance = work
-    folder = folder.absolute()
-    (folder / PLAN).mkdir()
-    numbers = [_save(folder, block) for block in blocks]
-    ray.init(ignore_reinit_error=True, include_dashboard=False)
-    try:
-        replicas = _fit(replicas, gpus_each)
-        rows = [{"number": number} for number in numbers]
-        items = ray.data.from_items(rows, override_num_blocks=len(rows))
-        # Ray would end the run after 30 minutes without a result, and a shard can take longer.
-        items.context.execution_no_progress_timeout_s = -1
-        results = items.map_batches(
-            Replica,
-            batch_size=1,
-            fn_constructor_args=(lambda: prepare(start()), folder, replicas),
-            compute=ray.data.ActorPoolStrategy(size=replicas, max_tasks_in_flight_per_actor=2),
-            num_cpus=0 if gpus_each else 1,
-            num_gpus=gpus_each,
-        )
-        finished, expected = {}, numbers[0]
-        for row in results.iter_rows():
-            outcome = json.loads(row["done"])
-            finished[outcome[0]["number"]] = outcome
-            while expected in finished:
-                block, shard, offset, tokens = finished.pop(expected)
-                commit(Block(**block), shard)
+class Replica(ray_stream.Actor):
+    """An actor with one engine, which turns blocks into shards."""
+
+
+@dataclasses.dataclass
+class Cluster(contextlib.AbstractContextManager["Cluster"]):
+    """A connection to Ray, for one dump.
+
+    Attributes:
+        load_model_info: Each tokenizer calls this once, to get the model's own encoder.
+        start_engine: Each replica calls this once.
+        replicas: How many replicas to run. None means all that fit.
+        gpus_each: The GPUs of one replica, or 0 on the CPU fallback.
+    """
+
+    load_model_info: Callable[[], ModelInfo]
+    start_engine: Callable[[], Backend]
+    replicas: int | None
+    gpus_each: int
+
+    def __enter__(self) -> "Cluster":
+        ray.init(ignore_reinit_error=True, include_dashboard=False)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        ray.shutdown()
+
+    def encode_all(self, encoder: ItemEncoder, items: Numbered) -> Generator[Encoded, None, None]:
+        """Encodes the items in order, as `blocks.encode_here` does."""
+        most = _TOKENIZERS_FOR_EACH_REPLICA * _fit(self.replicas, self.gpus_each)
+        count = max(1, min(most, int(ray.cluster_resources().get("CPU", 0)) // 2))
+        load, task, date = self.load_model_info, encoder.task, encoder.date
+        # A tokenizer has no GPU, so the facts that may depend on one are the driver's.
+        dtype, length = encoder.model.dtype, encoder.model.max_model_len
+
+        def start() -> Callable[[Parcel], Any]:
+            model = dataclasses.replace(load(), dtype=dtype, max_model_len=length)
+            return functools.partial(_encode, ItemEncoder(model, task, date))
+
+        # A tokenizer claims no CPU, so that it never takes the place of a replica.
+        results = ray_stream.mapped(_parcels(items), Tokenizer, start, count, num_cpus=0)
+        with contextlib.closing(results):
+            for encoded, failures in results:
+                yield from encoded
+                if failures:
+                    raise failures[0]
+
+    def run(self, work: pipeline.Work) -> None:
+        """Scores the blocks, and commits them."""
+        todo, prepare, folder, compress, commit, advance = work
+        count, start_engine = _fit(self.replicas, self.gpus_each), self.start_engine
+        (folder / TRIES).mkdir()
+
+        def start() -> Callable[[Block], Any]:
+            _count_try(folder, "starts", count * _MOST_TRIES, "Replicas keep dying")
+            return functools.partial(_score, prepare(start_engine()), folder, compress)
+
+        resources = {"num_cpus": 0 if self.gpus_each else 1, "num_gpus": self.gpus_each}
+        results = ray_stream.mapped(todo, Replica, start, count, **resources)
+        with contextlib.closing(results):
+            for block, shard, offset, tokens in results:
+                commit(block, shard)
                 if tokens:
                     advance(offset, tokens)
-                expected += 1
-        if expected <= numbers[-1]:
-            raise RuntimeError(f"Ray ended without block {expected}. Run the same command again.")
-    finally:
-        ray.shutdown()
+
+
+def _parcels(items: Numbered) -> Iterator[Parcel]:
+    """Groups the items. If reading fails, the items before the failure still make a parcel."""
+    failures: list[Exception] = []
+    left = blocks.until_failure(items, failures)
+    while True:
+        parcel, size = Parcel(), 0
+        for number, item in itertools.islice(left, _PARCEL_ITEMS):
+            parcel.append((number, item))
+            if (size := size + len(str(item.value))) >= _PARCEL_CHARS:
+                break
+        if not parcel:
+            break
+        yield parcel
+    if failures:
+        raise failures[0]
+
+
+def _encode(encoder: ItemEncoder, parcel: Parcel) -> tuple[list[Encoded], list[Exception]]:
+    failures: list[Exception] = []
+    return list(blocks.until_failure(blocks.encode_here(encoder, iter(parcel)), failures)), failures
+
+
+def _score(score: Scorer, folder: Path, compress: bool, block: Block) -> tuple[Any, ...]:
+    """Returns the block without its examples, its shard, and the arguments of `Work.advance`."""
+    failure = f"Block {block.number} keeps killing replicas"
+    _count_try(folder, str(block.number), _MOST_TRIES, failure)
+    results = list(score(block.examples))
+    tokens = sum(map(pipeline.num_tokens, block.examples, results))
+    shard = pipeline.write_shard(folder, block, results, compress)
+    offset = block.examples[-1].item.offset if block.examples else None
+    return dataclasses.replace(block, examples=[]), shard, offset, tokens
 
 
 def _fit(replicas: int | None, gpus_each: int) -> int:
@@ -102,34 +154,11 @@ def _fit(replicas: int | None, gpus_each: int) -> int:
 
 def _count_try(folder: Path, name: str, most: int, failure: str) -> None:
     """Counts a try in a file, and fails after `most`. Ray itself would keep trying for ever."""
-    path = folder / PLAN / f"{name}.tries"
-    with contextlib.suppress(FileNotFoundError), path.open("ab") as file:
+    if not (folder / TRIES).is_dir():
+        raise OSError(f"This node cannot see {folder}. Use a folder that all nodes share.")
+    with (folder / TRIES / name).open("ab") as file:
         file.write(b".")
         if file.tell() > most:
             raise RuntimeError(
                 f"{failure}. Look in Ray's log for the cause, such as lack of memory."
             )
-
-
-def _save(folder: Path, block: Block) -> int:
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return value.tolist()
-        return vars(value) if dataclasses.is_dataclass(value) else repr(value)
-
-    text = json.dumps({"format_version": 3, "block": block}, default=plain)
-    (folder / PLAN / f"{block.number}.json").write_text(text)
-    return block.number
-
-
-def _load(folder: Path, number: int) -> Block:
-    try:
-        plain = json.loads((folder / PLAN / f"{number}.json").read_bytes())["block"]
-    except FileNotFoundError:
-        raise OSError(
-            f"This node cannot see {folder}. Use a folder that all nodes share."
-        ) from None
-    for each in plain["examples"]:
-        each["item"] = Item(**each["item"])
-        each |= {name: np.array(each[name], np.int32) for name in ("token_ids", "positions")}
-    return Block(**plain | {"examples": [Example(**each) for each in plain["examples"]]})

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 import hashlib
 import itertools
 import math
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_logits.dump import tally
-from vllm_logits.dump.blocks import Block
+from vllm_logits.dump.blocks import Block, until_failure
 from vllm_logits.dump.examples import Example, Result, Scored, Scorer, add_to_checksum
 from vllm_logits.dump.readers.items import BadRecord
 from vllm_logits.logits import Logits
@@ -35,6 +36,7 @@ class Work(NamedTuple):
 
     Attributes:
         prepare: Makes the scorer for a running model. It can be pickled, for Ray.
+        compress: Whether shards are compressed.
         commit: Takes each block in order, with its shard's entry for the manifest.
         advance: Takes the `Item.offset` up to which all is scored, and the tokens that this adds.
     """
@@ -42,13 +44,14 @@ class Work(NamedTuple):
     blocks: Iterator[Block]
     prepare: Callable[[Backend], Scorer]
     folder: Path
+    compress: bool
     commit: Callable[[Block, dict[str, Any] | None], None]
     advance: Callable[[int, int], None]
 
 
 def run(work: Work, backend: Backend) -> None:
     """Scores the blocks. If reading fails, the blocks before the failure are still committed."""
-    blocks, prepare, folder, commit, advance = work
+    blocks, prepare, folder, compress, commit, advance = work
     score = prepare(backend)
     begun: SimpleQueue[Block | None] = SimpleQueue()
     scored: SimpleQueue[Result | None] = SimpleQueue()
@@ -57,25 +60,22 @@ def run(work: Work, backend: Backend) -> None:
 
     def examples(reader: ThreadPoolExecutor) -> Iterator[Example]:
         ahead = reader.submit(next, blocks, None)
-        try:
-            while (block := ahead.result()) is not None:
-                ahead = reader.submit(next, blocks, None)
-                begun.put(block)
-                waiting.extend(block.examples)
-                yield from block.examples
-        except Exception as error:
-            failures.append(error)
+        while (block := ahead.result()) is not None:
+            ahead = reader.submit(next, blocks, None)
+            begun.put(block)
+            waiting.extend(block.examples)
+            yield from block.examples
 
     def write() -> None:
         results = iter(scored.get, None)
         for block in iter(begun.get, None):
             own = itertools.islice(results, len(block.examples))
-            commit(block, write_shard(folder, block, own))
+            commit(block, write_shard(folder, block, own, compress))
 
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
         writing = writer.submit(write)
         try:
-            for result in score(examples(reader)):
+            for result in score(until_failure(examples(reader), failures)):
                 scored.put(result)
                 example = waiting.popleft()
                 advance(example.item.offset, num_tokens(example, result))
@@ -98,7 +98,9 @@ def num_tokens(example: Example, result: Result) -> int:
     return max(len(example.token_ids), len(stored))
 
 
-def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[str, Any] | None:
+def write_shard(
+    folder: Path, block: Block, results: Iterable[Result], compress: bool
+) -> dict[str, Any] | None:
     """Writes a block's records, and returns the shard's entry for the manifest, if it has any.
 
     The bad records and the warnings that scoring has revealed are added to the block.
@@ -110,13 +112,13 @@ def write_shard(folder: Path, block: Block, results: Iterable[Result]) -> dict[s
         elif not is_finite(result.record.logits):
             block.reject(example.item, BadRecord(_NOT_FINITE))
         else:
-            records.append(result.record)
+            records.append(dataclasses.replace(result.record, fields=example.fields))
             if result.record.sparse is not None:
                 add_to_checksum(checksum, example)
             tally.add(block.warnings, example.item, {_CUT_OFF: ""} if result.was_cut else {})
     if not records:
         return None
-    entry = shard.write(folder, block.number, records)
+    entry = shard.write(folder, block.number, records, compress)
     # A sparse store keeps no tokens, so a resumed run compares this checksum of them.
     return entry | ({} if records[0].sparse is None else {"tokens_sha256": checksum.hexdigest()})
 

@@ -1,0 +1,84 @@
+"""Maps a function over a stream of jobs with Ray Data, without waiting for the stream's end.
+
+A Ray dataset cannot read from a generator of the driver. So the driver puts a few jobs at a time
+into a queue, and the dataset's one source task takes them out.
+"""
+
+import pickle
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import ray
+import ray.data
+from ray.util.queue import Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from vllm_logits.dump.blocks import until_failure
+
+Start = Callable[[], Callable[[Any], Any]]
+
+_JOBS_FOR_EACH_ACTOR = 2  # The second is ready when the first ends.
+
+
+class Actor:
+    """Runs the function that `start` returns. Arrow holds jobs and results only as bytes."""
+
+    def __init__(self, start: Start) -> None:
+        self._function = start()
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        results = [pickle.dumps(self._function(pickle.loads(job))) for job in batch["job"]]
+        return {"number": batch["number"], "result": results}
+
+
+def mapped(
+    jobs: Iterable[Any], actor: type[Actor], start: Start, count: int, **resources: int
+) -> Generator[Any, None, None]:
+    """Yields each job's result in order, from `count` actors. Ray repeats a lost actor's jobs.
+
+    If taking a job raises an exception, that is raised here after the results of the earlier jobs.
+    """
+    # A job leaves the queue only once, so its source must be on a node that cannot be lost alone.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    failures: list[Exception] = []
+    numbered, num_sent, has_ended = enumerate(until_failure(jobs, failures)), 0, False
+
+    def send(most: int) -> None:
+        nonlocal num_sent, has_ended
+        while num_sent < most and not has_ended:
+            number, job = next(numbered, (None, None))
+            has_ended = number is None
+            queue.put(None if has_ended else {"number": [number], "job": [pickle.dumps(job)]})
+            num_sent += not has_ended
+
+    def source(_: Any) -> Iterator[dict[str, Any]]:
+        yield from iter(queue.get, None)
+
+    dataset = ray.data.from_items([0])
+    # Ray would gather small results into larger blocks, and would end the run after 30 minutes
+    # without a result, which a shard can take. The command has its own progress bar.
+    dataset.context.target_max_block_size = 1
+    dataset.context.execution_no_progress_timeout_s = -1
+    dataset.context.enable_progress_bars = False
+    dataset = dataset.map_batches(
+        source, batch_size=None, num_cpus=0, max_retries=0, scheduling_strategy=here
+    )
+    pool = ray.data.ActorPoolStrategy(
+        size=count, max_tasks_in_flight_per_actor=_JOBS_FOR_EACH_ACTOR
+    )
+    options = {"batch_size": None, "fn_constructor_args": (start,), "compute": pool}
+    dataset = dataset.map_batches(actor, **options, **resources)
+
+    finished, expected = dict[int, bytes](), 0
+    send(ahead := count * _JOBS_FOR_EACH_ACTOR + 1)
+    for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+        finished.update(zip(batch["number"].tolist(), batch["result"], strict=True))
+        send(expected + len(finished) + ahead)
+        while expected in finished:
+            yield pickle.loads(finished.pop(expected))
+            expected += 1
+    if expected < num_sent or not has_ended:
+        raise RuntimeError(f"Ray ended without job {expected}. Run the same command again.")
+    if failures:
+        raise failures[0]
