@@ -11,12 +11,12 @@ from typing import Any
 import ray
 import ray.data
 from ray.util.queue import Queue
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vllm_logits.dump.blocks import until_failure
 
 Start = Callable[[], Callable[[Any], Any]]
 
+_BEGINNING = "beginning"
 _JOBS_FOR_EACH_ACTOR = 2  # The second is ready when the first ends.
 
 
@@ -39,8 +39,9 @@ def mapped(
     If taking a job raises an exception, that is raised here after the results of the earlier jobs.
     """
     # A job leaves the queue only once, so its source must be on a node that cannot be lost alone.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+    queue.put(_BEGINNING)
     failures: list[Exception] = []
     numbered, num_sent, has_ended = enumerate(until_failure(jobs, failures)), 0, False
 
@@ -53,6 +54,8 @@ def mapped(
             num_sent += not has_ended
 
     def source(_: Any) -> Iterator[dict[str, Any]]:
+        if queue.empty() or queue.get() != _BEGINNING:  # Ray has restarted this task.
+            raise RuntimeError("Ray lost the task that hands out work. Run the same command again.")
         yield from iter(queue.get, None)
 
     dataset = ray.data.from_items([0])
@@ -61,13 +64,12 @@ def mapped(
     dataset.context.target_max_block_size = 1
     dataset.context.execution_no_progress_timeout_s = -1
     dataset.context.enable_progress_bars = False
-    dataset = dataset.map_batches(
-        source, batch_size=None, num_cpus=0, max_retries=0, scheduling_strategy=here
-    )
+    # Ray fuses stages that ask for the same resources, so the source asks for some memory.
+    dataset = dataset.map_batches(source, num_cpus=0, memory=1 << 20, label_selector=here)
     pool = ray.data.ActorPoolStrategy(
         size=count, max_tasks_in_flight_per_actor=_JOBS_FOR_EACH_ACTOR
     )
-    options = {"batch_size": None, "fn_constructor_args": (start,), "compute": pool}
+    options = {"batch_size": 1, "fn_constructor_args": (start,), "compute": pool}
     dataset = dataset.map_batches(actor, **options, **resources)
 
     finished, expected = dict[int, bytes](), 0
