@@ -34,6 +34,15 @@ class Losses(Contestant):
         hidden, states = torch.randn(2, rows, HIDDEN, device=DEVICE, dtype=DTYPE)
         student, teacher, hidden = self._student, self._teacher, hidden.requires_grad_()
 
+        def plain() -> torch.Tensor:
+            """This is the leanest plain form. `distillation_loss` also handles -inf, with masks."""
+            logits = student(hidden), teacher(states)
+            pair = [each.log_softmax(1, dtype=torch.float32) for each in logits][
+                :: -1 if beta else 1
+            ]
+            del logits
+            return torch.nn.functional.kl_div(*pair, reduction="batchmean", log_target=True)
+
         def trl() -> torch.Tensor:
             from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
@@ -44,7 +53,7 @@ class Losses(Contestant):
             "ours": lambda: transforms.linear_distillation_loss(
                 hidden, student, states, teacher, beta
             ),
-            "plain": lambda: transforms.distillation_loss(student(hidden), teacher(states), beta),
+            "plain": plain,
             "TRL": trl,
         }
 
@@ -62,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--beta", type=float, default=0.0)
+    parser.add_argument("--beta", type=int, choices=(0, 1), default=0)
     args = parser.parse_args()
     print(f"{machine()}; {args.rows:,} rows, {VOCAB:,} logits, hidden size {HIDDEN}\n")
     with contextlib.closing(Host(Losses)) as host:

@@ -1,4 +1,4 @@
-"""The commands in the docs, and the examples of docs/store.md, as written, on the real model."""
+"""The commands in the docs, and the examples that read their store, as written, on the real model."""
 
 import re
 import shlex
@@ -22,13 +22,15 @@ def test_commands_and_the_store_that_they_write(tmp_path, monkeypatch, capsys):
     write_jsonl(tmp_path / "corpus.jsonl", RECORDS[:3])
     lines = "".join(code_blocks("docs/cli.md", "sh")).splitlines()
     printed = "".join(succeeds(forked(*shlex.split(line)[1:])) for line in lines)
-    for shown in ('" capital"  15.70', "3 records", "Top-1 agreement", "No trouble found"):
+    for shown in ('" capital"  15.70', "3 records", "The first ids are 'r0'", "Top-1 agreement", "No trouble found"):
         assert shown in printed
     for written in ("head.safetensors", "teacher.parquet", "kl.png", "kl.jsonl"):
         assert (tmp_path / written).stat().st_size
 
     exec("".join(code_blocks("docs/store.md", "python")), {})
     assert "top_ids=int32[" in capsys.readouterr().out
+    exec("".join(code_blocks("docs/distillation.md", "python")), {})
+    assert abs(float(capsys.readouterr().out.split()[-1])) < 0.01
 
 
 def test_the_lens_and_the_data_for_a_drafter(tmp_path, monkeypatch):

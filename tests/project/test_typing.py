@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.docs import ROOT, code_blocks
 
-NAMES = "api dump dynamo evaluation http layers scoring store trl using-logits"
+NAMES = "api distillation dump dynamo evaluation http layers scoring store trl using-logits"
 PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES.split())]
 # mypy reads only the vLLM modules that the examples use. Reading them all would take minutes.
 CONFIG = """
