@@ -3,6 +3,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import safetensors.torch
 import torch
@@ -50,6 +51,7 @@ def test_slices_know_their_position_and_join_again(rows):
         (torch.tensor([2]), [2]),
         (np.arange(4)[::-2], [3, 1]),
         (range(1, 3), [1, 2]),
+        (pandas.Series([2, 0], index=[7, 9]), [2, 0]),
         ([True, False, True, True], [0, 2, 3]),
         (torch.tensor([False, True, False, True]), [1, 3]),
         (np.zeros(4, bool), []),

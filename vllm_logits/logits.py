@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 
 from vllm_logits import display
@@ -17,11 +18,11 @@ from vllm_logits.files import FilePath, Format, compact
 from vllm_logits.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    import numpy
     import pandas
 
 NO_TARGET = -100
 HEAD_ID_TAG = "_vllm_logits_head_id"
+_TOP_K_TAG = "_vllm_logits_top_k"
 _FORMAT = Format("vllm-logits/logits", 4, "Logits.save")
 STORED_NAMES = (*ARRAYS, "positions")
 _PER_ROW_FIELDS = operator.attrgetter(*PER_ROW)
@@ -93,6 +94,11 @@ class Logits:
         # If `dataclasses.replace` changed the number of rows, they count up from `start` again.
         if self._offsets is not None and len(self._offsets) != len(self):
             self._offsets = None
+        # If it cut the top k shorter, the tail is that of another k, and would give wrong losses.
+        if self.tail_logprobs is not None and self.top_ids is not None:
+            top_k = self.top_ids.shape[1:]
+            if vars(self.tail_logprobs).setdefault(_TOP_K_TAG, tuple(top_k)) != top_k:
+                self.tail_logprobs = None
         if self.hidden is not None and self.head_id is not None:
             # The tag lets a `Head` refuse another model's states, even given only the tensor.
             setattr(self.hidden, HEAD_ID_TAG, self.head_id)
@@ -140,7 +146,7 @@ class Logits:
         return f"Logits({', '.join(shown)})"
 
     def __getitem__(
-        self, rows: "int | slice | Sequence[int] | torch.Tensor | numpy.ndarray[Any, Any]"
+        self, rows: "int | slice | Sequence[int] | torch.Tensor | np.ndarray[Any, Any]"
     ) -> "Logits":
         """Returns some rows. An integer or a slice shares memory; a mask or a list copies."""
         if isinstance(rows, Sequence) or getattr(rows, "ndim", None):
@@ -308,7 +314,7 @@ def _row_numbers(given: Any, count: int) -> torch.Tensor:
     """Returns the rows that a mask or a list of row numbers chooses, counted from 0."""
     advice = "Rows are chosen by an integer, a slice, a list of integers or a mask"
     try:
-        index = torch.as_tensor(given.copy() if hasattr(given, "copy") else given, device="cpu")
+        index = given.cpu() if torch.is_tensor(given) else torch.from_numpy(np.array(given))
     except (TypeError, ValueError, RuntimeError):
         raise IndexError(f"{advice}. For a column, index an array such as top_ids.") from None
     if isinstance(given, tuple) or index.ndim != 1 or (len(index) and index.is_floating_point()):

@@ -15,7 +15,7 @@ from support.servers import FORK, serve
 from typer.testing import CliRunner
 
 from vllm_logits import open_store, write_store
-from vllm_logits.cli import app, compare_output
+from vllm_logits.cli import app, compare_output, terminal
 from vllm_logits.dump.runners import pipeline
 from vllm_logits.store import compare as comparing
 from vllm_logits.store import manifest
@@ -212,6 +212,14 @@ def test_rows_that_overflowed_are_never_a_small_number(overflowed, tmp_path, vie
 def test_sides_that_cannot_differ_as_meant_are_refused(models, corpus, other, flags, cause):
     done = compare(models["llama"], models[other], "--corpus", corpus, *flags)
     assert (done.exit_code, cause in done.stderr) == (1, True)
+
+
+def test_secrets_are_hidden_from_the_report():
+    flags = ["--api-key=a$b c", "--hf-token", "d e", "--x", "http://f@host/", "--api-key", "g"]
+    assert terminal.flags_without_secrets(flags) == [
+        *("--api-key=***", "--hf-token", "***", "--x", "http://***@host/", "--api-key", "***")
+    ]
+    assert "SECRET" not in compare("http://SECRET@localhost", "http://a:SECRET@localhost").stderr
 
 
 def test_heads_that_are_padded_differently(models, store, tmp_path):

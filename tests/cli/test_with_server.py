@@ -1,6 +1,7 @@
 """The commands that take a server: `dump`, `score`, `compare` and `doctor`."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -43,6 +44,7 @@ def test_score_on_a_server(server, guarded, models, oracle):
 def test_compare_two_servers_of_which_one_offers_its_head(server, teacher, models, tmp_path):
     corpus = write_jsonl(tmp_path / "c.jsonl", RECORDS[:2])
     flags = ["--corpus", corpus, "--json", "--b", f"--api-key={teacher.key}"]
+    flags += ["--a", f"--tokenizer {shutil.copytree(models['llama'], tmp_path / 'copy')}"]
     done = forked("compare", server.url, teacher.url, *flags)
     report, texts = json.loads(succeeds(done)), [tokenizer().encode(x["text"]) for x in RECORDS[:2]]
     p, q = (
@@ -54,6 +56,8 @@ def test_compare_two_servers_of_which_one_offers_its_head(server, teacher, model
     assert report["a"] == f"{server.url} ({models['llama']})"
     assert done.stderr.count("Keeping every logit") == 1
     fails(forked("compare", server.url, teacher.url, "--corpus", corpus), "401")
+    flags[-3] += f" --tokenizer {tmp_path / 'absent'}"
+    fails(forked("compare", server.url, teacher.url, *flags), "as in --b '--tokenizer NAME'")
 
 
 def test_the_doctor_checks_a_server(server, stock, models):

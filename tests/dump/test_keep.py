@@ -1,6 +1,7 @@
 """`--keep`, `--no-compress` and the summary's count of rows."""
 
 import datetime
+import decimal
 import json
 
 import pandas
@@ -44,13 +45,17 @@ def test_fields_are_carried_to_records_batches_and_parquet(dump, tmp_path, name,
     assert list(map(json.loads, pandas.read_parquet(tmp_path / "out.parquet")["fields"])) == KEPT
 
 
-def test_a_date_is_the_same_text_from_parquet_and_from_memory(dump, llm, tmp_path):
-    records = [{"text": "One", "title": "T", "day": datetime.date(2020, 2, 29)}]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "c.parquet")
-    succeeds(dump(tmp_path / "c.parquet", "--keep=day,title", "--ignore=title"))
-    write_store(llm, records, tmp_path / "m", keep=["day", "title"], ignore="title")
+def test_other_types_are_the_same_from_parquet_and_from_memory(dump, llm, tmp_path):
+    fields = {"title": "T", "call": {"name": "f", "arguments": {"a": 1, "b": None}}}
+    others = {"day": datetime.date(2020, 2, 29), "price": decimal.Decimal("1.50")}
+    others["time"] = pandas.Timestamp("2020-02-29 01:02:03.000000004")
+    records = [{"text": "One"} | fields | others]
+    pandas.DataFrame(records).to_parquet(tmp_path / "c.parquet")
+    succeeds(dump(tmp_path / "c.parquet", "--keep", ",".join(fields | others), "--ignore=title"))
+    write_store(llm, records, tmp_path / "m", keep=[*fields, *others], ignore="title")
+    texts = {"day": "2020-02-29", "price": "1.50", "time": "2020-02-29T01:02:03.000000004"}
     for name in "sm":
-        assert open_store(tmp_path / name)[0].fields == {"day": "2020-02-29", "title": "T"}
+        assert open_store(tmp_path / name)[0].fields == fields | texts
 
 
 def test_a_misspelt_name_and_a_changed_field_are_refused(dump, tmp_path):

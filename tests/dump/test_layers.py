@@ -51,7 +51,7 @@ def test_the_command_sets_the_engines_layers_and_resumes(models, deep, tmp_path)
     assert_same_records(tmp_path / "whole", tmp_path / "cut")
 
     store = open_store(tmp_path / "cut")
-    assert store.manifest["format_version"] == 3
+    assert store.manifest["format_version"] == 4  # It has top-k rows too.
     for record in store:
         ids, view = record.token_ids.tolist(), {"lens": 4, "dense": True}
         deep.check_prompt(record.logits, ids, {"layers": [-1, 4], "lens": 7, "top_k": 2})

@@ -176,6 +176,7 @@ def test_a_dump_begun_in_format_version_1(models, oracle, tmp_path):
     )
     (store := open_store(tmp_path / "s")).verify()
     assert store.manifest["shards"][:3] == stored["shards"]
+    assert not store.manifest["shards"][3]["is_compressed"]
     assert [record.logits.tail_logprobs is None for record in store] == [True, True, True, False]
     for record in (store[0], store[2], store[3]):
         oracle.check_prompt(record.logits, record.token_ids.tolist(), {"top_k": 32}, is_old=True)

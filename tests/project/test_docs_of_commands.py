@@ -1,4 +1,4 @@
-"""The commands in the docs, and the examples that read their store, as written, on the real model."""
+"""The commands in the docs, and the examples that read their store, on the real model."""
 
 import re
 import shlex
@@ -22,7 +22,13 @@ def test_commands_and_the_store_that_they_write(tmp_path, monkeypatch, capsys):
     write_jsonl(tmp_path / "corpus.jsonl", RECORDS[:3])
     lines = "".join(code_blocks("docs/cli.md", "sh")).splitlines()
     printed = "".join(succeeds(forked(*shlex.split(line)[1:])) for line in lines)
-    for shown in ('" capital"  15.70', "3 records", "The first ids are 'r0'", "Top-1 agreement", "No trouble found"):
+    for shown in (
+        '" capital"  15.70',
+        "3 records",
+        "The first ids are 'r0'",
+        "Top-1 agreement",
+        "No trouble found",
+    ):
         assert shown in printed
     for written in ("head.safetensors", "teacher.parquet", "kl.png", "kl.jsonl"):
         assert (tmp_path / written).stat().st_size

@@ -108,6 +108,11 @@ print(distilling.on_top_k({models["llama"]!r}, {server.url!r}, None, "out").trai
         command = [new.bin / "vllm-logits", "eval", models["granite"], "--server", server.url]
         tasks = ["--include_path", write_tasks(new.folder), "--tasks", "choices"]
         assert "acc_norm" in new.run(*command, *tasks)
+        (corpus := new.folder / "c.txt").write_text("One line.")
+        flags = ["--server", server.url]
+        assert "perplexity" in new.run(command[0], "score", models["granite"], "Hello", *flags)
+        new.run(command[0], "dump", models["granite"], corpus, new.folder / "s", *flags)
+        assert "One line." in new.run(command[0], "inspect", new.folder / "s", "0")
 
 
 def test_transformer_lens_works_through_a_server_without_vllm(models, oracle, new):

@@ -60,6 +60,7 @@ def observed(**changes):
         (lambda m: m["settings"].update(tokenizer="0"), "its tokenizer is '0'"),
         (lambda m: m["settings"]["view"].update(temperature=2), "its view is"),
         (lambda m: m["settings"]["engine"].update(quantization="fp8"), "its engine is"),
+        (lambda m: m["settings"]["engine"].update(dtype="bfloat16"), "its dtype is"),
         (lambda m: m["shards"][0]["dtypes"].update(hidden="float16"), "its list of arrays is"),
         (lambda m: m.update(observed=observed(weights_id="b")), "it is from another model"),
     ],
@@ -73,6 +74,19 @@ def test_stores_that_differ_are_not_joined(store, other, tmp_path, change, messa
     manifest.write(second, stored)
     with pytest.raises(ValueError, match=f"{second} cannot be joined with {first}: {message}"):
         open_store([first, second])
+
+
+def test_an_older_store_from_a_server_joins_only_an_engine_with_default_settings(store, tmp_path):
+    here, there = (shutil.copytree(store, tmp_path / name) for name in "ab")
+    stored = manifest.read(there)
+    stored["settings"]["engine"] = {"server": True}
+    facts = {name: x for name, x in observed().items() if not name.startswith("weights")}
+    manifest.write(there, stored | {"observed": facts})
+    assert len(open_store([here, there, there])) == 3 * 48
+    (stored := manifest.read(here))["settings"]["engine"]["quantization"] = "fp8"
+    manifest.write(here, stored)
+    with pytest.raises(ValueError, match=r"its engine is \{\}, not .*fp8"):
+        open_store([here, there])
 
 
 def test_no_stores_and_an_unfinished_one(store):

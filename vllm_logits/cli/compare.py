@@ -11,7 +11,14 @@ from typer import Argument, Option
 from vllm_logits import files
 from vllm_logits.cli import compare_output, engine
 from vllm_logits.cli.compare_sides import Side, dumps_of
-from vllm_logits.cli.terminal import check_writable, fail, needing, reporting, without_secrets
+from vllm_logits.cli.terminal import (
+    check_writable,
+    fail,
+    flags_without_secrets,
+    needing,
+    reporting,
+    without_secrets,
+)
 from vllm_logits.store import Store, open_store
 from vllm_logits.store import compare as comparing
 
@@ -73,7 +80,7 @@ def compare(
         for name, side, store in zip("ab", sides, stores, strict=True):
             given, model = without_secrets(side.given), store.manifest["settings"]["model"]
             result.report[name] = given if corpus and not side.is_server else f"{given} ({model})"
-            result.report[f"{name}_flags"] = side.shown_flags
+            result.report[f"{name}_flags"] = flags_without_secrets(side.flags)
             result.report[f"{name}_precision"] = _precision(store)
         if as_json:
             print(compare_output.as_json(result.report))

@@ -1,7 +1,6 @@
 """Runs the two sides of `compare --corpus`, each a model or a server, into temporary stores."""
 
 import contextlib
-import itertools
 import os
 import shlex
 import subprocess
@@ -19,8 +18,8 @@ from vllm_logits.dump.model_info import fingerprint
 from vllm_logits.store.compare import check_same_tokenizer
 
 _DUMP = (sys.executable, "-P", "-m", "vllm_logits.cli", "dump")
-# These flags would change the texts, replace a model or its tokenizer, or keep no rows to compare.
-_REFUSED = ("--generate", "--server", "--sparse", "--model", "--tokenizer")
+# These flags would change the texts, replace a model, or keep no rows to compare.
+_REFUSED = ("--generate", "--server", "--sparse", "--model")
 _TOP_K = 128  # A server that gives neither hidden states nor dense rows is asked for this many.
 
 
@@ -45,10 +44,6 @@ class Side:
     def is_server(self) -> bool:
         return "://" in self.given
 
-    @property
-    def shown_flags(self) -> list[str]:
-        return shlex.split(without_secrets(shlex.join(self.flags)))
-
 
 @contextlib.contextmanager
 def dumps_of(
@@ -60,14 +55,8 @@ def dumps_of(
         folders = [Path(name, side) for side in "AB"]
         with engine_log("--verbose" in flags):
             plans = [_plan(*pair, api_key) for pair in zip(sides, folders, strict=True)]
-            from transformers import AutoTokenizer
-
-            trusts = ("--trust-remote-code" in (*flags, *side.flags) for side in sides)
-            tokenizers = (
-                AutoTokenizer.from_pretrained(plan.model, trust_remote_code=trust)
-                for plan, trust in zip(plans, trusts, strict=True)
-            )
-            check_same_tokenizer(*map(fingerprint, tokenizers))
+            pairs = zip(sides, plans, strict=True)
+            check_same_tokenizer(*(_fingerprint(side, plan, flags) for side, plan in pairs))
         # A server goes first, since it may refuse a flag, and does so at once.
         for i in sorted(range(2), key=lambda i: not sides[i].is_server):
             _dump(sides[i], plans[i], [corpus, str(folders[i])], [*flags, *sides[i].flags])
@@ -76,7 +65,7 @@ def dumps_of(
 
 @dataclass
 class _Plan:
-    """What `dump` is given for one side. The key goes in the environment, unseen by ps."""
+    """What `dump` is given for one side. It gets `api_key` through its environment."""
 
     model: str
     flags: list[str]
@@ -92,6 +81,8 @@ def _check_flags(sides: list[Side], shared: list[str]) -> None:
                 fail(f"{name} cannot go with --corpus. {hint}")
             if names.count(name) > 1 and name != "--exclude":
                 fail(f"{name} is given twice. Give each side its own flags, with --a and --b.")
+    if engine.take_flag(shared, "--tokenizer")[0] is not None:
+        fail("--tokenizer goes with one side. Give it in --a or --b.")
     first, second = ((Path(side.given).resolve(), side.flags) for side in sides)
     if first == second:
         fail(
@@ -104,24 +95,37 @@ def _plan(side: Side, folder: Path, api_key: str | None) -> _Plan:
     """Chooses the view. Hidden states and a head give every logit, in a fraction of the space."""
     if not side.is_server:
         return _Plan(side.given, ["--hidden"])
-    words = [word for flag in side.flags for word in flag.split("=", 1)]
-    api_key = dict(itertools.pairwise(words)).get("--api-key", api_key)
+    api_key = engine.take_flag(side.flags, "--api-key")[0] or api_key
     card = discovery.find(side.given, api_key, None)[1]
-    # The tokenizer is loaded here, so a folder on the server's machine is of no use.
-    root = Path(card.get("root") or card["id"])
-    model = card["id"] if root.is_absolute() and not root.exists() else str(root)
+    model, flags = card.get("root") or card["id"], ["--server", side.given]
+    if engine.take_flag(side.flags, "--head")[0] is not None:
+        return _Plan(model, [*flags, "--hidden"], api_key)
     backend = engine.connect(side.given, api_key, model, say)
-    if backend.observed["head_id"] is not None and "--head" not in words:
+    if backend.observed["head_id"] is not None:
         with contextlib.suppress(ServerError):
             backend.head().save(head := folder.with_suffix(".head"))
-            return _Plan(model, ["--server", side.given, "--hidden", "--head", str(head)], api_key)
-    view = ["--hidden"] if "--head" in words else ["--dense"]
-    if view == ["--dense"]:
-        try:
-            backend.client.score([0], dense=True)
-        except ServerError:
-            view = ["--top-k", str(min(_TOP_K, backend.vocab_size))]
-    return _Plan(model, ["--server", side.given, *view], api_key)
+            return _Plan(model, [*flags, "--hidden", "--head", str(head)], api_key)
+    try:
+        backend.client.score([0], dense=True)
+    except ServerError:
+        return _Plan(model, [*flags, "--top-k", str(min(_TOP_K, backend.vocab_size))], api_key)
+    return _Plan(model, [*flags, "--dense"], api_key)
+
+
+def _fingerprint(side: Side, plan: _Plan, shared: list[str]) -> str:
+    from transformers import AutoTokenizer
+
+    name = engine.take_flag(side.flags, "--tokenizer")[0] or plan.model
+    trusts = "--trust-remote-code" in (*shared, *side.flags)
+    try:
+        return fingerprint(AutoTokenizer.from_pretrained(name, trust_remote_code=trusts))
+    except (OSError, ValueError) as error:
+        if not side.is_server:
+            raise
+        raise OSError(
+            f"The tokenizer of {name} cannot be loaded here. Name the model's copy on this machine "
+            f"or on the hub, as in --b '--tokenizer NAME'. {error}"
+        ) from error
 
 
 def _dump(side: Side, plan: _Plan, paths: list[str], flags: list[str]) -> None:

@@ -136,6 +136,7 @@ def dump(
     patterns, folder = paths[:-1], paths[-1]
     for word in (model, *patterns, folder):
         engine.check_not_a_flag(word)
+    tokenizer, flags = engine.take_flag(flags, "--tokenizer") if server else (None, flags)
     for is_wrong, message in (
         (server and (ray or flags), "--server takes neither --ray nor the engine's flags."),
         (replicas and not ray, "--replicas needs --ray."),
@@ -160,7 +161,7 @@ def dump(
             # Each generated answer has its own seed, and so needs a request of its own.
             slots = {"max_concurrency": 256} if generate else {}
             backend = engine.connect(server, api_key, model, progress.say, **slots)
-            info = model_info.of_server(backend, model, model)
+            info = model_info.of_server(backend, model, tokenizer or model)
         else:
             engine.announce(model, terminal)
             offered = [*map(int, task.view.layers or ()), *([] if lens is None else [lens])]

@@ -1,5 +1,6 @@
 """Starts vLLM for a command, or connects to a server."""
 
+import argparse
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -68,6 +69,14 @@ def offer_layers(args: Any, layers: Sequence[int] | str) -> Any:
 def numbers(text: str) -> list[int | str]:
     """Reads a flag such as `1,2,-3`. What is no integer is left for the option's own check."""
     return [int(x) if x.strip().removeprefix("-").isdecimal() else x for x in text.split(",")]
+
+
+def take_flag(flags: list[str], name: str) -> tuple[str | None, list[str]]:
+    """Returns the value of one flag, or None, and the other flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(name, dest="value")
+    found, others = parser.parse_known_args(flags)
+    return found.value, others
 
 
 def keep_in_process() -> None:

@@ -69,7 +69,10 @@ def _show(store: Store, record: Record, by: str) -> None:
 
 
 def _tokenizer(store: Store) -> Any:
-    from transformers import PreTrainedTokenizerFast
+    try:
+        from transformers import PreTrainedTokenizerFast
+    except ImportError:
+        fail("Showing a record needs transformers. Install it: pip install transformers.")
 
     if not (file := store.path / manifest.TOKENIZER).is_file():
         return None

@@ -1,6 +1,7 @@
 """Prints the commands' messages and errors safely, and keeps vLLM's log off the terminal."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -15,12 +16,23 @@ from vllm_logits.escaping import printable
 
 # This matches the last line of a traceback, after any prefix that vLLM's logger gave it.
 _EXCEPTION_LINE = re.compile(r"\b\w+(?:Error|Exception): .+")
-_SECRET = re.compile(r"(?<=://)[^\s/]*:\S*(?=@)|(--api.?key[= ])\S+")
+_SECRET_FLAG = "--(?:api.?key|hf.token)"
+_SECRET = re.compile(rf"(?<=://)(?:[^\s/]*:\S*|[^\s/]+)(?=@)|({_SECRET_FLAG}[= ])\S+")
 
 
 def without_secrets(text: str) -> str:
-    """Hides API keys, and passwords in URLs, in a message that quotes the command line."""
+    """Hides keys, tokens and a URL's credentials, in a message that quotes the command line."""
     return _SECRET.sub(r"\1***", text)
+
+
+def flags_without_secrets(words: list[str]) -> list[str]:
+    """Does the same for separate words, in which a secret may hold spaces."""
+    shown = []
+    for before, word in itertools.pairwise(["", *words]):
+        if re.fullmatch(_SECRET_FLAG, before):
+            word = "***"
+        shown.append(without_secrets(re.sub(rf"(?s)^({_SECRET_FLAG}=).*", r"\1***", word)))
+    return shown
 
 
 def say(line: str, terminal: TextIO | None = None) -> None:

@@ -74,9 +74,10 @@ def dump(
                 resume.check_same_model(earlier, started.observe())
             return scorer.prepare(started, task, folder, background)
 
-        work = pipeline.Work(
-            blocks, prepare, folder, not task.no_compress, commit, progress.advance
-        )
+        # A store that was begun with plain tensors goes on so, for programs that read its shards.
+        was_plain = any(not entry.get("is_compressed") for entry in writer.manifest["shards"])
+        compress = not (task.no_compress or was_plain)
+        work = pipeline.Work(blocks, prepare, folder, compress, commit, progress.advance)
         if backend:
             pipeline.run(work, backend)
         elif start_and_run:

@@ -18,7 +18,7 @@ from vllm_logits.dump.readers.items import InputError
 from vllm_logits.store import StoreError, manifest, open_store
 from vllm_logits.store.shard import value_dtypes
 
-TRIES = ".tries"  # With Ray, this folder counts how often replicas and blocks were started.
+_PLAN = ".plan"  # An unfinished run on Ray by an older release has left its tokens in this folder.
 _LOCK = ".lock"
 _NOT_FLAGS = ("model", "revision", "engine", "tokenizer", "vocab_size", "num_blocks", "view")
 # The message about a bad record may tell the user to add one of these flags. So they may change
@@ -172,9 +172,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self.manifest |= changes
 
     def _delete_leftovers(self) -> None:
-        """Deletes the shards that were never committed, half-written files and Ray's notes."""
+        """Deletes the shards that were never committed, half-written files and an old plan."""
         listed = {shard["file"] for shard in self.manifest["shards"]}
         for name in os.listdir(self.folder):
             if _LEFTOVER.fullmatch(name) and name not in listed:
                 (self.folder / name).unlink(missing_ok=True)
-        shutil.rmtree(self.folder / TRIES, ignore_errors=True)
+        shutil.rmtree(self.folder / _PLAN, ignore_errors=True)

@@ -68,10 +68,10 @@ def difference(earlier: Observed, now: Observed) -> str | None:
     """Says in words how the model has changed, or returns None if it has not."""
     names = ["vocab_size", "dtype", "head_id"]
     # The manifest of an older store has neither a `weights_layout` nor a `weights_id`.
-    if earlier.get("weights_layout") == now["weights_layout"]:
+    if earlier.get("weights_layout") == now.get("weights_layout"):
         names.append("weights_id")
     for name in names:
-        if None not in (earlier.get(name), now[name]) and earlier[name] != now[name]:
+        if None not in (earlier.get(name), now.get(name)) and earlier[name] != now[name]:
             return f"its {name} is {now[name]}, and was {earlier[name]}"
     old, new = torch.tensor(earlier["logits"]), torch.tensor(now["logits"])
     return difference_in_values(old, new, now["dtype"])

@@ -22,7 +22,7 @@ def joined(folders: list[Path], manifests: list[Manifest]) -> Manifest:
                 raise _refusal(first, folder, f"its {name} is {value!r}, not {before!r}")
         if own.get("observed"):
             observed = observed or (folder, own["observed"])
-            if how := identity.difference(observed[1], {"weights_layout": None} | own["observed"]):
+            if how := identity.difference(observed[1], own["observed"]):
                 raise _refusal(observed[0], folder, f"it is from another model ({how})")
     lists = {x: [each for own in manifests for each in own[x]] for x in ("inputs", "shards")}
     totals = {"rejected": sum(own["rejected"] for own in manifests)}
@@ -37,8 +37,11 @@ def _facts(folder: Path, own: Manifest, manifests: list[Manifest]) -> dict[str, 
     model = "model's revision" if has_revisions else "model"
     facts = {model: settings["revision" if has_revisions else "model"]}
     facts |= {name: settings.get(name) for name in ("tokenizer", "vocab_size", "view", "sparse")}
-    if "server" not in settings["engine"]:
-        facts["engine"] = settings["engine"]
+    # A server does not tell its settings, so it counts as having the defaults.
+    engine = settings["engine"] | {"server": None, "dtype": None}
+    facts["engine"] = {name: x for name, x in engine.items() if x not in (None, "auto")}
+    if dtype := settings["engine"].get("dtype") or (own.get("observed") or {}).get("dtype"):
+        facts["dtype"] = dtype
     for entry in own["shards"][:1]:
         metadata = Shard(folder, entry).metadata
         facts |= {name: metadata.get(name) for name in ("head_id", "norm_id")}

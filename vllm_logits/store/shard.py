@@ -88,6 +88,7 @@ def write(
         "tokens": int(index[-1, _TOKENS]),
         "rows": int(index[-1, _ROWS]),
         "has_gaps": has_gaps,
+        "is_compressed": "packed" in metadata,
         "dtypes": dtypes,
     }
 

@@ -1,6 +1,7 @@
 """`dump --ray`. The wide tests run two replicas on a real local Ray."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -27,7 +28,7 @@ def env(tmp_path):
     return os.environ | settings | {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
 
 
-def test_a_replica_must_fit_one_node_and_a_block_is_not_tried_for_ever(monkeypatch, tmp_path):
+def test_a_replica_must_fit_one_node(monkeypatch):
     from vllm_logits.dump.runners import cluster
 
     nodes = [{"Alive": alive, "Resources": {"GPU": 8.0}} for alive in (True, True, False)]
@@ -37,14 +38,6 @@ def test_a_replica_must_fit_one_node_and_a_block_is_not_tried_for_ever(monkeypat
         cluster._fit(None, 16)
     with pytest.raises(ValueError, match="room for 4 replicas, not 5"):
         cluster._fit(5, 3)
-
-    with pytest.raises(OSError, match="This node cannot see"):
-        cluster._count_try(tmp_path, "starts", 6, "Replicas keep dying")
-    (tmp_path / cluster.TRIES).mkdir()
-    for _ in range(6):
-        cluster._count_try(tmp_path, "starts", 6, "Replicas keep dying")
-    with pytest.raises(RuntimeError, match="Replicas keep dying"):
-        cluster._count_try(tmp_path, "starts", 6, "Replicas keep dying")
 
 
 @pytest.fixture
@@ -60,7 +53,7 @@ def without_ray(monkeypatch, fake_engine):
 
     def mapped(jobs, actor, start, count, **resources):
         function = copy(start)()
-        return (copy(function(copy(job))) for job in jobs)
+        return (copy(function(copy(job))) for _, job in jobs)
 
     monkeypatch.setattr(engine, "start", lambda args: FakeBackend(args.model))
     monkeypatch.setattr(cluster.ray, "init", lambda **_: None)
@@ -143,6 +136,7 @@ def test_bad_records_and_a_resumed_run_are_as_without_ray(models, env, tmp_path)
     records = [record | {"id": i, "part": i % 3} for i, record in enumerate(RECORDS * 30)]
     for index in (700, 1100):
         records[index] = {"text": ""}
+    records[3]["unread"] = functools.reduce(lambda inner, _: [inner], range(600), 0)
     command = ["dump", models["llama"], write_jsonl(tmp_path / "c.jsonl", records)]
     flags = ["--top-k=2", "--layers=1", "--keep=part", "--shard-mib=2", *ENGINE]
 
@@ -172,7 +166,7 @@ def work(job):
     return began, time.time()
 
 ray.init(include_dashboard=False, num_gpus=4)
-jobs = mapped(range(60), Actor, lambda: str, 1, num_cpus=0)
+jobs = mapped(((str(n), n) for n in range(60)), Actor, lambda: lambda n: (str(n), n), 1, num_cpus=0)
 spans = list(mapped(jobs, Actor, lambda: work, 4, num_cpus=0, num_gpus=1))
 print("at once", max(sum(a <= time < b for a, b in spans) for time, _ in spans[:40]))
 """
@@ -184,14 +178,14 @@ print("at once", max(sum(a <= time < b for a, b in spans) for time, _ in spans[:
 @pytest.mark.wide
 def test_jobs_are_taken_as_needed_and_may_take_longer_than_ray_waits(env, tmp_path):
     script = """
-import itertools, time
+import itertools, os, time
 import ray
 from vllm_logits.dump.runners import ray_stream
 
 def jobs():
     for number in itertools.count():
         taken.append(number)
-        yield number
+        yield str(number), number
 
 def square(number):
     time.sleep(8 if number == 0 else 0.3 * (number % 2))
@@ -202,9 +196,14 @@ ray.init(include_dashboard=False)
 results = ray_stream.mapped(jobs(), ray_stream.Actor, lambda: square, 2, num_cpus=0)
 print("results", list(itertools.islice(results, 40)), "taken", len(taken))
 results.close()
+try:
+    list(ray_stream.mapped([("poison", 1)], ray_stream.Actor, lambda: os._exit, 1, num_cpus=0))
+except Exception as error:
+    print(error)
 """
     env |= {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "2"}
     options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
     printed = succeeds(subprocess.run([sys.executable, "-c", script], **options))
     assert f"results {[number**2 for number in range(40)]}" in printed
+    assert "Each actor dies while working on poison" in printed
     assert int(printed.split("taken")[1].split()[0]) < 100

@@ -36,7 +36,7 @@ def records(batches: Iterable[Any], reading: Reading, count: int | None = None) 
     """Yields the rows of Arrow batches, numbered from 1. `count` is their total, if it is known."""
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         nulls = _NullRemover(row.get("tools") or row.get("functions"))
-        fields = {name: nulls.remove(value) for name, value in row.items()}
+        fields = {name: nulls.remove(x) if reading.uses(name) else x for name, x in row.items()}
         problem, warnings = None, {}
         if nulls.unclear and reading.drops_nulls:
             warnings["Null arguments of tool calls were left out"] = repr(nulls.unclear[0])

@@ -4,6 +4,7 @@
 """
 
 import datetime
+import decimal
 import hashlib
 import json
 import numbers
@@ -11,7 +12,6 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 
@@ -127,8 +127,8 @@ def _plain(subject: str, value: Any) -> Any:
 def _convert(value: Any) -> Any:
     if hasattr(value, "tolist"):  # numpy's arrays and scalars have this, and so do tensors.
         return value.tolist()
-    if isinstance(value, datetime.date | datetime.time):
-        return msgspec.to_builtins(value)
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):
+        return items.as_json_types(value)
     if isinstance(value, Mapping | range):
         return dict(value) if isinstance(value, Mapping) else list(value)
     raise TypeError(f"JSON has no {type(value).__name__}")

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from vllm_logits.tokens import TokenError, Warnings
 from vllm_logits.tokens.messages import parse_json
 
@@ -33,6 +35,7 @@ class Reading:
     Attributes:
         columns: The fields that can hold a record's content, such as "text".
         others: The other fields that are used or checked, such as "id". No more need be read.
+        kept: The fields of --keep, which are read too.
         drops_nulls: Whether to drop null tool-call arguments in Arrow data that may be real nulls.
     """
 
@@ -43,8 +46,12 @@ class Reading:
     kind: str | None = None
     splits: Sequence[str] = ()
     excluded: Sequence[str] = ()
+    kept: Sequence[str] = ()
 
     def needs(self, name: str) -> bool:
+        return self.uses(name) or normal_name(name) in self.kept
+
+    def uses(self, name: str) -> bool:
         return normal_name(name) in self.columns or normal_name(name) in self.others
 
 
@@ -97,6 +104,17 @@ def parse_if_json(value: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
     return value
+
+
+def as_json_types(value: Any) -> Any:
+    """Converts dates, decimals and bytes to texts. It raises a TypeError for what it cannot."""
+
+    def convert(other: Any) -> Any:  # pandas' times are subclasses, which msgspec does not take.
+        if not hasattr(other, "isoformat"):
+            raise TypeError(f"JSON has no {type(other).__name__}")
+        return other.isoformat() if other == other else None
+
+    return msgspec.to_builtins(value, enc_hook=convert)
 
 
 def normal_name(name: str) -> str:

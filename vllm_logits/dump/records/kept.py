@@ -4,9 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
-from vllm_logits.dump.readers.items import BadRecord, InputError, Item, normal_name
+from vllm_logits.dump.readers.items import BadRecord, InputError, Item, as_json_types, normal_name
 
 _RECORDS_TO_SEARCH = 10_000
 
@@ -17,7 +15,7 @@ def read(value: Any, names: list[str]) -> dict[str, Any]:
         return dict.fromkeys(names)
     fields = {normal_name(name): field for name, field in value.items()}
     try:
-        return msgspec.to_builtins({x: value.get(x, fields.get(normal_name(x))) for x in names})
+        return as_json_types({x: value.get(x, fields.get(normal_name(x))) for x in names})
     except TypeError as error:
         raise BadRecord(f"a field that --keep names cannot be stored as JSON ({error})") from None
 

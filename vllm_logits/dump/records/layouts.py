@@ -24,15 +24,15 @@ _MAX_ID_CHARS = 1000
 def reading(task: Task) -> Reading:
     """Returns the readers' options for a task, with the fields that `read` may look at."""
     others = [task.id_column, *_ID_FIELDS, *columns.OTHERS, *masks.FIELDS, *chat_fields.FIELDS]
-    kept = list(map(items.normal_name, task.keep))
     return Reading(
         columns.candidates(task.column, bool(task.generate)),
-        [name for name in others if name and name not in task.ignore] + kept,
+        [name for name in others if name and name not in task.ignore],
         task.encoding,
         drops_nulls=task.allow_dropped,
         kind=task.format,
         splits=task.split,
         excluded=task.exclude,
+        kept=list(map(items.normal_name, task.keep)),
     )
 
 

@@ -23,10 +23,9 @@ from vllm_logits.dump.examples import Scorer
 from vllm_logits.dump.model_info import ModelInfo
 from vllm_logits.dump.readers.items import Item
 from vllm_logits.dump.runners import pipeline, ray_stream
-from vllm_logits.dump.writer import TRIES
 from vllm_logits.scoring.backend import Backend
+from vllm_logits.store import manifest
 
-_MOST_TRIES = 6
 # A tokenizer takes a *parcel* of items at a time, which is about half a second of work.
 _PARCEL_CHARS, _PARCEL_ITEMS = 1 << 18, 1024
 _TOKENIZERS_FOR_EACH_REPLICA = 4  # One keeps up with it. The others speed up a resumed run's check.
@@ -89,14 +88,15 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         """Scores the blocks, and commits them."""
         todo, prepare, folder, compress, commit, advance = work
         count, start_engine = _fit(self.replicas, self.gpus_each), self.start_engine
-        (folder / TRIES).mkdir()
 
         def start() -> Callable[[Block], Any]:
-            _count_try(folder, "starts", count * _MOST_TRIES, "Replicas keep dying")
+            if not (folder / manifest.NAME).exists():
+                raise OSError(f"This node cannot see {folder}. Use a folder that all nodes share.")
             return functools.partial(_score, prepare(start_engine()), folder, compress)
 
         resources = {"num_cpus": 0 if self.gpus_each else 1, "num_gpus": self.gpus_each}
-        results = ray_stream.mapped(todo, Replica, start, count, **resources)
+        jobs = ((f"shard {block.number}", block) for block in todo)
+        results = ray_stream.mapped(jobs, Replica, start, count, **resources)
         with contextlib.closing(results):
             for block, shard, offset, tokens in results:
                 commit(block, shard)
@@ -104,8 +104,8 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
                     advance(offset, tokens)
 
 
-def _parcels(items: Numbered) -> Iterator[Parcel]:
-    """Groups the items. If reading fails, the items before the failure still make a parcel."""
+def _parcels(items: Numbered) -> Iterator[tuple[str, Parcel]]:
+    """Names groups of items. If reading fails, the items before the failure still make a parcel."""
     failures: list[Exception] = []
     left = blocks.until_failure(items, failures)
     while True:
@@ -116,7 +116,7 @@ def _parcels(items: Numbered) -> Iterator[Parcel]:
                 break
         if not parcel:
             break
-        yield parcel
+        yield f"the records from {parcel[0][1].place}", parcel
     if failures:
         raise failures[0]
 
@@ -128,8 +128,6 @@ def _encode(encoder: ItemEncoder, parcel: Parcel) -> tuple[list[Encoded], list[E
 
 def _score(score: Scorer, folder: Path, compress: bool, block: Block) -> tuple[Any, ...]:
     """Returns the block without its examples, its shard, and the arguments of `Work.advance`."""
-    failure = f"Block {block.number} keeps killing replicas"
-    _count_try(folder, str(block.number), _MOST_TRIES, failure)
     results = list(score(block.examples))
     tokens = sum(map(pipeline.num_tokens, block.examples, results))
     shard = pipeline.write_shard(folder, block, results, compress)
@@ -150,15 +148,3 @@ def _fit(replicas: int | None, gpus_each: int) -> int:
             f"node, and its nodes have {', '.join(f'{count:g}' for count in have)}. {fix}."
         )
     return replicas
-
-
-def _count_try(folder: Path, name: str, most: int, failure: str) -> None:
-    """Counts a try in a file, and fails after `most`. Ray itself would keep trying for ever."""
-    if not (folder / TRIES).is_dir():
-        raise OSError(f"This node cannot see {folder}. Use a folder that all nodes share.")
-    with (folder / TRIES / name).open("ab") as file:
-        file.write(b".")
-        if file.tell() > most:
-            raise RuntimeError(
-                f"{failure}. Look in Ray's log for the cause, such as lack of memory."
-            )

@@ -4,7 +4,9 @@ A Ray dataset cannot read from a generator of the driver. So the driver puts a f
 into a queue, and the dataset's one source task takes them out.
 """
 
+import collections
 import pickle
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
@@ -13,45 +15,74 @@ import ray.data
 from ray.util.queue import Queue
 
 from vllm_logits.dump.blocks import until_failure
+from vllm_logits.escaping import printable
 
 Start = Callable[[], Callable[[Any], Any]]
 
+_MOST_TRIES = 6
 _BEGINNING = "beginning"
 _JOBS_FOR_EACH_ACTOR = 2  # The second is ready when the first ends.
+
+
+class _Tries:
+    """Counts how often each thing was begun. Ray itself would restart a dying actor for ever."""
+
+    def __init__(self) -> None:
+        self._counts = collections.Counter[str]()
+
+    def count(self, name: str) -> int:
+        self._counts[name] += 1
+        return self._counts[name]
 
 
 class Actor:
     """Runs the function that `start` returns. Arrow holds jobs and results only as bytes."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, tries: Any, count: int) -> None:
+        self._tries = tries
+        self._count_try("starting", count * _MOST_TRIES)
         self._function = start()
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        results = [pickle.dumps(self._function(pickle.loads(job))) for job in batch["job"]]
-        return {"number": batch["number"], "result": results}
+        [name], [job] = batch["name"], batch["job"]
+        self._count_try(f"working on {name}", _MOST_TRIES)
+        return {"number": batch["number"], "result": [_dumps(self._function(pickle.loads(job)))]}
+
+    def _count_try(self, doing: str, most: int) -> None:
+        if ray.get(self._tries.count.remote(doing)) > most:
+            raise RuntimeError(
+                f"Each {type(self).__name__.lower()} dies while {doing}. Look in Ray's log for the "
+                "cause, such as lack of memory."
+            )
 
 
 def mapped(
-    jobs: Iterable[Any], actor: type[Actor], start: Start, count: int, **resources: int
+    jobs: Iterable[tuple[str, Any]], actor: type[Actor], start: Start, count: int, **resources: int
 ) -> Generator[Any, None, None]:
     """Yields each job's result in order, from `count` actors. Ray repeats a lost actor's jobs.
 
-    If taking a job raises an exception, that is raised here after the results of the earlier jobs.
+    Each job comes with its name for messages. If taking a job raises an exception, that is raised
+    here after the results of the earlier jobs.
     """
     # A job leaves the queue only once, so its source must be on a node that cannot be lost alone.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
     queue.put(_BEGINNING)
+    tries = ray.remote(_Tries).options(num_cpus=0, label_selector=here).remote()
     failures: list[Exception] = []
-    numbered, num_sent, has_ended = enumerate(until_failure(jobs, failures)), 0, False
+    named, num_sent, has_ended = until_failure(jobs, failures), 0, False
 
     def send(most: int) -> None:
         nonlocal num_sent, has_ended
         while num_sent < most and not has_ended:
-            number, job = next(numbered, (None, None))
-            has_ended = number is None
-            queue.put(None if has_ended else {"number": [number], "job": [pickle.dumps(job)]})
-            num_sent += not has_ended
+            if (taken := next(named, None)) is None:
+                has_ended = True
+                queue.put(None)
+            else:
+                queue.put(
+                    {"number": [num_sent], "name": [printable(taken[0])], "job": [_dumps(taken[1])]}
+                )
+                num_sent += 1
 
     def source(_: Any) -> Iterator[dict[str, Any]]:
         if queue.empty() or queue.get() != _BEGINNING:  # Ray has restarted this task.
@@ -69,7 +100,7 @@ def mapped(
     pool = ray.data.ActorPoolStrategy(
         size=count, max_tasks_in_flight_per_actor=_JOBS_FOR_EACH_ACTOR
     )
-    options = {"batch_size": 1, "fn_constructor_args": (start,), "compute": pool}
+    options = {"batch_size": 1, "fn_constructor_args": (start, tries, count), "compute": pool}
     dataset = dataset.map_batches(actor, **options, **resources)
 
     finished, expected = dict[int, bytes](), 0
@@ -84,3 +115,12 @@ def mapped(
         raise RuntimeError(f"Ray ended without job {expected}. Run the same command again.")
     if failures:
         raise failures[0]
+
+
+def _dumps(value: Any) -> bytes:
+    """Pickling takes two frames for each level of a nested record, where reading it took one."""
+    sys.setrecursionlimit(3 * (limit := sys.getrecursionlimit()))
+    try:
+        return pickle.dumps(value)
+    finally:
+        sys.setrecursionlimit(limit)
