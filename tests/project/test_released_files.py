@@ -278,6 +278,11 @@ FILES = {
         "106cc7c8f8efa66d",
     ),
     "speculators-v1": (check_speculators, "0b2619db3a8503aa"),
+    # These were written when compression was added.
+    "logits-v4.safetensors": (check_logits, "90653cda97bc5667"),
+    "store-v4": (check_store, "0328767027cd23ba"),
+    "records-v4.parquet": (partial(check_parquet, "store-v4", "records"), "1c2c1bbfcd20bff5"),
+    "anserini-queries-v1.tsv": (partial(check_anserini, "anserini-queries"), "6e946f0ad64655d7"),
 }
 # These are inputs of other tests, and are in no format of ours.
 NOT_USER_FILES = ("questions.tsv", "releases")
