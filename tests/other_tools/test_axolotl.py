@@ -27,6 +27,7 @@ def test_its_loss_is_that_of_transformers_for_a_student_that_pads_on_the_left(mo
     printed = succeeds(forked("export", store, tmp_path / "x.parquet", "--layout", "axolotl"))
 
     config = yaml.safe_load(printed) | {"base_model": str(student), "logging_steps": 1}
+    config |= {"bf16": False, "fp16": False}  # On a CPU, Axolotl would choose float16, and fail.
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config | {"save_steps": 1}))
     env = os.environ | {"AXOLOTL_DO_NOT_TRACK": "1", "HF_HOME": str(tmp_path), "PYTHONPATH": ""}
     command = [ROOT / ".venv/axolotl/bin/axolotl", "train", "config.yaml", "--launcher", "python"]
