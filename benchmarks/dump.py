@@ -1,9 +1,7 @@
 """`dump` of chats: beside bare `LLM.generate`, with no engine, and at ten times the corpus."""
 
 import functools
-import io
 import itertools
-import json
 import os
 import random
 import subprocess
@@ -11,46 +9,28 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import workload  # isort: skip
 
-import torch
-from support.docs import ROOT
+from dumping import WORDS, check, run_dump, write_chats
 from support.models import SMOLLM
 from support.oracle import Oracle
 from timing import machine, medians
 
 from vllm_logits import View, open_store
 from vllm_logits.cli import engine
-from vllm_logits.dump import job, model_info
+from vllm_logits.dump import model_info
 from vllm_logits.dump.blocks import BlockBuilder, encode_here
 from vllm_logits.dump.encoder import ItemEncoder
-from vllm_logits.dump.progress import Progress
 from vllm_logits.dump.readers import open_corpus
 from vllm_logits.dump.readers.items import Item
 from vllm_logits.dump.records import layouts
-from vllm_logits.dump.runners import pipeline
 from vllm_logits.dump.task import Task, read_task
-from vllm_logits.dump.writer import Writer
-from vllm_logits.scoring.engine_backend import EngineBackend
 from vllm_logits.store import manifest
 
 VIEW, RECORDS = {"top_k": 128, "dtype": "bfloat16"}, 40
 FLAGS = ["--max-model-len", "512", "--max-num-batched-tokens", "1024", "--no-enable-prefix-caching"]
 SHARD_MIB = 0.25  # a few records, so that whatever grows with each shard shows
-WORDS = (ROOT / "examples/passages.txt").read_text().split()
-
-
-def write_chats(file: Path, count: int, words: int) -> Path:
-    """Of one to three exchanges. An answer has about `words` words, and a question a quarter."""
-    rng = random.Random(0)
-    with file.open("w") as lines:
-        for number in range(count):
-            turns = [("user", words // 4), ("assistant", words)] * (1 + number % 3)
-            messages = [{"role": r, "content": " ".join(rng.choices(WORDS, k=n))} for r, n in turns]
-            lines.write(json.dumps({"messages": messages}) + "\n")
-    return file
 
 
 def real_model() -> model_info.ModelInfo:
@@ -92,15 +72,6 @@ def compare_long_chats() -> None:
     print(f"--assistant-only, 200 turns over 20: {seconds['200'] / seconds['20']:.1f} times")
 
 
-def run_dump(llm: Any, data: Any, task: Task, folder: Path) -> None:
-    """Does what the command does once its engine has started."""
-    info = model_info.of_config(llm.model_config.model, llm.model_config, "auto", None)
-    with Writer(folder) as writer:
-        corpus = open_corpus(data, layouts.reading(task), folder)
-        run = functools.partial(pipeline.run, backend=EngineBackend(llm))
-        job.dump(writer, corpus, task, info, Progress(io.StringIO()), run)
-
-
 def compare_speed(model: str, small: Path, large: Path) -> None:
     """On one engine, so that its start-up does not count. The bare call is given the ids."""
     from vllm import SamplingParams
@@ -130,11 +101,6 @@ def peak_of_command(model: str, corpus: Path) -> int:
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
     assert status == 0
     return usage.ru_maxrss
-
-
-def check(record: Any, oracle: Oracle, atol: float = 0.02) -> None:
-    want = oracle.logits(record.token_ids.tolist()).topk(128).values[: len(record.logits)]
-    torch.testing.assert_close(record.logits.top_logits.float(), want, rtol=0.02, atol=atol)
 
 
 def compare_shuffled_reads(folder: Path) -> None:

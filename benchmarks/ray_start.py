@@ -14,14 +14,14 @@ from pathlib import Path
 import workload  # noqa: F401  # isort: skip
 
 import transformers
-from dump import write_chats
+from dumping import write_chats
 from support.models import SMOLLM
 from timing import machine
 
 from vllm_logits import open_store
 from vllm_logits.store import manifest
 
-CHATS, ROUNDS = 10_000, 2
+CHATS = 10_000
 FLAGS = ["--ray", "--replicas=2", "--top-k=8", "--shard-mib=1", "--enforce-eager"]
 FLAGS += ["--max-model-len=1024", "--gpu-memory-utilization=0.2"]
 
@@ -53,9 +53,8 @@ def main() -> None:
             each.save_pretrained(folder / "model")
         corpora = [write_chats(folder / f"{n}.jsonl", n, 120) for n in (CHATS, 10 * CHATS)]
         print(f"{machine()}; {CHATS:,} chats, and ten times as many")
-        for _ in range(ROUNDS):
-            small, large = (seconds_to_first_shard(folder, corpus) for corpus in corpora)
-            print(f"first shard after {small:.1f} s, and {large:.1f} s: {large / small:.2f} times")
+        small, large = (seconds_to_first_shard(folder, corpus) for corpus in corpora)
+        print(f"first shard after {small:.1f} s, and {large:.1f} s: {large / small:.2f} times")
 
 
 if __name__ == "__main__":

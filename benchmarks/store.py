@@ -14,7 +14,7 @@ import workload  # noqa: F401  # isort: skip
 
 import numpy as np
 import torch
-from dump import check, run_dump
+from dumping import check, run_dump
 from support.models import SMOLLM
 from support.oracle import Oracle
 from timing import machine
