@@ -173,7 +173,8 @@ def test_an_overloaded_server_gets_the_same_request_again(scripted, status):
     [
         ["doctor", f"--apikey={SECRET}"],
         ["eval", "model", "--tasks", "a", "--server", "http://localhost:1", f"--apikey={SECRET}"],
-        ["score", "model", "text", "--server", f"http://u:{SECRET}@localhost", "--api-key", SECRET],
+        ["lens", "model", "text", "--server", f"http://u:{SECRET}@localhost", "--api-key", SECRET],
+        ["score", "model", "text", "--sever", f"http://u:{SECRET}@localhost", "--apikey", SECRET],
     ],
     ids=lambda words: words[0],
 )
