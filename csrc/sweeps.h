@@ -109,20 +109,25 @@ Sums sum(Row row, float max, float scale, Filter filter, const void* ahead) {
       for (int64_t i = 0; i < kBlock; i += 64 / sizeof(T)) {
         __builtin_prefetch(static_cast<const T*>(ahead) + id + i, 0, 1);
       }
-      F peak = F{} - kInf;
+      F peak = F{} - kInf, total{}, weights[kBlock / V::kLanes];
       for (int lane = 0; lane < kBlock; lane += V::kLanes) {
         const F x = V::load(block + lane);
         const F d = V::max(F{} + kUnderflow, (x - max) * scale);
-        const F e = exp2_nonpositive<V>(d);
-        mass += e;
+        const F e = weights[lane / V::kLanes] = exp2_nonpositive<V>(d);
+        total += e;
         moment += e * d;
-        rest += x < floor ? e : F{};
         peak = V::max(x, peak);
       }
-      if (!V::at_least(peak, floor)) continue;
+      mass += total;
+      if (!V::at_least(peak, floor)) {
+        rest += total;
+        continue;
+      }
       uint64_t hits = 0;
       for (int lane = 0; lane < kBlock; lane += V::kLanes) {
-        hits |= V::at_least(V::load(block + lane), floor) << lane;
+        const F x = V::load(block + lane);
+        rest += x < floor ? weights[lane / V::kLanes] : F{};
+        hits |= V::at_least(x, floor) << lane;
       }
       for (; hits; hits &= hits - 1) {
         const int64_t hit = id + __builtin_ctzll(hits);
