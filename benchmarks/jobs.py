@@ -149,7 +149,9 @@ def measure(llm: LLM, job: Job, rounds: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="wide", help="a name, a folder, or 'wide'")
+    parser.add_argument(
+        "model", nargs="?", default="wide", help="a name, a folder, 'wide' or 'large'"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

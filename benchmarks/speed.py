@@ -23,9 +23,11 @@ from hosts import Host
 from support.oracle import Oracle
 from timing import machine
 
-PROMPTS, DECODES, STEPS = workload.prompts(4, 256), workload.prompts(32, 4), 16
+ON_GPU = bool(torch.cuda.device_count())
+PROMPTS = workload.prompts(16 if ON_GPU else 4, 256)
+DECODES, STEPS = workload.prompts(64 if ON_GPU else 32, 4), 64 if ON_GPU else 16
 # The tolerance is relative to the largest logit. On a GPU, the model runs in 16 bits.
-TOLERANCE = 0.05 if torch.cuda.device_count() else 1e-4
+TOLERANCE = 0.05 if ON_GPU else 1e-4
 # Each pair names a case and its baseline.
 RATIOS = (
     ("top-128", "floor"),
@@ -41,6 +43,7 @@ RATIOS = (
     ("prefill, not asked", "stock prefill"),
     ("decode, not asked", "stock decode"),
     ("decode top-20", "decode"),
+    ("decode top-20", "stock decode top-20"),
     ("HTTP top-128", "top-128"),
     ("top-128, 10 times the prompts", "top-128"),
 )
@@ -78,12 +81,13 @@ def case_groups(
         return Case(host, ("generate", PROMPTS, options))
 
     def decode(host: Host, **options: Any) -> Case:
-        return Case(host, ("generate", DECODES, options | {"max_tokens": STEPS}), 32 * STEPS)
+        options |= {"max_tokens": STEPS}
+        return Case(host, ("generate", DECODES, options), len(DECODES) * STEPS)
 
     def unwrapped(case: Case) -> Case:
         return Case(case.host, ("unwrapped", *case.call[1:]), case.tokens)
 
-    many = workload.prompts(40, 256)
+    many = workload.prompts(10 * len(PROMPTS), 256)
     rows = {
         "floor": Case(ours, ("floor", PROMPTS)),
         "top-128": prefill(ours, **request(top_k=128)),
@@ -96,19 +100,26 @@ def case_groups(
         "dense, multi-process": prefill(multi, **request(dense=True)),
         "transformers": Case(hf, ("forward", PROMPTS)),
         "stock dense": Case(stock, ("every_id", PROMPTS)),
-        "top-128, 10 times the prompts": Case(ours, ("generate", many, request(top_k=128)), 10_240),
+        "top-128, 10 times the prompts": Case(
+            ours, ("generate", many, request(top_k=128)), 256 * len(many)
+        ),
     }
     prefills = {
         "prefill": prefill(ours),
         "hidden": prefill(ours, **request(hidden=True)),
         "start=-1": prefill(ours, **request(start=-1, dense=True)),
     }
+    decodes = {
+        "decode": decode(ours),
+        "decode top-20": decode(ours, **request("output", top_k=20)),
+        "stock decode top-20": decode(ours, logprobs=20, flat_logprobs=True),
+    }
     return [
         (1, rows),
         (6, prefills),
         (6, {"stock prefill": unwrapped(prefill(ours)), "prefill, not asked": prefill(ours)}),
         (2, {"stock decode": unwrapped(decode(ours)), "decode, not asked": decode(ours)}),
-        (2, {"decode": decode(ours), "decode top-20": decode(ours, **request("output", top_k=20))}),
+        (2, decodes),
     ]
 
 
@@ -185,7 +196,9 @@ def plot(cases: dict[str, Case], title: str, file: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="wide", help="a name, a folder, or 'wide'")
+    parser.add_argument(
+        "model", nargs="?", default="wide", help="a name, a folder, 'wide' or 'large'"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--engine", type=json.loads, default={}, help="LLM's arguments, as JSON")
@@ -212,7 +225,7 @@ def main() -> None:
             everything |= cases
         print(title := f"{args.model}: {machine()}")
         print_cases(everything, oracle.numpy())
-        itemsize = 2 if torch.cuda.device_count() else 4
+        itemsize = 2 if ON_GPU else 4
         print_ratios(everything, hosts[0], len(PROMPTS) * oracle.numel() * itemsize)
         if args.plot:
             plot(groups[0][1], title, args.plot)

@@ -27,7 +27,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.getenv("
 
 # These are Llama models with random weights. "wide" is nearly all LM head, so that the cost of
 # computing logits is easy to see. "tiny" does almost no arithmetic, which leaves only overhead.
+# "large" has 1.4 billion parameters, which is enough to keep a GPU busy.
 SHAPES = {
+    "large": {"vocab_size": 151_936, "hidden_size": 2048, "num_hidden_layers": 12},
     "wide": {"vocab_size": 151_936, "hidden_size": 256, "num_hidden_layers": 2},
     "tiny": {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 1},
 }
