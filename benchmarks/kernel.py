@@ -70,9 +70,11 @@ def main() -> None:
     print(f"{machine()}; {ROWS} rows of {VOCAB:,} logits")
     print("| dtype | kernel | microseconds a row | times the reference | entropy error |")
     print("|---|---|---|---|---|")
-    with torch.device("cuda" if ON_GPU else "cpu"):
-        for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            measure((torch.randn(ROWS, VOCAB) * 3).to(dtype), torch.randint(VOCAB, (ROWS,)))
+    # A default device would slow down every call of torch on the host, so the inputs are moved.
+    device = "cuda" if ON_GPU else "cpu"
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        logits, targets = torch.randn(ROWS, VOCAB) * 3, torch.randint(VOCAB, (ROWS,))
+        measure(logits.to(device, dtype), targets.to(device))
 
 
 if __name__ == "__main__":
