@@ -38,8 +38,8 @@ class _Tries:
 class Actor:
     """Runs the function that `start` returns. Arrow holds jobs and results only as bytes."""
 
-    def __init__(self, start: Start, tries: Any, count: int) -> None:
-        self._tries = tries
+    def __init__(self, start: Start, tries: Any, count: int, kind: str) -> None:
+        self._tries, self._kind = tries, kind  # Ray runs a subclass, under a name of its own.
         self._count_try("starting", count * _MOST_TRIES)
         self._function = start()
 
@@ -51,8 +51,8 @@ class Actor:
     def _count_try(self, doing: str, most: int) -> None:
         if ray.get(self._tries.count.remote(doing)) > most:
             raise RuntimeError(
-                f"Each {type(self).__name__.lower()} dies while {doing}. Look in Ray's log for the "
-                "cause, such as lack of memory."
+                f"Each {self._kind} dies while {doing}. Look in Ray's log for the cause, such as "
+                "lack of memory."
             )
 
 
@@ -100,7 +100,8 @@ def mapped(
     pool = ray.data.ActorPoolStrategy(
         size=count, max_tasks_in_flight_per_actor=_JOBS_FOR_EACH_ACTOR
     )
-    options = {"batch_size": 1, "fn_constructor_args": (start, tries, count), "compute": pool}
+    arguments = start, tries, count, actor.__name__.lower()
+    options = {"batch_size": 1, "fn_constructor_args": arguments, "compute": pool}
     dataset = dataset.map_batches(actor, **options, **resources)
 
     finished, expected = dict[int, bytes](), 0
