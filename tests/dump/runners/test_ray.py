@@ -185,7 +185,7 @@ from vllm_logits.dump.runners import ray_stream
 def jobs():
     for number in itertools.count():
         taken.append(number)
-        yield str(number), number
+        yield "the same name", number
 
 def square(number):
     time.sleep(8 if number == 0 else 0.3 * (number % 2))

@@ -5,6 +5,7 @@ into a queue, and the dataset's one source task takes them out.
 """
 
 import collections
+import contextlib
 import pickle
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -21,18 +22,22 @@ Start = Callable[[], Callable[[Any], Any]]
 
 _MOST_TRIES = 6
 _BEGINNING = "beginning"
+_STARTING = -1  # The actors' starts are counted together, as a job with this number.
 _JOBS_FOR_EACH_ACTOR = 2  # The second is ready when the first ends.
 
 
 class _Tries:
-    """Counts how often each thing was begun. Ray itself would restart a dying actor for ever."""
+    """Counts the tries since each thing last succeeded. Ray would restart an actor for ever."""
 
     def __init__(self) -> None:
-        self._counts = collections.Counter[str]()
+        self._counts = collections.Counter[int]()
 
-    def count(self, name: str) -> int:
-        self._counts[name] += 1
-        return self._counts[name]
+    def count(self, number: int) -> int:
+        self._counts[number] += 1
+        return self._counts[number]
+
+    def forget(self, number: int) -> None:
+        del self._counts[number]
 
 
 class Actor:
@@ -40,20 +45,23 @@ class Actor:
 
     def __init__(self, start: Start, tries: Any, count: int, kind: str) -> None:
         self._tries, self._kind = tries, kind  # Ray runs a subclass, under a name of its own.
-        self._count_try("starting", count * _MOST_TRIES)
-        self._function = start()
+        with self._trying(_STARTING, "starting", count * _MOST_TRIES):
+            self._function = start()
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        [name], [job] = batch["name"], batch["job"]
-        self._count_try(f"working on {name}", _MOST_TRIES)
-        return {"number": batch["number"], "result": [_dumps(self._function(pickle.loads(job)))]}
+        [number], [name], [job] = batch["number"], batch["name"], batch["job"]
+        with self._trying(int(number), f"working on {name}", _MOST_TRIES):
+            return {"number": [number], "result": [_dumps(self._function(pickle.loads(job)))]}
 
-    def _count_try(self, doing: str, most: int) -> None:
-        if ray.get(self._tries.count.remote(doing)) > most:
+    @contextlib.contextmanager
+    def _trying(self, number: int, doing: str, most: int) -> Iterator[None]:
+        if ray.get(self._tries.count.remote(number)) > most:
             raise RuntimeError(
                 f"Each {self._kind} dies while {doing}. Look in Ray's log for the cause, such as "
                 "lack of memory."
             )
+        yield
+        ray.get(self._tries.forget.remote(number))
 
 
 def mapped(
