@@ -94,11 +94,7 @@ class Logits:
         # If `dataclasses.replace` changed the number of rows, they count up from `start` again.
         if self._offsets is not None and len(self._offsets) != len(self):
             self._offsets = None
-        # If it cut the top k shorter, the tail is that of another k, and would give wrong losses.
-        if self.tail_logprobs is not None and self.top_ids is not None:
-            top_k = self.top_ids.shape[1:]
-            if vars(self.tail_logprobs).setdefault(_TOP_K_TAG, tuple(top_k)) != top_k:
-                self.tail_logprobs = None
+        self._drop_stale_tail()
         if self.hidden is not None and self.head_id is not None:
             # The tag lets a `Head` refuse another model's states, even given only the tensor.
             setattr(self.hidden, HEAD_ID_TAG, self.head_id)
@@ -128,6 +124,7 @@ class Logits:
 
     def arrays(self) -> dict[str, torch.Tensor]:
         """Returns the arrays that are present, by name, without properties such as `positions`."""
+        self._drop_stale_tail()
         return {name: array for name in ARRAYS if (array := getattr(self, name)) is not None}
 
     def __len__(self) -> int:
@@ -280,6 +277,13 @@ class Logits:
         vars(self).update(state)
         self.__post_init__()
 
+    def _drop_stale_tail(self) -> None:
+        """If the top k was cut shorter, the tail is that of another k, and gives wrong losses."""
+        if self.tail_logprobs is not None and self.top_ids is not None:
+            top_k = self.top_ids.shape[1:]
+            if vars(self.tail_logprobs).setdefault(_TOP_K_TAG, tuple(top_k)) != top_k:
+                self.tail_logprobs = None
+
     def _take(self, numbers: torch.Tensor) -> "Logits":
         arrays = {name: x[numbers.to(x.device)] for name, x in per_row_arrays(self).items()}
         positions = position_fields(self._host_positions()[numbers], self.start)
@@ -331,6 +335,7 @@ def _row_numbers(given: Any, count: int) -> torch.Tensor:
 
 def per_row_arrays(rows: Logits) -> dict[str, torch.Tensor]:
     """Returns the result's arrays that have a value for each row, by name."""
+    rows._drop_stale_tail()
     return {name: array for name in PER_ROW if (array := getattr(rows, name)) is not None}
 
 

@@ -58,6 +58,12 @@ def test_compare_two_servers_of_which_one_offers_its_head(server, teacher, model
     fails(forked("compare", server.url, teacher.url, "--corpus", corpus), "401")
     flags[-3] += f" --tokenizer {tmp_path / 'absent'}"
     fails(forked("compare", server.url, teacher.url, *flags), "as in --b '--tokenizer NAME'")
+    flags[-3] = f"--api-key={teacher.key}"
+    flags[-1] = f"--tokenizer {tmp_path / 'absent'}"
+    fails(forked("compare", server.url, teacher.url, *flags), "as in --a '--tokenizer NAME'")
+    flags[-1] = "--api-key -begins-with-a-dash"
+    done = forked("compare", server.url, teacher.url, *flags)
+    assert (done.returncode, "--api-key needs a value" in done.stderr) == (2, True)
 
 
 def test_the_doctor_checks_a_server(server, stock, models):

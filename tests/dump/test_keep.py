@@ -4,6 +4,7 @@ import datetime
 import decimal
 import json
 
+import numpy as np
 import pandas
 import pyarrow.parquet
 import pytest
@@ -49,11 +50,13 @@ def test_other_types_are_the_same_from_parquet_and_from_memory(dump, llm, tmp_pa
     fields = {"title": "T", "call": {"name": "f", "arguments": {"a": 1, "b": None}}}
     others = {"day": datetime.date(2020, 2, 29), "price": decimal.Decimal("1.50")}
     others["time"] = pandas.Timestamp("2020-02-29 01:02:03.000000004")
+    others["stamp"] = np.datetime64("2020-02-29T01:02:03.000000004")
     records = [{"text": "One"} | fields | others]
     pandas.DataFrame(records).to_parquet(tmp_path / "c.parquet")
     succeeds(dump(tmp_path / "c.parquet", "--keep", ",".join(fields | others), "--ignore=title"))
     write_store(llm, records, tmp_path / "m", keep=[*fields, *others], ignore="title")
     texts = {"day": "2020-02-29", "price": "1.50", "time": "2020-02-29T01:02:03.000000004"}
+    texts["stamp"] = texts["time"]
     for name in "sm":
         assert open_store(tmp_path / name)[0].fields == fields | texts
 

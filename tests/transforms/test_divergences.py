@@ -123,11 +123,20 @@ def test_the_tail_of_an_older_result_counts_as_at_least_a_millionth():
     assert T.distillation_loss(torch.zeros(1, 1000), old, 1) == pytest.approx(want.item())
 
 
-def test_a_top_k_that_is_cut_shorter_does_not_keep_its_tail():
-    rows = result(teacher := 2 * randn(4, 500), top_k=128)
-    cut = dataclasses.replace(rows, top_ids=rows.top_ids[:, :8], top_logits=rows.top_logits[:, :8])
-    assert T.distillation_loss(teacher, cut).abs() < 1e-5
-    torch.testing.assert_close(T.missing_mass(cut), T.missing_mass(result(teacher, top_k=8)))
+@pytest.mark.parametrize("then", [lambda x: x, lambda x: x[:], lambda x: x.to(torch.float64)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_top_k_that_is_cut_shorter_does_not_keep_its_tail(in_place, then):
+    def cut():
+        rows = result(teacher, top_k=128)
+        shorter = {"top_ids": rows.top_ids[:, :8], "top_logits": rows.top_logits[:, :8]}
+        vars(rows).update(shorter if in_place else {})
+        return then(rows if in_place else dataclasses.replace(rows, **shorter))
+
+    teacher = 2 * randn(4, 500)
+    assert T.distillation_loss(teacher, cut()).abs() < 1e-5
+    torch.testing.assert_close(
+        T.missing_mass(cut()).float(), T.missing_mass(result(teacher, top_k=8))
+    )
 
 
 def test_a_top_k_that_holds_every_possible_token_counts_as_dense():

@@ -28,6 +28,7 @@ class Side:
     """A model's name or a server's URL, with the flags of --a or --b."""
 
     given: str
+    option: str
     flags: list[str]
 
     @classmethod
@@ -38,7 +39,7 @@ class Side:
             fail(f"{option} cannot be split into flags: {error}.")
         if words and not words[0].startswith("-"):
             fail(f"{option} takes flags in one quoted text, as in {option} '--dtype bfloat16'.")
-        return cls(given, words)
+        return cls(given, option, words)
 
     @property
     def is_server(self) -> bool:
@@ -124,7 +125,7 @@ def _fingerprint(side: Side, plan: _Plan, shared: list[str]) -> str:
             raise
         raise OSError(
             f"The tokenizer of {name} cannot be loaded here. Name the model's copy on this machine "
-            f"or on the hub, as in --b '--tokenizer NAME'. {error}"
+            f"or on the hub, as in {side.option} '--tokenizer NAME'. {error}"
         ) from error
 
 

@@ -73,9 +73,12 @@ def numbers(text: str) -> list[int | str]:
 
 def take_flag(flags: list[str], name: str) -> tuple[str | None, list[str]]:
     """Returns the value of one flag, or None, and the other flags."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument(name, dest="value")
-    found, others = parser.parse_known_args(flags)
+    try:
+        found, others = parser.parse_known_args(flags)
+    except argparse.ArgumentError:
+        raise typer.BadParameter(f"{name} needs a value. Write it as {name}=VALUE.") from None
     return found.value, others
 
 

@@ -42,7 +42,9 @@ class KnownLogits:
     @property
     def tail(self) -> torch.Tensor | None:
         """The `[R]` `tail_logprobs` of a top-k result, if it has them."""
-        return None if self.ids is None or self.result is None else self.result.tail_logprobs
+        if self.ids is None or self.result is None:
+            return None
+        return self.result.arrays().get("tail_logprobs")
 
     def complete_rows(self) -> torch.Tensor:
         """Returns a mask of the top-k rows that omit only tokens of probability 0, or none."""

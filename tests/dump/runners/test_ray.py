@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -117,6 +118,43 @@ def test_a_lost_replica_loses_no_record(models, oracle, env, tmp_path):
         view = stored.manifest["settings"]["view"]
         oracle.check_prompt(record.logits, record.token_ids.tolist(), view)
     assert len(list(folder.glob("0*"))) == len(stored.manifest["shards"])
+
+
+@pytest.mark.wide
+def test_the_jobs_of_a_lost_node_do_not_hold_up_the_later_ones(env, tmp_path):
+    """Each node has room for one actor, so Ray cannot restart the lost one while jobs remain."""
+    script = """
+import os, time
+import ray
+from ray.cluster_utils import Cluster
+from vllm_logits.dump.runners.ray_stream import Actor, mapped
+
+def jobs():
+    while len(taken) < last:
+        taken.append(len(taken))
+        yield "a job", taken[-1]
+
+def work(number):
+    time.sleep(0.3)
+    return number, os.getpid()
+
+cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+ray.init(address=cluster.address)
+node, taken, last, got, pids, lag = cluster.add_node(num_cpus=1), [], 1000, [], set(), 0
+for number, pid in mapped(jobs(), Actor, lambda: work, 2, num_cpus=1):
+    got.append(number)
+    pids.add(pid)
+    lag = max(lag, len(taken) - len(got))
+    if node and len(pids) == 2:
+        cluster.remove_node(node, allow_graceful=False)
+        node, last = None, len(taken) + 100
+ray.shutdown()  # A driver that outlives its cluster exits with an error.
+assert node is None and got == taken
+print("lag", lag)
+"""
+    options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
+    printed = succeeds(subprocess.run([sys.executable, "-c", script], **options))
+    assert int(re.search(r"^lag (\d+)", printed, re.MULTILINE)[1]) < 40
 
 
 @pytest.mark.wide

@@ -125,6 +125,11 @@ def _plain(subject: str, value: Any) -> Any:
 
 
 def _convert(value: Any) -> Any:
+    # `tolist` would give numpy's times in nanoseconds as bare integers.
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM":
+        if value.dtype.kind == "m":
+            raise TypeError("JSON has no timedelta64")
+        return np.where(np.isnat(value), np.array(None), np.datetime_as_string(value)).tolist()
     if hasattr(value, "tolist"):  # numpy's arrays and scalars have this, and so do tensors.
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):

@@ -79,6 +79,7 @@ def mapped(
     tries = ray.remote(_Tries).options(num_cpus=0, label_selector=here).remote()
     failures: list[Exception] = []
     named, num_sent, has_ended = until_failure(jobs, failures), 0, False
+    sent_once: dict[int, dict[str, Any]] = {}  # These jobs have no result yet.
 
     def send(most: int) -> None:
         nonlocal num_sent, has_ended
@@ -87,9 +88,13 @@ def mapped(
                 has_ended = True
                 queue.put(None)
             else:
-                queue.put(
-                    {"number": [num_sent], "name": [printable(taken[0])], "job": [_dumps(taken[1])]}
-                )
+                job = {
+                    "number": [num_sent],
+                    "name": [printable(taken[0])],
+                    "job": [_dumps(taken[1])],
+                }
+                queue.put(job)
+                sent_once[num_sent] = job
                 num_sent += 1
 
     def source(_: Any) -> Iterator[dict[str, Any]]:
@@ -115,11 +120,20 @@ def mapped(
     finished, expected = dict[int, bytes](), 0
     send(ahead := count * _JOBS_FOR_EACH_ACTOR + 1)
     for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-        finished.update(zip(batch["number"].tolist(), batch["result"], strict=True))
+        for number, result in zip(batch["number"].tolist(), batch["result"], strict=True):
+            sent_once.pop(number, None)
+            if number >= expected:
+                finished.setdefault(number, result)
+            # A lost node's jobs wait until Ray has room to restart their actor, which may be only
+            # after the last job. So a job that is far behind the others is sent a second time.
+            for late in [x for x in sent_once if x < number - 2 * ahead and not has_ended]:
+                queue.put(sent_once.pop(late))
         send(expected + len(finished) + ahead)
         while expected in finished:
             yield pickle.loads(finished.pop(expected))
             expected += 1
+        if has_ended and expected == num_sent:
+            break
     if expected < num_sent or not has_ended:
         raise RuntimeError(f"Ray ended without job {expected}. Run the same command again.")
     if failures:
