@@ -242,7 +242,9 @@ class Probes:
             model.compute_logits = lambda hidden: hidden @ model.lm_head.weight.T
         elif how == "forbidden token":
             original = model.compute_logits
-            model.compute_logits = lambda h: original(h).index_fill(1, torch.tensor(3), -torch.inf)
+            model.compute_logits = lambda h: original(h).index_fill(
+                1, h.new_tensor(3).long(), -torch.inf
+            )
         elif how == "half precision":
             original = model.compute_logits
             model.compute_logits = lambda hidden: original(hidden).half()

@@ -13,6 +13,11 @@ from vllm_logits.protocol.errors import Code, code_in
 FINE = {"prompt": {"dense": True}, "output": {"top_k": 2}}
 
 
+def pass_the_self_check(llm):
+    """On a GPU, the first request for logits runs it, and it would meet the failures instead."""
+    generate(llm, [tokens(5)], asking(FINE))
+
+
 def test_running_out_of_memory_in_the_worker(models, oracle):
     cases = [
         ({"prompt": {"top_k": 13}}, 30),
@@ -42,6 +47,7 @@ def test_running_out_of_memory_in_the_worker(models, oracle):
 @pytest.mark.parametrize("part", ["prompt", "output", "processed"])
 @pytest.mark.parametrize("where", ["rows", "table", "results"])
 def test_any_allocation_may_fail(llm, oracle, where, part):
+    pass_the_self_check(llm)
     llm.collective_rpc("fail_to_allocate", args=(where,))
     failed, plain = generate(llm, [tokens(5)] * 2, [asking({part: {}}), asking(None)])
     assert (failed.outputs[0].finish_reason, plain.outputs[0].finish_reason) == ("error", "length")
@@ -59,6 +65,7 @@ def test_a_packet_that_the_front_cannot_read(llm, oracle, monkeypatch, damage):
             output.routed_experts = output.routed_experts[:3]
         return receive(output)
 
+    pass_the_self_check(llm)
     with monkeypatch.context() as patch:
         patch.setattr(carrier, "_open", receive_damaged)
         failed, plain = generate(llm, [tokens(5)] * 2, [asking({"prompt": {}}), asking(None)])
@@ -72,6 +79,7 @@ def test_a_worker_without_the_plugin_is_an_error_and_never_silence(models):
     with engine(models["llama"]) as llm:
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+        pass_the_self_check(llm)
         GPUModelRunner.sample = GPUModelRunner.sample.__wrapped__
         for part in ("prompt", "output"):
             outputs = generate(llm, [tokens(5)] * 2, [asking({part: {}}), asking(None)])

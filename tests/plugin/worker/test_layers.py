@@ -280,7 +280,12 @@ def test_the_setting_changes_no_token_that_an_engine_samples(models):
         ("gemma2", {}, 'Gemma2ForCausalLM does not give. Start .* model_impl="transformers"'),
         ("gpt2", {}, "GPT2LMHeadModel does not give. Leave out layers"),
         ("falcon", {}, "FalconForCausalLM does not give. Leave out layers"),
-        ("qwen3", {"pipeline_parallel_size": 2}, "with pipeline parallelism"),
+        pytest.param(
+            "qwen3",
+            {"pipeline_parallel_size": 2},
+            "with pipeline parallelism",
+            marks=needs_two_ranks,
+        ),
         ("qwen3", {"kv_sharing_fast_prefill": True}, "with kv_sharing_fast_prefill"),
         ("qwen3", {"runner": "pooling"}, "from a pooling"),
         ("qwen3", {"hf_overrides": {"hc_mult": 4}}, "several residual streams"),

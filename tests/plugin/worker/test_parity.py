@@ -7,7 +7,7 @@ import os
 
 import pytest
 import torch
-from support.engines import asking, engine, generate, in_own_process
+from support.engines import ON_FALLBACK, asking, engine, generate, in_own_process
 from support.heads import check_rebuilt
 from support.models import DISTILGPT2, SMOLLM, tokens
 from support.oracle import Oracle
@@ -59,8 +59,7 @@ def test_a_bfloat16_engine_returns_its_own_values_bit_for_bit(models):
     with engine(models["granite"], **options) as llm:
         [output] = generate(llm, [tokens(40)], asking(DENSE, logprobs=-1, prompt_logprobs=-1))
         [states] = generate(llm, [tokens(16)], asking({"prompt": {"hidden": True, "dense": True}}))
-        rebuilt = Head.from_llm(llm)(states.prompt_logits)
-    assert torch.equal(rebuilt, states.prompt_logits.dense)
+        head = Head.from_llm(llm)
     choice = output.outputs[0]
     pairs = (
         (output.prompt_logits[:-1], output.prompt_logprobs[1:]),
@@ -71,3 +70,6 @@ def test_a_bfloat16_engine_returns_its_own_values_bit_for_bit(models):
         assert rows.dense.tolist() == [[at[i].logprob for i in sorted(at)] for at in stock]
         entries = [at[id_] for at, id_ in zip(stock, rows.target_ids.tolist(), strict=True)]
         assert rows.target_logits.tolist() == [entry.logprob for entry in entries]
+    # Another device would add up the products in another order.
+    rebuilt = head.to("cpu" if ON_FALLBACK else "cuda")(states.prompt_logits)
+    assert torch.equal(rebuilt.cpu(), states.prompt_logits.dense)

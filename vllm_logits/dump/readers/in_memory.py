@@ -127,7 +127,8 @@ def _plain(subject: str, value: Any) -> Any:
 def _convert(value: Any) -> Any:
     # `tolist` would give numpy's times in nanoseconds as bare integers.
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM":
-        if (times := np.asarray(value)).dtype.kind == "m":
+        times: Any = value
+        if times.dtype.kind == "m":
             raise TypeError("JSON has no timedelta64")
         return np.where(np.isnat(times), np.array(None), np.datetime_as_string(times)).tolist()
     if hasattr(value, "tolist"):  # numpy's arrays and scalars have this, and so do tensors.
