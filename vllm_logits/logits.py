@@ -128,7 +128,7 @@ class Logits:
         return {name: array for name in ARRAYS if (array := getattr(self, name)) is not None}
 
     def __len__(self) -> int:
-        return next((array.shape[0] for array in per_row_arrays(self).values()), 0)
+        return next((array.shape[0] for array in _PER_ROW_FIELDS(self) if array is not None), 0)
 
     def __repr__(self) -> str:
         shown = [f"rows={len(self)}", f"start={self.start}", f"vocab_size={self.vocab_size}"]
@@ -170,7 +170,7 @@ class Logits:
         if not pieces:
             raise ValueError("Logits.concat needs at least one piece.")
         pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
-        if any(piece.tail_logprobs is None for piece in pieces):  # Older files have none.
+        if any("tail_logprobs" not in x.arrays() for x in pieces):  # Older files have none.
             pieces = [dataclasses.replace(piece, tail_logprobs=None) for piece in pieces]
         first = pieces[0]
         for index, piece in enumerate(pieces):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.views import view_of
 
-from vllm_logits import View
+from vllm_logits import Logits, View
 from vllm_logits import transforms as T
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
@@ -137,6 +137,7 @@ def test_a_top_k_that_is_cut_shorter_does_not_keep_its_tail(in_place, then):
     torch.testing.assert_close(
         T.missing_mass(cut()).float(), T.missing_mass(result(teacher, top_k=8))
     )
+    assert Logits.concat([cut(), then(result(teacher, top_k=8))]).tail_logprobs is None
 
 
 def test_a_top_k_that_holds_every_possible_token_counts_as_dense():
