@@ -29,6 +29,11 @@ def env(tmp_path):
     return os.environ | settings | {"HOME": str(tmp_path), "RAY_ADDRESS": "local"}
 
 
+def printed_by(script, env, folder):
+    options = {"env": env, "cwd": folder, "capture_output": True, "text": True, "timeout": 400}
+    return succeeds(subprocess.run([sys.executable, "-c", script], **options))
+
+
 def test_a_replica_must_fit_one_node(monkeypatch):
     from vllm_logits.dump.runners import cluster
 
@@ -152,8 +157,7 @@ ray.shutdown()  # A driver that outlives its cluster exits with an error.
 assert node is None and got == taken
 print("lag", lag)
 """
-    options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
-    printed = succeeds(subprocess.run([sys.executable, "-c", script], **options))
+    printed = printed_by(script, env, tmp_path)
     assert int(re.search(r"^lag (\d+)", printed, re.MULTILINE)[1]) < 40
 
 
@@ -209,8 +213,7 @@ spans = list(mapped(jobs, Actor, lambda: work, 4, num_cpus=0, num_gpus=1))
 print("at once", max(sum(a <= time < b for a, b in spans) for time, _ in spans[:40]))
 """
     env |= {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
-    options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
-    assert "at once 4" in succeeds(subprocess.run([sys.executable, "-c", script], **options))
+    assert "at once 4" in printed_by(script, env, tmp_path)
 
 
 @pytest.mark.wide
@@ -240,8 +243,7 @@ except Exception as error:
     print(error)
 """
     env |= {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "2"}
-    options = {"env": env, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 400}
-    printed = succeeds(subprocess.run([sys.executable, "-c", script], **options))
+    printed = printed_by(script, env, tmp_path)
     assert f"results {[number**2 for number in range(40)]}" in printed
     assert "Each actor dies while working on poison" in printed
     assert int(printed.split("taken")[1].split()[0]) < 100
